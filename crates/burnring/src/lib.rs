@@ -1,0 +1,1 @@
+//! Run one Burn job on many processes, hosts and kinds of device.

@@ -1,0 +1,3 @@
+//! The burnring program: launch, benchmark and diagnose jobs.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! Settings, rendezvous, the key-value store and liveness.

@@ -1,0 +1,86 @@
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::{CommResult, Rank, WorldSize};
+
+/// What a transport or a backend knows while it connects: who the ranks are, and how to reach them
+/// before it has connections of its own.
+pub trait Bootstrap: Send + Sync {
+    /// This process's rank.
+    fn rank(&self) -> Rank;
+
+    /// How many ranks there are.
+    fn world_size(&self) -> WorldSize;
+
+    /// The number of the host that `rank` runs on. Ranks with one number share a kernel and a
+    /// network namespace.
+    fn host_of(&self, rank: Rank) -> usize;
+
+    /// The address of the network interface on which the other ranks reach this one.
+    fn local_address(&self) -> IpAddr;
+
+    /// A store for exchanging addresses. Its keys clash with nobody else's.
+    fn store(&self) -> Store;
+
+    /// A secret that only the job's ranks can derive, different for each job and each `purpose`.
+    ///
+    /// A listener keeps strangers out by asking each caller for one, such as that of `"2 calls 0"`.
+    fn secret(&self, purpose: &str) -> [u8; 32];
+
+    /// How long connecting may take.
+    fn connect_timeout(&self) -> Duration;
+}
+
+/// A key-value store that every rank of a group can read and write, meant for small facts such as
+/// addresses. It outlives any one rank.
+#[derive(Clone)]
+pub struct Store {
+    entries: Arc<dyn StoreEntries>,
+    prefix: String,
+}
+
+/// Where a [`Store`] keeps its entries.
+pub trait StoreEntries: Send + Sync {
+    /// See [`Store::set`].
+    fn set(&self, key: &str, value: &[u8]) -> CommResult<()>;
+
+    /// See [`Store::get`]. `writer` is the rank that is to set the key, if it is known.
+    fn get(&self, key: &str, writer: Option<Rank>) -> CommResult<Vec<u8>>;
+}
+
+impl Store {
+    /// Creates a view of all of `entries`.
+    pub fn new(entries: Arc<dyn StoreEntries>) -> Self {
+        Self { entries, prefix: String::new() }
+    }
+
+    /// Returns a view whose keys clash with none outside it.
+    #[must_use]
+    pub fn scoped(&self, scope: impl fmt::Display) -> Self {
+        Self { entries: Arc::clone(&self.entries), prefix: format!("{}{scope}/", self.prefix) }
+    }
+
+    /// Publishes `value` under `key`. A key is set once, by one rank.
+    pub fn set(&self, key: &str, value: impl AsRef<[u8]>) -> CommResult<()> {
+        self.entries.set(&format!("{}{key}", self.prefix), value.as_ref())
+    }
+
+    /// Returns the value of `key`, waiting for it until the connect timeout.
+    pub fn get(&self, key: &str) -> CommResult<Vec<u8>> {
+        self.entries.get(&format!("{}{key}", self.prefix), None)
+    }
+
+    /// Like [`get`](Self::get), for a key that `writer` is to set. If that rank is lost first, the
+    /// wait ends at once and the error names it.
+    pub fn get_from(&self, writer: Rank, key: &str) -> CommResult<Vec<u8>> {
+        self.entries.get(&format!("{}{key}", self.prefix), Some(writer))
+    }
+}
+
+impl fmt::Debug for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Store").field("prefix", &self.prefix).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,109 @@
+use std::collections::HashMap;
+use std::io::{self, IoSlice};
+
+use crate::{CommResult, Rank};
+
+/// A way of moving bytes between pairs of ranks. Implementing it gives every collective.
+///
+/// A job opens its transports in order of preference. Each pair of ranks uses the first that both
+/// ends say [`reaches`](Self::reaches) the other, and that then connects them.
+pub trait Transport: Send {
+    /// Whether this rank expects to reach `peer`. The two ends need not agree.
+    fn reaches(&self, peer: Rank) -> bool {
+        let _ = peer;
+        true
+    }
+
+    /// Connects to `peers`, each of which is making the same call with this rank in its list.
+    ///
+    /// A peer that is left out of the result goes on to the next transport, with a warning. An
+    /// error ends the job's start.
+    fn connect(&mut self, peers: &[Rank]) -> CommResult<HashMap<Rank, Box<dyn Link>>>;
+}
+
+/// A reliable, ordered stream of bytes to and from one peer. No method blocks.
+///
+/// A call that can move no byte now returns [`io::ErrorKind::WouldBlock`]. Once the peer has gone
+/// and all that it sent has been read, reading returns another error, such as `UnexpectedEof`.
+/// What `send` accepted must arrive with no further call, even if the link is dropped at once.
+pub trait Link: Send {
+    /// Takes the first bytes of `parts`, at least one, and returns how many it took.
+    fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize>;
+
+    /// Shows the next bytes from the peer, at least one, without using them up.
+    ///
+    /// `wanted` is how many the caller could use now. More or fewer may be shown.
+    fn peek(&mut self, wanted: usize) -> io::Result<&[u8]>;
+
+    /// Uses up the first `count` of the bytes that [`peek`](Self::peek) last showed.
+    fn consume(&mut self, count: usize);
+
+    /// Moves the next bytes from the peer, at least one, to `into`, and returns how many it moved.
+    ///
+    /// Override this where the bytes can skip the buffer that `peek` shows.
+    fn recv(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let bytes = self.peek(into.len())?;
+        let count = bytes.len().min(into.len());
+        into[..count].copy_from_slice(&bytes[..count]);
+        self.consume(count);
+        Ok(count)
+    }
+
+    /// Says how to sleep until the link can do something of `interest`.
+    fn before_sleep(&mut self, interest: Interest) -> Wakeup {
+        let _ = interest;
+        Wakeup::Poll
+    }
+
+    /// Reports that the socket of a [`Wakeup::Socket`] became ready.
+    fn after_wakeup(&mut self) {}
+
+    /// What it costs to use this link, from which the algorithms are chosen.
+    fn cost(&self) -> LinkCost {
+        LinkCost::SOCKET
+    }
+}
+
+/// The directions of a link that someone is waiting on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Interest {
+    /// Waiting for bytes to arrive.
+    pub read: bool,
+    /// Waiting for room to send.
+    pub write: bool,
+}
+
+/// How a sleeping rank learns that a [`Link`] can go on.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Wakeup {
+    /// It can go on already.
+    Now,
+    /// It can go on when the operating system reports this socket ready in one of these directions.
+    /// The socket stays open for as long as the link lives.
+    Socket(RawSocket, Interest),
+    /// It cannot tell, so it is tried again at short intervals.
+    Poll,
+}
+
+/// The operating system's handle for a socket. On Unix, any descriptor that `poll` accepts will do.
+#[cfg(unix)]
+pub type RawSocket = std::os::fd::RawFd;
+
+/// The operating system's handle for a socket.
+#[cfg(windows)]
+pub type RawSocket = std::os::windows::io::RawSocket;
+
+/// The class of a link's cost per message. It is declared and never measured, so that every run
+/// picks the same algorithms and gives the same bits.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
+pub struct LinkCost(u8);
+
+impl LinkCost {
+    /// A message costs a few cache misses.
+    pub const MEMORY: Self = Self(0);
+    /// A message costs a system call or a trip over a network.
+    pub const SOCKET: Self = Self(1);
+}

@@ -1,0 +1,1 @@
+//! Authenticated TCP connections and the TCP transport.

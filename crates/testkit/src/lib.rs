@@ -1,0 +1,1 @@
+//! Conformance suites and a harness that runs tests on several ranks.

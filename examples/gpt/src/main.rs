@@ -1,0 +1,3 @@
+//! A small byte-level GPT, trained on several processes.
+
+fn main() {}

@@ -1,0 +1,3 @@
+//! Commands for working on burnring.
+
+fn main() {}
