@@ -1,3 +1,37 @@
-//! Commands for working on burnring.
+//! Commands for working on burnring: `cargo xtask --help`.
 
-fn main() {}
+mod cargo;
+mod check;
+mod demo;
+mod hosts;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Commands for working on burnring.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Train a small GPT on several processes
+    Demo(demo::Options),
+    /// Run every test, and list what was skipped
+    Test(check::TestOptions),
+    /// Check formatting, clippy, rustdoc and the facade's dependencies
+    Lint,
+    /// Run a program on several network namespaces, as if they were hosts (needs root)
+    Hosts(hosts::Options),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Task::parse() {
+        Task::Demo(options) => demo::run(options),
+        Task::Test(options) => check::test(&options),
+        Task::Lint => check::lint(),
+        Task::Hosts(options) => hosts::run(&options),
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("xtask: {error:#}");
+        ExitCode::FAILURE
+    })
+}

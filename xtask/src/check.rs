@@ -1,0 +1,72 @@
+//! `cargo xtask test` and `cargo xtask lint`.
+//!
+//! Every step that needs Burn asks for the same features, because each other set builds it again.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::cargo::{cargo, read, run};
+
+#[derive(clap::Args)]
+pub(crate) struct TestOptions {
+    /// Fail a test that needs something that could be installed
+    #[arg(long)]
+    no_skips: bool,
+
+    /// Passed on to `cargo test`, such as part of a test's name
+    #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
+    cargo_arguments: Vec<OsString>,
+}
+
+pub(crate) fn test(options: &TestOptions) -> Result<ExitCode> {
+    // Cargo hides what a passing test prints, so tests also write their skips to this file.
+    let skip_log = tempfile::NamedTempFile::new().context("cannot make a temporary file")?;
+    let mut command = cargo("test --workspace --all-features --no-fail-fast");
+    command.args(&options.cargo_arguments).env("BURNRING_TEST_SKIP_LOG", skip_log.path());
+    if options.no_skips {
+        command.env("BURNRING_TEST_NO_SKIPS", "1");
+    }
+    let outcome = run(&mut command);
+
+    let log = std::fs::read_to_string(skip_log.path())?;
+    let skips: BTreeSet<&str> = log.lines().collect();
+    skips.iter().for_each(|skip| println!("{skip}"));
+    outcome?;
+    println!("The tests passed, with {} skipped.", skips.len());
+    Ok(ExitCode::SUCCESS)
+}
+
+pub(crate) fn lint() -> Result<ExitCode> {
+    run(&mut cargo("fmt --all --check"))?;
+    run(&mut cargo("clippy --workspace --all-features --all-targets -- -D warnings"))?;
+    run(cargo("doc --workspace --all-features --no-deps").env("RUSTDOCFLAGS", "-D warnings"))?;
+    run(&mut cargo("clippy -p burnring --no-default-features -- -D warnings"))?;
+    for package in ["burnring", "burnring-cli"] {
+        let mut command = cargo("tree --no-default-features --edges no-dev --prefix none -p");
+        let tree = read(command.arg(package))?;
+        let extra = burn_beyond_std(&tree);
+        ensure!(extra.is_empty(), "{package} with no features must not need {extra:?}");
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn burn_beyond_std(tree: &str) -> BTreeSet<&str> {
+    let names = tree.lines().filter_map(|line| line.split(' ').next());
+    names
+        .filter(|&name| name == "burn" || (name.starts_with("burn-") && name != "burn-std"))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_burn_std_is_allowed() {
+        let tree = "burnring v0.1.0\nburn-std v0.22.1\nburn v0.22.1\nburn-tensor v0.22.1 (*)\n";
+        assert_eq!(burn_beyond_std(tree), BTreeSet::from(["burn", "burn-tensor"]));
+    }
+}
