@@ -1,0 +1,135 @@
+//! What to start: each rank's command, environment and cores.
+
+use std::ffi::OsStr;
+use std::ops::Range;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use super::meeting::{Meeting, variable};
+use super::{Options, cores, token};
+
+/// This host's share of a job, with everything decided and nothing started.
+pub(super) struct Job {
+    options: Options,
+    meeting: Meeting,
+    token: Option<String>,
+    core_shares: Vec<Vec<usize>>,
+}
+
+impl Job {
+    pub(super) fn new(options: Options) -> Result<Self> {
+        ensure!(
+            !options.torchrun.standalone || options.nnodes == 1,
+            "--standalone means one host, but --nnodes is {}",
+            options.nnodes
+        );
+        let meeting = Meeting::new(&options)?;
+        let token = token::choose(options.token_file.as_deref(), options.nnodes, meeting.node)?;
+        let core_shares =
+            if options.no_bind { Vec::new() } else { cores::divide(options.ranks_per_host) };
+        Ok(Self { options, meeting, token, core_shares })
+    }
+
+    /// The ranks that run on this host.
+    pub(super) fn ranks(&self) -> Range<usize> {
+        let first = self.meeting.node * self.options.ranks_per_host;
+        first..first + self.options.ranks_per_host
+    }
+
+    pub(super) fn world_size(&self) -> usize {
+        self.options.nnodes * self.options.ranks_per_host
+    }
+
+    pub(super) fn grace(&self) -> Duration {
+        self.options.grace
+    }
+
+    /// The cores that `rank` is bound to, if it is bound.
+    pub(super) fn cores(&self, rank: usize) -> Option<&[usize]> {
+        self.core_shares.get(rank - self.ranks().start).map(Vec::as_slice)
+    }
+
+    pub(super) fn command(&self, rank: usize) -> Command {
+        let options = &self.options;
+        let mut command = Command::new(&options.command[0]);
+        command.args(&options.command[1..]);
+
+        let numbers = [
+            ("RANK", rank),
+            ("WORLD_SIZE", self.world_size()),
+            ("LOCAL_RANK", rank - self.ranks().start),
+            ("LOCAL_WORLD_SIZE", options.ranks_per_host),
+            ("GROUP_RANK", self.meeting.node),
+            ("MASTER_PORT", self.meeting.port.into()),
+        ];
+        command.envs(numbers.map(|(name, number)| (name, number.to_string())));
+        command.env("MASTER_ADDR", &self.meeting.host).env("BURNRING_LAUNCHER", "burnring");
+        let settings = [
+            ("BURNRING_TOKEN", &self.token),
+            ("BURNRING_IFNAME", &options.ifname),
+            ("BURNRING_PORT_RANGE", &options.port_range),
+        ];
+        command.envs(settings.iter().filter_map(|(name, value)| Some((name, value.as_ref()?))));
+
+        // Each rank gets the same number even if its share has a core more, because the order of a
+        // parallel sum can depend on it.
+        let threads = (cores::usable_cores() / options.ranks_per_host).max(1);
+        for name in ["RAYON_NUM_THREADS", "OMP_NUM_THREADS"] {
+            if variable(name).is_none() {
+                command.env(name, threads.to_string());
+            }
+        }
+
+        if rank != 0 {
+            command.stdin(Stdio::null());
+        }
+        if !options.no_prefix {
+            command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        }
+        command
+    }
+
+    /// On node 0 of several, how the other hosts join.
+    pub(super) fn invitation(&self) -> Option<String> {
+        let options = &self.options;
+        if options.nnodes == 1 || self.meeting.node != 0 {
+            return None;
+        }
+        let mut line = format!(
+            "burnring run -n {} --nnodes {} --node-rank 1 --master-addr {} --master-port {}",
+            options.ranks_per_host,
+            options.nnodes,
+            quote(&self.meeting.host),
+            self.meeting.port
+        );
+        // A subnet means the same on every host, and an interface's name does not.
+        if let Some(subnet) = self.meeting.ifname.as_ref().filter(|name| name.contains('/')) {
+            line += &format!(" --ifname {}", quote(subnet));
+        }
+        if let Some(ports) = &self.meeting.ports {
+            line += &format!(" --port-range {}-{}", ports.start(), ports.end());
+        }
+        let first = match (&options.token_file, &self.token) {
+            (Some(file), _) => {
+                line += &format!(" --token-file {}", quote(file));
+                format!("copy {} there", quote(file))
+            }
+            (None, Some(_)) => "set the same BURNRING_TOKEN".to_owned(),
+            (None, None) => "set BURNRING_INSECURE=1".to_owned(),
+        };
+        let program: Vec<String> = options.command.iter().map(quote).collect();
+        let hosts = match options.nnodes {
+            2 => "the other host".to_owned(),
+            hosts => format!("each other host, with --node-rank 1 to {}", hosts - 1),
+        };
+        Some(format!("to join from {hosts}, {first} and run:\n  {line} -- {}", program.join(" ")))
+    }
+}
+
+fn quote(word: impl AsRef<OsStr>) -> String {
+    let word = word.as_ref().to_string_lossy();
+    let quoted = shlex::try_quote(&word).expect("an argument cannot hold a NUL byte");
+    quoted.into_owned()
+}

@@ -1,0 +1,45 @@
+//! `burnring run`: starts the ranks of this host and sees them all end.
+//!
+//! [`Options`] are settled into a [`Job`], which only describes processes. The launcher then splits
+//! in two (`guard`), and its second half starts the ranks and decides when they end (`supervisor`).
+
+mod cores;
+mod job;
+mod meeting;
+mod options;
+mod token;
+
+#[cfg(unix)]
+mod guard;
+#[cfg(unix)]
+mod outcome;
+#[cfg(unix)]
+mod output;
+#[cfg(unix)]
+mod processes;
+#[cfg(unix)]
+mod supervisor;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use job::Job;
+pub(crate) use options::{Options, refusal};
+
+/// Runs this host's share of a job. Call it before any thread is started.
+#[cfg(unix)]
+pub(crate) fn run(options: Options) -> Result<ExitCode> {
+    let job = Job::new(options)?;
+    if let Some(invitation) = job.invitation() {
+        crate::say(invitation);
+    }
+    guard::run(|events| supervisor::supervise(&job, &events))
+}
+
+#[cfg(not(unix))]
+pub(crate) fn run(_: Options) -> Result<ExitCode> {
+    anyhow::bail!(
+        "only Unix systems can start ranks: set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, and start each one yourself"
+    )
+}

@@ -1,0 +1,145 @@
+//! The flags of `burnring run`, with torchrun's spellings.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::cores::usable_cores;
+
+const MAX_RANKS_PER_HOST: usize = 1024;
+const MAX_HOSTS: usize = 65_536;
+const SEVERAL_HOSTS: &str = "Several hosts";
+
+#[derive(clap::Parser)]
+pub(crate) struct Options {
+    /// Ranks to start on this host: a number, or `cpu` for one per core
+    #[arg(short = 'n', long = "nproc-per-node", aliases = ["nproc_per_node", "nproc", "np", "ranks"])]
+    #[arg(value_name = "N", default_value = "1", value_parser = ranks_per_host)]
+    pub(super) ranks_per_host: usize,
+
+    /// Let the ranks write straight to the terminal, for progress bars and JSON
+    #[arg(long)]
+    pub(super) no_prefix: bool,
+
+    /// Let every rank run on any core
+    #[arg(long)]
+    pub(super) no_bind: bool,
+
+    /// How long a rank has to exit after a signal, before it is killed
+    #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = seconds)]
+    pub(super) grace: Duration,
+
+    /// Hosts in the job
+    #[arg(long, value_name = "N", default_value = "1", value_parser = hosts)]
+    #[arg(help_heading = SEVERAL_HOSTS)]
+    pub(super) nnodes: usize,
+
+    /// This host's number, from 0 [default: $NODE_RANK, or 0]
+    #[arg(long, alias = "node_rank", value_name = "N", help_heading = SEVERAL_HOSTS)]
+    pub(super) node_rank: Option<usize>,
+
+    /// Name or address of node 0 [default: $MASTER_ADDR; node 0 finds its own]
+    #[arg(long, alias = "master_addr", value_name = "HOST", help_heading = SEVERAL_HOSTS)]
+    pub(super) master_addr: Option<String>,
+
+    /// Port where the ranks meet [default: $MASTER_PORT, or 29500; on one host, a free port]
+    #[arg(long, alias = "master_port", value_name = "PORT", help_heading = SEVERAL_HOSTS)]
+    pub(super) master_port: Option<u16>,
+
+    /// File with the job's secret; node 0 creates it if it is missing [default: $BURNRING_TOKEN]
+    #[arg(long, alias = "token_file", value_name = "FILE", help_heading = SEVERAL_HOSTS)]
+    pub(super) token_file: Option<PathBuf>,
+
+    /// Network interface to use: a name or a subnet [default: $BURNRING_IFNAME]
+    #[arg(long, alias = "interface", value_name = "NAME", help_heading = SEVERAL_HOSTS)]
+    pub(super) ifname: Option<String>,
+
+    /// Ports that the ranks may listen on, such as 50000-50100 [default: $BURNRING_PORT_RANGE]
+    #[arg(long, alias = "port_range", value_name = "FROM-TO", help_heading = SEVERAL_HOSTS)]
+    pub(super) port_range: Option<String>,
+
+    #[command(flatten)]
+    pub(super) torchrun: Torchrun,
+
+    /// The program and its arguments
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    pub(super) command: Vec<OsString>,
+}
+
+/// Flags that exist so that a torchrun command line works as it stands.
+#[derive(clap::Args)]
+pub(super) struct Torchrun {
+    #[arg(long, hide = true)]
+    pub(super) standalone: bool,
+
+    #[arg(long, alias = "rdzv_endpoint", hide = true, conflicts_with = "master_addr")]
+    pub(super) rdzv_endpoint: Option<String>,
+
+    #[arg(long, alias = "rdzv_backend", hide = true, value_parser = ["static", "c10d"])]
+    pub(super) rdzv_backend: Option<String>,
+
+    /// Unused, because the token keeps jobs apart.
+    #[arg(long = "rdzv-id", alias = "rdzv_id", hide = true)]
+    _rdzv_id: Option<String>,
+
+    /// Unused, because an exit is noticed at once.
+    #[arg(long = "monitor-interval", alias = "monitor_interval", hide = true)]
+    _monitor_interval: Option<f64>,
+
+    #[arg(long = "no-python", alias = "no_python", hide = true)]
+    _no_python: bool,
+
+    #[arg(long = "max-restarts", alias = "max_restarts", hide = true, value_parser = no_restarts)]
+    _max_restarts: Option<()>,
+}
+
+/// Says what to do instead, if `flag` is one of torchrun's that has no counterpart here.
+pub(crate) fn refusal(flag: &str) -> Option<String> {
+    let advice = match flag.replace('_', "-").as_str() {
+        "-m" | "--module" | "--run-path" | "--start-method" => "give the whole command after `--`",
+        "-r"
+        | "--redirects"
+        | "-t"
+        | "--tee"
+        | "--log-dir"
+        | "--logs-specs"
+        | "--role"
+        | "--local-ranks-filter" => "each line starts with its rank, so filter the output instead",
+        "--rdzv-conf" => "set BURNRING_CONNECT_TIMEOUT to change how long the ranks wait to meet",
+        "--local-addr" => "choose the network with --ifname",
+        "--numa-binding" => "the cores are divided in order of socket, unless you pass --no-bind",
+        _ => return None,
+    };
+    Some(format!("torchrun's {flag} is not supported: {advice}"))
+}
+
+fn ranks_per_host(text: &str) -> Result<usize, String> {
+    match text.trim() {
+        "cpu" => Ok(usable_cores().min(MAX_RANKS_PER_HOST)),
+        "auto" | "gpu" | "xpu" => Err("devices are not counted: give a number, or `cpu`".into()),
+        number => count(number, MAX_RANKS_PER_HOST),
+    }
+}
+
+fn hosts(text: &str) -> Result<usize, String> {
+    match text.split_once(':') {
+        None => count(text, MAX_HOSTS),
+        Some((least, most)) if least == most => count(least, MAX_HOSTS),
+        Some(_) => Err("the number of hosts is fixed: give one number".into()),
+    }
+}
+
+fn count(text: &str, most: usize) -> Result<usize, String> {
+    let number = text.trim().parse().ok().filter(|number| (1..=most).contains(number));
+    number.ok_or_else(|| format!("give a number from 1 to {most}"))
+}
+
+fn seconds(text: &str) -> Result<Duration, String> {
+    let number = text.trim().trim_end_matches('s').parse().ok();
+    let number = number.filter(|number| (0.0..=86_400.0).contains(number));
+    number.map(Duration::from_secs_f64).ok_or_else(|| "give seconds from 0 to 86400".into())
+}
+
+fn no_restarts(text: &str) -> Result<(), String> {
+    if text.trim() == "0" { Ok(()) } else { Err("failed ranks are not restarted".into()) }
+}

@@ -1,0 +1,128 @@
+//! How a job ended, as one line and an exit code.
+
+use std::ffi::c_int;
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use burnring_core::RankList;
+use rustix::process::WaitStatus;
+
+/// A killed rank's sockets close before its parent is told, so its peers can be seen to exit first.
+/// A death by signal this soon after the first failure is taken to be the cause.
+const OVERTAKEN_WITHIN: Duration = Duration::from_millis(250);
+
+#[derive(Default)]
+pub(super) struct Outcome {
+    /// Ranks that failed by themselves, with the cause first.
+    failures: Vec<(usize, Ending, Instant)>,
+    /// The signal that asked the launcher to stop.
+    interruption: Option<c_int>,
+    /// Ranks that did not exit when asked to.
+    killed: Vec<usize>,
+}
+
+impl Outcome {
+    pub(super) fn failed(&mut self, rank: usize, ending: Ending, now: Instant) {
+        let was_overtaken = matches!(
+            (self.failures.first(), ending),
+            (Some((_, Ending::Code(_), first)), Ending::Signal(_)) if now - *first < OVERTAKEN_WITHIN
+        );
+        let place = if was_overtaken { 0 } else { self.failures.len() };
+        self.failures.insert(place, (rank, ending, now));
+    }
+
+    pub(super) fn interrupted(&mut self, signal: c_int) {
+        self.interruption.get_or_insert(signal);
+    }
+
+    pub(super) fn killed(&mut self, ranks: impl Iterator<Item = usize>) {
+        self.killed.extend(ranks);
+        self.killed.sort_unstable();
+    }
+
+    pub(super) fn was_interrupted(&self) -> bool {
+        self.interruption.is_some()
+    }
+
+    pub(super) fn code(&self) -> u8 {
+        let failure = self.failures.first().map(|&(_, ending, _)| ending);
+        failure.or(self.interruption.map(Ending::Signal)).map_or(0, Ending::code)
+    }
+
+    /// What to tell the user, unless all went well.
+    pub(super) fn summary(&self) -> Option<String> {
+        let mut parts = vec![match self.failures.first() {
+            Some((rank, ending, _)) => format!("rank {rank} failed first: it {ending}"),
+            None => format!("stopped by {}", signal_name(self.interruption?)),
+        }];
+        let mut later: Vec<_> =
+            self.failures.iter().skip(1).map(|&(rank, ending, _)| (ending, rank)).collect();
+        later.sort_unstable();
+        for alike in later.chunk_by(|a, b| a.0 == b.0) {
+            let ranks: Vec<usize> = alike.iter().map(|&(_, rank)| rank).collect();
+            parts.push(format!("then {} {}", RankList(&ranks), alike[0].0));
+        }
+        if !self.killed.is_empty() {
+            parts.push(format!("{} had to be killed", RankList(&self.killed)));
+        }
+        Some(parts.join("; "))
+    }
+}
+
+/// How one process ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Ending {
+    Signal(c_int),
+    Code(u8),
+}
+
+impl Ending {
+    /// The exit code that a shell would give.
+    pub(super) fn code(self) -> u8 {
+        match self {
+            Self::Signal(signal) => 128 + signal as u8,
+            Self::Code(code) => code,
+        }
+    }
+}
+
+impl From<WaitStatus> for Ending {
+    fn from(status: WaitStatus) -> Self {
+        let code = Self::Code(status.exit_status().unwrap_or(1) as u8);
+        status.terminating_signal().map_or(code, Self::Signal)
+    }
+}
+
+impl fmt::Display for Ending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Signal(libc::SIGKILL) => f.write_str("died of SIGKILL (out of memory?)"),
+            Self::Signal(signal) => write!(f, "died of {}", signal_name(signal)),
+            Self::Code(code) => write!(f, "exited with code {code}"),
+        }
+    }
+}
+
+fn signal_name(signal: c_int) -> String {
+    let name = signal_hook::low_level::signal_name(signal);
+    name.map_or_else(|| format!("signal {signal}"), str::to_owned)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_crash_is_the_cause_only_if_it_comes_right_after_the_first_exit() {
+        let summary = |delay| {
+            let (mut outcome, start) = (Outcome::default(), Instant::now());
+            outcome.failed(1, Ending::Code(1), start);
+            outcome.failed(0, Ending::Code(1), start);
+            outcome.failed(2, Ending::Signal(libc::SIGSEGV), start + delay);
+            (outcome.code(), outcome.summary().unwrap())
+        };
+        let crash = "rank 2 failed first: it died of SIGSEGV; then ranks 0-1 exited with code 1";
+        assert_eq!(summary(Duration::from_millis(5)), (139, crash.to_owned()));
+        assert!(summary(Duration::from_secs(1)).1.starts_with("rank 1 failed first"));
+    }
+}

@@ -1,0 +1,122 @@
+//! Relays the ranks' output line by line, each line behind its rank.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::process::Child;
+use std::sync::Mutex;
+use std::thread::{self, JoinHandle};
+
+/// A longer line is broken, so that a rank that never ends its line cannot use up memory.
+const MAX_LINE_BYTES: usize = 16 << 20;
+
+/// One lock for both streams, because they often lead to one file, where long writes would mix.
+static WRITING: Mutex<()> = Mutex::new(());
+
+/// A thread for each piped stream of each rank.
+pub(super) struct Relays {
+    rank_width: usize,
+    threads: Vec<JoinHandle<io::Result<()>>>,
+}
+
+impl Relays {
+    pub(super) fn new(world_size: usize) -> Self {
+        Self { rank_width: (world_size - 1).to_string().len(), threads: Vec::new() }
+    }
+
+    pub(super) fn add(&mut self, rank: usize, child: &mut Child) -> io::Result<()> {
+        let prefix = format!("[{rank:>width$}] ", width = self.rank_width);
+        if let (Some(stdout), Some(stderr)) = (child.stdout.take(), child.stderr.take()) {
+            let (out, err) = (Lines::new(&prefix), Lines::new(&prefix));
+            self.threads.push(thread::Builder::new().spawn(|| relay(stdout, out, io::stdout()))?);
+            self.threads.push(thread::Builder::new().spawn(|| relay(stderr, err, io::stderr()))?);
+        }
+        Ok(())
+    }
+
+    /// Waits until all output has been written or refused.
+    pub(super) fn finish(self) {
+        let errors = self.threads.into_iter().filter_map(|thread| thread.join().ok()?.err());
+        if let Some(error) = errors.filter(|e| e.kind() != io::ErrorKind::BrokenPipe).last() {
+            crate::say(format_args!("some of the ranks' output was lost: {error}"));
+        }
+    }
+}
+
+/// When `to` is closed this closes `from`, so the rank meets what it would with no launcher.
+fn relay(from: impl Read, mut lines: Lines, mut to: impl Write) -> io::Result<()> {
+    let mut from = BufReader::with_capacity(64 << 10, from);
+    loop {
+        let bytes = match from.fill_buf() {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+            result => result?,
+        };
+        let count = bytes.len();
+        // The end of the stream ends an unfinished line, just as a carriage return does.
+        let whole = lines.push(if count == 0 { b"\r" } else { bytes });
+        if !whole.is_empty() {
+            let _turn = WRITING.lock();
+            to.write_all(&whole)?;
+        }
+        if count == 0 {
+            return Ok(());
+        }
+        from.consume(count);
+    }
+}
+
+/// Cuts a stream into prefixed lines. A carriage return ends a line too, so that each update of a
+/// progress bar appears at once and overwrites no other rank's output.
+struct Lines {
+    prefix: String,
+    unfinished: Vec<u8>,
+    /// The last line was ended by something else than a newline, so a newline now is part of that.
+    ended_early: bool,
+}
+
+impl Lines {
+    fn new(prefix: &str) -> Self {
+        Self { prefix: prefix.to_owned(), unfinished: Vec::new(), ended_early: false }
+    }
+
+    /// Returns the lines that `bytes` complete.
+    fn push(&mut self, bytes: &[u8]) -> Vec<u8> {
+        let mut whole = Vec::new();
+        for &byte in bytes {
+            if !matches!(byte, b'\n' | b'\r') {
+                self.unfinished.push(byte);
+                if self.unfinished.len() < MAX_LINE_BYTES {
+                    continue;
+                }
+            }
+            if !self.unfinished.is_empty() || (byte == b'\n' && !self.ended_early) {
+                whole.extend_from_slice(self.prefix.as_bytes());
+                whole.append(&mut self.unfinished);
+                whole.push(b'\n');
+                self.ended_early = true;
+            }
+            self.ended_early &= byte != b'\n';
+        }
+        whole
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lines_do_not_depend_on_how_the_stream_is_cut() {
+        let stream = b"a\n\nb\r\n\r\n\r10%\r20%\r\n\xff\n";
+        for size in 1..=stream.len() {
+            let mut lines = Lines::new("> ");
+            let output: Vec<u8> = stream.chunks(size).flat_map(|part| lines.push(part)).collect();
+            assert_eq!(output, b"> a\n> \n> b\n> \n> 10%\n> 20%\n> \xff\n");
+        }
+    }
+
+    #[test]
+    fn an_endless_line_is_broken_at_the_limit() {
+        let mut lines = Lines::new("> ");
+        assert_eq!(lines.push(&vec![b'x'; MAX_LINE_BYTES + 1]).len(), MAX_LINE_BYTES + 3);
+        assert_eq!(lines.push(b"\n"), b"> x\n");
+    }
+}
