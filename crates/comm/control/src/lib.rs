@@ -1,1 +1,25 @@
 //! Settings, rendezvous, the key-value store and liveness.
+//!
+//! [`Settings`] and the environment become [`Resolved`], with which a process joins a [`Job`]. The
+//! ranks meet at rank 0 once. From then on each has a control connection to every other, served by
+//! a thread of its own, and rank 0 is no longer special.
+
+mod frame;
+mod job;
+mod launcher;
+mod mesh;
+mod rendezvous;
+mod settings;
+mod system;
+
+pub use burnring_tcp::{Interface, interface_address, interfaces};
+pub use job::Job;
+pub use mesh::{Departure, MAX_NOTICE_BYTES, Observer};
+pub use settings::{MAX_WORLD_SIZE, Resolved, Settings, read_token_file};
+
+/// One entry point for each decoder of bytes from the wire. None may panic.
+#[doc(hidden)]
+pub mod fuzz {
+    pub use crate::mesh::fuzz_control_stream as control_stream;
+    pub use crate::rendezvous::fuzz_rendezvous_stream as rendezvous_stream;
+}

@@ -1,1 +1,29 @@
 //! Authenticated TCP connections and the TCP transport.
+//!
+//! A rank has one [`Listener`]. Whoever calls it must pass a handshake that proves knowledge of the
+//! job's token. An [`Endpoint`] connects a rank to its peers that way, both for the control mesh and
+//! for the [`TcpTransport`], whose links then use the sockets directly, with no runtime in between.
+
+mod address;
+mod closer;
+mod dial;
+mod endpoint;
+mod handshake;
+mod interface;
+mod link;
+mod listener;
+mod transport;
+
+pub use address::Address;
+pub use dial::{Patience, dial};
+pub use endpoint::Endpoint;
+pub use handshake::{Call, Credentials, JobId, Key, PROTOCOL_VERSION, Purpose};
+pub use interface::{Interface, interface_address, interfaces, is_local};
+pub use listener::{Acceptor, Listener};
+pub use transport::TcpTransport;
+
+/// One entry point for each decoder of bytes from the wire. None may panic.
+#[doc(hidden)]
+pub mod fuzz {
+    pub use crate::handshake::fuzz::{hello, reply};
+}

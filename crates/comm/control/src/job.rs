@@ -1,0 +1,233 @@
+use std::collections::HashMap;
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use burnring_core::{
+    Bootstrap, CommError, CommResult, ErrorKind, Link, Rank, Store, Transport, WorldSize,
+};
+use burnring_tcp::{Address, TcpTransport};
+use tokio::sync::oneshot;
+
+use crate::mesh::Mesh;
+use crate::rendezvous::{self, Connected, Layout, random_job_id, startup};
+use crate::settings::invalid;
+use crate::{Observer, Resolved, system};
+
+/// How long leaving waits for peers to take what was sent on TCP links that are already dropped.
+const LINK_FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// This process's membership of a job. Dropping it says goodbye to the other ranks.
+pub struct Job {
+    settings: Resolved,
+    formed: Formed,
+    /// Dropping the sender tells the control thread to leave. A world of one has no thread.
+    thread: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
+}
+
+struct Formed {
+    layout: Layout,
+    local_address: IpAddr,
+    mesh: Arc<Mesh>,
+    transport: Option<TcpTransport>,
+}
+
+impl Job {
+    /// Meets the other ranks at the master address, and blocks until all are connected.
+    pub fn join(settings: &Resolved, observer: Arc<dyn Observer>) -> CommResult<Self> {
+        Self::start(settings, None, observer)
+    }
+
+    /// Like [`join`](Self::join), for a job whose rank `i` listens at `addresses[i]`.
+    pub fn from_addresses(
+        addresses: &[String],
+        settings: &Resolved,
+        observer: Arc<dyn Observer>,
+    ) -> CommResult<Self> {
+        let (count, world_size) = (addresses.len(), settings.world_size);
+        if count != world_size {
+            return Err(invalid(format!("got {count} addresses for a world of {world_size}")));
+        }
+        let mut parsed = Vec::new();
+        for (rank, text) in addresses.iter().enumerate() {
+            let unusable = |why| invalid(format!("cannot use {text:?} for rank {rank}: {why}"));
+            let (host, port) = Address::split(text).map_err(unusable)?;
+            let address = Address { host, port: port.ok_or_else(|| unusable("it has no port"))? };
+            if let Some(other) = parsed.iter().position(|other| *other == address) {
+                return Err(invalid(format!(
+                    "ranks {other} and {rank} both have address {address}"
+                )));
+            }
+            parsed.push(address);
+        }
+        Self::start(settings, Some(parsed), observer)
+    }
+
+    /// A transport that connects ranks over TCP, through the job's own listeners.
+    pub fn tcp_transport(&self) -> Box<dyn Transport> {
+        match &self.formed.transport {
+            Some(transport) => Box::new(transport.clone()),
+            None => Box::new(NoPeers),
+        }
+    }
+
+    /// Sends `notice` to the observers of `ranks`, without blocking. Notices arrive in order.
+    ///
+    /// This rank and those that have departed are passed over.
+    pub fn notify(&self, ranks: &[Rank], notice: &[u8]) {
+        self.formed.mesh.notify(ranks, notice);
+    }
+
+    /// Asks the observers of `ranks`, and returns as soon as each has answered or departed.
+    ///
+    /// `None` stands for this rank, and for one that departed or did not answer `within` the time.
+    pub fn ask(&self, ranks: &[Rank], question: &[u8], within: Duration) -> Vec<Option<Vec<u8>>> {
+        self.formed.mesh.ask(ranks, question, within)
+    }
+
+    /// The error to report if another rank gave up on this one, because it was stopped or cut off.
+    ///
+    /// Such a peer is not at fault. This is set before the observer hears that it `Left`.
+    pub fn expelled(&self) -> Option<CommError> {
+        self.formed.mesh.expelled()
+    }
+
+    fn start(
+        settings: &Resolved,
+        addresses: Option<Vec<Address>>,
+        observer: Arc<dyn Observer>,
+    ) -> CommResult<Self> {
+        let settings = settings.clone();
+        if settings.world_size == 1 {
+            return Ok(Self {
+                formed: Formed::alone(&settings, observer)?,
+                settings,
+                thread: None,
+            });
+        }
+        system::reserve_descriptors(settings.world_size)?;
+        let (stay, leave) = oneshot::channel();
+        let (report, outcome) = mpsc::channel();
+        let serving = serve(settings.clone(), addresses, observer, report.clone(), leave);
+        let run = move || match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+            Ok(runtime) => {
+                runtime.block_on(serving);
+                // A lookup of a name may still be waiting for its server.
+                runtime.shutdown_background();
+            }
+            Err(error) => drop(report.send(Err(no_thread(error)))),
+        };
+        let thread = thread::Builder::new().name("burnring-control".to_owned());
+        let thread = thread.spawn(run).map_err(no_thread)?;
+        match outcome.recv().unwrap_or_else(|_| Err(no_thread("it panicked"))) {
+            Ok(formed) => Ok(Self { settings, formed, thread: Some((stay, thread)) }),
+            Err(error) => {
+                // Its ports are free again once it has ended.
+                let _ = thread.join();
+                Err(error)
+            }
+        }
+    }
+}
+
+/// All that the control thread does.
+async fn serve(
+    settings: Resolved,
+    addresses: Option<Vec<Address>>,
+    observer: Arc<dyn Observer>,
+    report: mpsc::Sender<CommResult<Formed>>,
+    leave: oneshot::Receiver<()>,
+) {
+    let Connected { layout, endpoint, addresses, local_address, streams } =
+        match rendezvous::connect(&settings, addresses).await {
+            Ok(connected) => connected,
+            Err(error) => return drop(report.send(Err(error))),
+        };
+    let mesh = Mesh::new(&settings, layout.heartbeat_timeout, Some(endpoint.clone()), observer);
+    let mut connections = mesh.attach(streams);
+    let transport = Some(TcpTransport::new(endpoint.clone(), addresses, settings.connect_timeout));
+    let _ = report.send(Ok(Formed { layout, local_address, mesh: Arc::clone(&mesh), transport }));
+    tokio::select! {
+        () = mesh.watch() => {}
+        _ = leave => {}
+    }
+    mesh.leave();
+    while connections.join_next().await.is_some() {}
+    endpoint.flush(LINK_FLUSH_TIMEOUT);
+}
+
+fn no_thread(cause: impl fmt::Display) -> CommError {
+    startup(format!("cannot run the control thread: {cause}"))
+}
+
+impl Formed {
+    fn alone(settings: &Resolved, observer: Arc<dyn Observer>) -> CommResult<Self> {
+        let heartbeat_timeout = settings.heartbeat_timeout;
+        let job = random_job_id()?;
+        Ok(Self {
+            layout: Layout { job, hosts: vec![0], master_ip: None, heartbeat_timeout },
+            local_address: Ipv4Addr::LOCALHOST.into(),
+            mesh: Mesh::new(settings, heartbeat_timeout, None, observer),
+            transport: None,
+        })
+    }
+}
+
+impl Bootstrap for Job {
+    fn rank(&self) -> Rank {
+        self.settings.rank
+    }
+
+    fn world_size(&self) -> WorldSize {
+        self.settings.world_size
+    }
+
+    fn host_of(&self, rank: Rank) -> usize {
+        self.formed.layout.hosts[rank]
+    }
+
+    fn local_address(&self) -> IpAddr {
+        self.formed.local_address
+    }
+
+    fn store(&self) -> Store {
+        Store::new(self.formed.mesh.clone())
+    }
+
+    fn secret(&self, purpose: &str) -> [u8; 32] {
+        self.settings.key.derive(&[b"secret", &self.formed.layout.job, purpose.as_bytes()])
+    }
+
+    fn connect_timeout(&self) -> Duration {
+        self.settings.connect_timeout
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        let Some((stay, thread)) = self.thread.take() else { return };
+        drop(stay);
+        // An observer may hold the last reference to the job, and a thread cannot wait for itself.
+        if thread.thread().id() != thread::current().id() {
+            let _ = thread.join();
+        }
+    }
+}
+
+impl fmt::Debug for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Job(rank {} of {})", self.rank(), self.world_size())
+    }
+}
+
+/// The transport of a world of one.
+struct NoPeers;
+
+impl Transport for NoPeers {
+    fn connect(&mut self, peers: &[Rank]) -> CommResult<HashMap<Rank, Box<dyn Link>>> {
+        let error = || CommError::new(ErrorKind::InvalidCall, "a world of one has no peers");
+        peers.is_empty().then(HashMap::new).ok_or_else(error)
+    }
+}

@@ -1,0 +1,136 @@
+//! One control connection: its messages, the queue of those to send, and the task that serves it.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use burnring_core::{Rank, warn};
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::sleep;
+
+use super::{Departure, Mesh};
+use crate::frame;
+
+/// How much may wait for a peer that does not read. It holds all that one rank may store.
+const MAX_QUEUED_BYTES: usize = 160 << 20;
+
+/// What a queued frame counts for beyond its bytes.
+const FRAME_OVERHEAD: usize = 64;
+
+/// How long a closing connection may take to send what is queued.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// How long it then waits for the peer to close. Closing first could reset the connection.
+const CLOSE_TIMEOUT: Duration = Duration::from_millis(500);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Message<'a> {
+    Heartbeat,
+    Goodbye,
+    /// The sender has given up on the receiver, which was silent for this long.
+    Expelled(Duration),
+    Notice(&'a [u8]),
+    Question(u64, &'a [u8]),
+    Answer(u64, Option<&'a [u8]>),
+    Set(&'a str, &'a [u8]),
+}
+
+/// An encoded message, shared by the queues of all who are to get it.
+pub(super) struct Frame {
+    bytes: Vec<u8>,
+    _written: Option<std::sync::mpsc::Sender<()>>,
+}
+
+impl Frame {
+    /// `written` is dropped once no queue holds the frame any more.
+    pub(super) fn new(
+        message: &Message,
+        written: Option<std::sync::mpsc::Sender<()>>,
+    ) -> Arc<Self> {
+        Arc::new(Self { bytes: frame::encode(message), _written: written })
+    }
+
+    fn cost(&self) -> usize {
+        self.bytes.len() + FRAME_OVERHEAD
+    }
+}
+
+/// The sending end of a connection. Dropping it sends what is queued and closes the connection.
+pub(super) struct Outbox {
+    frames: mpsc::UnboundedSender<Arc<Frame>>,
+    queued: Arc<AtomicUsize>,
+    _open: oneshot::Sender<()>,
+}
+
+impl Outbox {
+    /// Queues `frame`, unless the queue is full.
+    pub(super) fn push(&self, frame: &Arc<Frame>) {
+        if self.queued.fetch_add(frame.cost(), Ordering::Relaxed) <= MAX_QUEUED_BYTES {
+            let _ = self.frames.send(Arc::clone(frame));
+        } else {
+            // A frame is lost, so none may follow it.
+            self.queued.store(usize::MAX / 2, Ordering::Relaxed);
+        }
+    }
+
+    pub(super) fn has_overflowed(&self) -> bool {
+        self.queued.load(Ordering::Relaxed) > usize::MAX / 4
+    }
+}
+
+/// Returns the connection's outbox, and the work of serving it until it has closed.
+pub(super) fn open(
+    mesh: Arc<Mesh>,
+    peer: Rank,
+    mut stream: TcpStream,
+) -> (Outbox, impl Future<Output = ()>) {
+    let (frames, queue) = mpsc::unbounded_channel();
+    let (_open, closing) = oneshot::channel();
+    let queued = Arc::<AtomicUsize>::default();
+    let outbox = Outbox { frames, queued: Arc::clone(&queued), _open };
+    let serving = async move {
+        let (reader, writer) = stream.split();
+        tokio::select! {
+            // Only reading tells of a departure, so that it comes after all that the peer sent.
+            how = read(reader, &mesh, peer) => mesh.depart(peer, how),
+            () = write(writer, queue, &queued) => {}
+            () = async { let _ = closing.await; sleep(FLUSH_TIMEOUT).await } => {}
+        }
+    };
+    (outbox, serving)
+}
+
+async fn read(reader: impl AsyncRead + Unpin, mesh: &Mesh, peer: Rank) -> Departure {
+    let mut reader = BufReader::with_capacity(1024, reader);
+    loop {
+        let body = frame::read(&mut reader).await;
+        match body.and_then(|body| Ok(mesh.handle(peer, frame::decode(&body)?))) {
+            Ok(None) => {}
+            Ok(Some(how)) => return how,
+            Err(error) => {
+                if error.kind() == io::ErrorKind::InvalidData {
+                    warn(format_args!("rank {peer} sent {error}, and now counts as lost"));
+                }
+                return Departure::Died;
+            }
+        }
+    }
+}
+
+async fn write(
+    mut writer: impl AsyncWrite + Unpin,
+    mut queue: mpsc::UnboundedReceiver<Arc<Frame>>,
+    queued: &AtomicUsize,
+) {
+    let mut broken = false;
+    while let Some(frame) = queue.recv().await {
+        broken = broken || writer.write_all(&frame.bytes).await.is_err();
+        queued.fetch_sub(frame.cost(), Ordering::Relaxed);
+    }
+    let _ = writer.shutdown().await;
+    sleep(CLOSE_TIMEOUT).await;
+}

@@ -1,0 +1,112 @@
+use std::time::{Duration, Instant};
+
+use burnring_core::Rank;
+
+/// Decides when to send heartbeats, and which peers have been silent for too long.
+///
+/// Silence is counted only while this rank is itself running. A rank that was stopped or starved
+/// has not been listening, so on waking it holds that time against nobody.
+pub(super) struct Liveness {
+    timeout: Duration,
+    beat_interval: Duration,
+    /// How long each rank has been silent, or `None` if it is not watched.
+    silence: Vec<Option<Duration>>,
+    last_tick: Instant,
+    next_beat: Instant,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) struct Verdict {
+    pub(super) send_heartbeat: bool,
+    /// Each is reported once.
+    pub(super) silent: Vec<Rank>,
+}
+
+impl Liveness {
+    /// `shortest` is the shortest timeout of any rank, which this rank's heartbeats must satisfy.
+    pub(super) fn new(
+        watched: impl IntoIterator<Item = bool>,
+        timeout: Duration,
+        shortest: Duration,
+        now: Instant,
+    ) -> Self {
+        let silence = watched.into_iter().map(|it| it.then_some(Duration::ZERO)).collect();
+        let beat_interval = (shortest.min(timeout) / 10).max(Duration::from_millis(1));
+        Self { timeout, beat_interval, silence, last_tick: now, next_beat: now }
+    }
+
+    /// How often to call [`tick`](Self::tick).
+    pub(super) fn tick_interval(&self) -> Duration {
+        self.beat_interval.min(Duration::from_millis(250))
+    }
+
+    pub(super) fn heard(&mut self, rank: Rank) {
+        self.silence[rank] = self.silence[rank].and(Some(Duration::ZERO));
+    }
+
+    pub(super) fn forget(&mut self, rank: Rank) {
+        self.silence[rank] = None;
+    }
+
+    pub(super) fn tick(&mut self, now: Instant) -> Verdict {
+        let listened = now.duration_since(self.last_tick).min(2 * self.tick_interval());
+        self.last_tick = now;
+        let mut silent = Vec::new();
+        for (rank, silence) in self.silence.iter_mut().enumerate() {
+            // Checked before adding, since a peer may have been heard at the end of this interval.
+            if silence.take_if(|silence| *silence >= self.timeout).is_some() {
+                silent.push(rank);
+            }
+            *silence = silence.map(|silence| silence + listened);
+        }
+        let send_heartbeat = now >= self.next_beat;
+        if send_heartbeat {
+            self.next_beat = now + self.beat_interval;
+        }
+        Verdict { send_heartbeat, silent }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TIMEOUT: Duration = Duration::from_secs(30);
+
+    /// Ticks for `span` with only rank 1 speaking. Returns who was found silent, and how far in.
+    fn run(liveness: &mut Liveness, now: &mut Instant, span: Duration) -> Vec<(Rank, Duration)> {
+        let (start, mut found) = (*now, Vec::new());
+        while *now < start + span {
+            *now += liveness.tick_interval();
+            found.extend(liveness.tick(*now).silent.into_iter().map(|rank| (rank, *now - start)));
+            liveness.heard(1);
+        }
+        found
+    }
+
+    #[test]
+    fn a_silent_peer_is_named_once_and_just_after_the_timeout() {
+        let mut now = Instant::now();
+        let mut liveness = Liveness::new([false, true, true], TIMEOUT, TIMEOUT, now);
+        let found = run(&mut liveness, &mut now, 3 * TIMEOUT);
+        assert_eq!(found, [(2, TIMEOUT + Duration::from_millis(250))]);
+    }
+
+    #[test]
+    fn a_rank_that_was_stopped_blames_nobody_on_waking() {
+        let mut now = Instant::now();
+        let mut liveness = Liveness::new([false, true, true], TIMEOUT, TIMEOUT, now);
+        now += 100 * TIMEOUT;
+        assert_eq!(liveness.tick(now), Verdict { send_heartbeat: true, silent: vec![] });
+        assert_eq!(run(&mut liveness, &mut now, TIMEOUT - Duration::from_secs(1)), []);
+    }
+
+    #[test]
+    fn heartbeats_keep_up_with_the_most_impatient_rank() {
+        let start = Instant::now();
+        let mut liveness = Liveness::new([false, true], TIMEOUT, Duration::from_secs(1), start);
+        let step = liveness.tick_interval();
+        let second = (0..).map(|tick| step * tick).take_while(|time| time.as_secs() < 1);
+        assert_eq!(second.filter(|time| liveness.tick(start + *time).send_heartbeat).count(), 10);
+    }
+}

@@ -1,0 +1,80 @@
+//! How ranks that know only where rank 0 is come to be connected to each other.
+//!
+//! 1. Each registers with rank 0, which checks that they agree and tells them the [`Layout`].
+//! 2. Each listens, on loopback if the layout has one host, and they exchange addresses.
+//! 3. Each opens a control connection to every other, and they exchange the outcome.
+//!
+//! A failure at any step reaches all ranks, so either all of them have a job or none has.
+
+mod meeting;
+mod reception;
+mod registration;
+mod venue;
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use burnring_core::{CommError, CommResult, ErrorKind, Rank};
+use burnring_tcp::{Address, Credentials, Endpoint, Purpose};
+use tokio::net::TcpStream;
+
+pub use meeting::fuzz_rendezvous_stream;
+pub(crate) use registration::{Layout, random_job_id};
+use venue::Venue;
+
+use crate::Resolved;
+
+/// A rank that is connected to all the others.
+pub(crate) struct Connected {
+    pub(crate) layout: Layout,
+    pub(crate) endpoint: Arc<Endpoint>,
+    pub(crate) addresses: Arc<[Address]>,
+    pub(crate) local_address: IpAddr,
+    pub(crate) streams: HashMap<Rank, TcpStream>,
+}
+
+/// Meets the other ranks at the master address, or at the first of `fixed` if all addresses are given.
+pub(crate) async fn connect(
+    settings: &Resolved,
+    fixed: Option<Vec<Address>>,
+) -> CommResult<Connected> {
+    let Resolved { rank, world_size, connect_timeout, .. } = *settings;
+    let (venue, own) = match &fixed {
+        Some(addresses) => {
+            let (venue, listener) = Venue::among(addresses, settings).await?;
+            (venue, Some((listener, addresses[rank].clone())))
+        }
+        None => (Venue::of_master(settings).await?, None),
+    };
+    let (mut meeting, layout) = match (rank, &own) {
+        (0, Some((listener, _))) => reception::receive(listener, &venue, settings).await?,
+        (0, None) => reception::receive(&venue.listen()?, &venue, settings).await?,
+        _ => reception::register(&venue, settings).await?,
+    };
+
+    let route = meeting.local_ip();
+    let opened = own.map_or_else(|| venue::listen_as_rank(settings, &layout, route), Ok).and_then(
+        |(listener, address)| {
+            let credentials = Credentials { key: settings.key.clone(), job: layout.job, rank };
+            let endpoint = Endpoint::open(&listener, credentials, world_size)
+                .map_err(|error| startup(format!("rank {rank} cannot listen: {error}")))?;
+            Ok((endpoint, address, listener.address().ip()))
+        },
+    );
+    let address = opened.clone().map(|(_, address, _)| address);
+    let addresses: Arc<[Address]> = meeting.exchange(async { address }).await?.into();
+    let (endpoint, _, bound) = opened?;
+
+    let mut streams = HashMap::new();
+    let peers = addresses.iter().cloned().enumerate().filter(|(peer, _)| *peer != rank);
+    let meshing = endpoint.connect(peers, Purpose::Control, connect_timeout, &mut streams);
+    meeting.exchange(meshing).await?;
+
+    let local_address = if bound.is_unspecified() { layout.outward(route) } else { bound };
+    Ok(Connected { layout, endpoint, addresses, local_address, streams })
+}
+
+pub(crate) fn startup(message: impl std::fmt::Display) -> CommError {
+    CommError::new(ErrorKind::Startup, message)
+}

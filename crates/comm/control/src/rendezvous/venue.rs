@@ -1,0 +1,191 @@
+//! Where ranks listen. No socket faces the network unless the job may span hosts.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use burnring_core::{CommError, CommResult, Rank};
+use burnring_tcp::{Address, JobId, Listener, is_local};
+use sha2::{Digest, Sha256};
+
+use super::{Layout, startup};
+use crate::Resolved;
+use crate::settings::invalid;
+
+const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
+const EVERY_INTERFACE: IpAddr = IpAddr::V6(Ipv6Addr::UNSPECIFIED);
+
+/// The same as PyTorch's.
+const DEFAULT_PORT: u16 = 29500;
+
+/// Where ports that follow from a launch's id lie: below those that systems hand out themselves.
+const DERIVED_PORTS: std::ops::RangeInclusive<u16> = 20000..=29399;
+const DERIVED_PORT_COUNT: usize = 8;
+
+/// Where rank 0 receives the others.
+#[derive(Debug)]
+pub(super) struct Venue {
+    /// The host that the others call.
+    pub(super) host: String,
+    /// Rank 0 takes the first that is free, and the others try them all.
+    pub(super) ports: Vec<u16>,
+    /// Stands in for the job's id until there is one.
+    pub(super) id: JobId,
+    /// The address that rank 0 listens on.
+    pub(super) ip: IpAddr,
+}
+
+impl Venue {
+    pub(super) async fn of_master(settings: &Resolved) -> CommResult<Self> {
+        let id = digest(settings.launch_id.as_deref().unwrap_or_default());
+        let ports = match (settings.master_port, &settings.launch_id) {
+            (Some(port), _) => vec![port],
+            (None, Some(_)) => derived_ports(&id, settings),
+            (None, None) => {
+                vec![settings.port_range.as_ref().map_or(DEFAULT_PORT, |it| *it.start())]
+            }
+        };
+        let host = match (&settings.master_host, settings.one_host) {
+            (Some(host), _) => host.clone(),
+            (None, Some(false)) => {
+                return Err(invalid(
+                    "the job runs on several hosts, but MASTER_ADDR is not set; set it to the name \
+                     or address of rank 0's host",
+                ));
+            }
+            (None, _) => LOOPBACK.to_string(),
+        };
+        let master = Address { host, port: ports[0] };
+        let on_loopback = |ip: IpAddr| (ip.to_string(), ip);
+        let (host, ip) = if master.is_loopback() {
+            on_loopback(master.ip().unwrap_or(LOOPBACK))
+        } else if settings.one_host == Some(true) {
+            on_loopback(LOOPBACK)
+        } else if settings.may_span_hosts {
+            reachable(master, settings).await
+        } else if settings.one_host.is_none() && is_this_host(&master).await {
+            on_loopback(LOOPBACK)
+        } else {
+            return Err(needs_token(&format!("rank 0 is at {}", master.host)));
+        };
+        Ok(Self { host, ports, id, ip })
+    }
+
+    /// The venue of a job whose addresses are all given, and this rank's listener.
+    pub(super) async fn among(
+        addresses: &[Address],
+        settings: &Resolved,
+    ) -> CommResult<(Self, Listener)> {
+        let own = &addresses[settings.rank];
+        let mut elsewhere = None;
+        for (rank, address) in addresses.iter().enumerate() {
+            if elsewhere.is_none() && !is_this_host(address).await {
+                elsewhere = Some(format!("rank {rank} is at {address}"));
+            }
+        }
+        let venue_host = |address: &Address| match address.ip() {
+            Some(ip) if ip.is_loopback() => ip,
+            _ => LOOPBACK,
+        };
+        let (host, ip) = match elsewhere {
+            None => (venue_host(&addresses[0]).to_string(), venue_host(own)),
+            Some(reason) if !settings.may_span_hosts => return Err(needs_token(&reason)),
+            Some(_) => {
+                let host = reachable(addresses[0].clone(), settings).await.0;
+                (host, reachable(own.clone(), settings).await.1)
+            }
+        };
+        let listener = bind(settings.rank, ip, &[own.port], "give this rank another address")?;
+        Ok((Self { host, ports: vec![addresses[0].port], id: digest("addresses"), ip }, listener))
+    }
+
+    pub(super) fn listen(&self) -> CommResult<Listener> {
+        let advice = "another job or a second rank 0 may hold it, so choose another MASTER_PORT";
+        bind(0, self.ip, &self.ports, advice)
+    }
+}
+
+/// Opens the listener that a rank keeps for the whole job, and says where its peers find it.
+///
+/// `route` is this rank's end of its connection to rank 0.
+pub(super) fn listen_as_rank(
+    settings: &Resolved,
+    layout: &Layout,
+    route: IpAddr,
+) -> CommResult<(Listener, Address)> {
+    let mut ports: Vec<_> = match &settings.port_range {
+        // Each rank starts at a different port, so that those of one host seldom collide.
+        Some(range) => {
+            range.clone().cycle().skip(settings.rank % range.len()).take(range.len()).collect()
+        }
+        None => vec![0],
+    };
+    // The same processes may meet there again, for a second job.
+    ports.sort_by_key(|port| Some(*port) == settings.master_port);
+    let (ip, host) = if layout.master_ip.is_none() {
+        let ip = if route == Ipv6Addr::LOCALHOST { route } else { LOOPBACK };
+        (ip, ip.to_string())
+    } else if !settings.may_span_hosts {
+        return Err(needs_token("the ranks are on several hosts"));
+    } else if let Some(host) = &settings.advertised_host {
+        let own = host.parse().ok().filter(|ip| is_local(*ip));
+        (settings.interface.or(own).unwrap_or(EVERY_INTERFACE), host.clone())
+    } else {
+        let ip = settings.interface.unwrap_or(layout.outward(route));
+        (ip, ip.to_string())
+    };
+    let advice = "each rank of a host needs a port, so widen BURNRING_PORT_RANGE";
+    let listener = bind(settings.rank, ip, &ports, advice)?;
+    let port = listener.address().port();
+    Ok((listener, Address { host, port }))
+}
+
+/// For a process at `address` that other hosts must reach: what to call it, and where it listens.
+async fn reachable(address: Address, settings: &Resolved) -> (String, IpAddr) {
+    match settings.interface {
+        // On its own host the name may stand for 127.0.1.1 or another card, where nobody listens.
+        Some(ip) if address.ip().is_none() && is_this_host(&address).await => (ip.to_string(), ip),
+        Some(ip) => (address.host, ip),
+        None => {
+            let ip = address.ip().filter(|ip| is_local(*ip)).unwrap_or(EVERY_INTERFACE);
+            (address.host, ip)
+        }
+    }
+}
+
+async fn is_this_host(address: &Address) -> bool {
+    let is_own = |found: &std::net::SocketAddr| found.ip().is_unspecified() || is_local(found.ip());
+    address.is_loopback() || address.resolve().await.is_ok_and(|found| found.iter().any(is_own))
+}
+
+fn bind(rank: Rank, ip: IpAddr, ports: &[u16], advice: &str) -> CommResult<Listener> {
+    Listener::bind(ip, ports.iter().copied()).map_err(|error| {
+        let place = match (ports.iter().min(), ports.iter().max()) {
+            (Some(low), Some(high)) if low < high => format!("ports {low}-{high} of {ip}"),
+            _ => format!("port {} of {ip}", ports[0]),
+        };
+        startup(match error.kind() {
+            io::ErrorKind::AddrInUse => {
+                format!("rank {rank} cannot listen on {place}: already in use; {advice}")
+            }
+            _ => format!("rank {rank} cannot listen on {place}: {error}"),
+        })
+    })
+}
+
+fn needs_token(reason: &str) -> CommError {
+    invalid(format!(
+        "{reason}, and a job on several hosts needs a token: give every rank the same \
+         BURNRING_TOKEN, or set BURNRING_INSECURE=1 on a network that you trust"
+    ))
+}
+
+fn digest(text: &str) -> JobId {
+    *Sha256::digest(text).first_chunk().expect("a digest is longer than an id")
+}
+
+/// Ports that every rank of a launch can work out, and that another launch is unlikely to share.
+fn derived_ports(id: &JobId, settings: &Resolved) -> Vec<u16> {
+    let range = settings.port_range.clone().unwrap_or(DERIVED_PORTS);
+    let offset = usize::from(u16::from_le_bytes([id[0], id[1]])) % range.len();
+    range.clone().cycle().skip(offset).take(DERIVED_PORT_COUNT.min(range.len())).collect()
+}

@@ -1,0 +1,207 @@
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use burnring_core::{CommResult, Rank, WorldSize};
+use burnring_tcp::{Address, Key, interface_address};
+
+use super::{Environment, Settings, invalid, read_token_file};
+use crate::launcher::Launch;
+
+/// The most ranks that a job can have.
+pub const MAX_WORLD_SIZE: usize = 1024;
+
+/// Longer timeouts are cut to this, so that adding one to the present time cannot overflow.
+const TEN_YEARS: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
+/// [`Settings`], completed from the environment and checked.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Resolved {
+    /// This process's number.
+    pub rank: Rank,
+    /// The number of processes.
+    pub world_size: WorldSize,
+    /// This process's number on its host, if it was given.
+    pub local_rank: Option<usize>,
+    /// The backend's name, in lower case.
+    pub backend: String,
+    /// The transport's name, in lower case.
+    pub transport: String,
+    /// How long to wait for the other ranks to start.
+    pub connect_timeout: Duration,
+    /// How long a call may wait for a living rank.
+    pub timeout: Duration,
+    /// How long a rank may be silent before it counts as lost.
+    pub heartbeat_timeout: Duration,
+    /// The innermost launcher that started this process.
+    pub launcher: Option<&'static str>,
+    /// Whether all ranks are on this host, if the launcher says.
+    pub(crate) one_host: Option<bool>,
+    /// What tells this launch from others, if the launcher has such a thing.
+    pub(crate) launch_id: Option<String>,
+    pub(crate) master_host: Option<String>,
+    /// `None` if there is none, or if the launcher itself listens there.
+    pub(crate) master_port: Option<u16>,
+    pub(crate) key: Key,
+    /// Whether there is a token, or leave to do without.
+    pub(crate) may_span_hosts: bool,
+    pub(crate) interface: Option<IpAddr>,
+    pub(crate) advertised_host: Option<String>,
+    pub(crate) port_range: Option<RangeInclusive<u16>>,
+}
+
+impl Resolved {
+    /// Completes and checks `settings`. With no launcher, the process is rank 0 of 1.
+    pub fn new(settings: &Settings) -> CommResult<Self> {
+        let env = &settings.environment;
+        let mut launch = Launch::detect(env, settings.rank.is_some())?;
+        let launcher = launch.launcher;
+        let (rank, world_size) = place(settings, &launch)?;
+        if (launch.rank, launch.world_size) != (Some(rank), Some(world_size)) {
+            // The program forms a job of its own, which the launcher knows nothing about.
+            launch = Launch { agent_port: launch.agent_port, ..Launch::default() };
+        }
+
+        let given_master = setting(env, "MASTER_ADDR", &settings.master_addr, Address::split)?;
+        let (master_host, port_in_address) = given_master.unzip();
+        let given_port = settings.master_port.or(port_in_address.flatten());
+        let mut master_port = setting(env, "MASTER_PORT", &given_port, parse_port)?;
+        master_port = master_port.or(launch.master_port);
+        let mut launch_id = launch.id.filter(|_| settings.rank.is_none() || master_port.is_none());
+        if let Some(port) = master_port.take_if(|port| Some(*port) == launch.agent_port) {
+            launch_id = Some(format!("torchrun at {port}"));
+        }
+
+        let token = token(settings)?;
+        let insecure = setting(env, "BURNRING_INSECURE", &settings.insecure, parse_flag)?;
+        let text = |name, given| setting(env, name, given, |text| Ok(text.to_owned()));
+        let name = |variable, given, default: &str| {
+            text(variable, given).map(|name| name.as_deref().unwrap_or(default).to_lowercase())
+        };
+        let seconds = |name, given: Option<Duration>, default| {
+            let parsed = setting(env, name, &given.map(|it| it.as_secs_f64()), parse_seconds);
+            parsed.map(|parsed| parsed.unwrap_or(Duration::from_secs(default)))
+        };
+        let interface = text("BURNRING_IFNAME", &settings.interface)?;
+        let ports = settings.port_range.as_ref().map(|it| format!("{}-{}", it.start(), it.end()));
+        let advertised = &settings.advertise_addr;
+        Ok(Self {
+            rank,
+            world_size,
+            local_rank: settings.local_rank.or(launch.local_rank),
+            backend: name("BURNRING_BACKEND", &settings.backend, "native")?,
+            transport: name("BURNRING_TRANSPORT", &settings.transport, "auto")?,
+            connect_timeout: seconds("BURNRING_CONNECT_TIMEOUT", settings.connect_timeout, 300)?,
+            timeout: seconds("BURNRING_TIMEOUT", settings.timeout, 1800)?,
+            heartbeat_timeout: seconds(
+                "BURNRING_HEARTBEAT_TIMEOUT",
+                settings.heartbeat_timeout,
+                30,
+            )?,
+            launcher,
+            one_host: launch.one_host,
+            launch_id,
+            master_host: master_host.or(launch.master_host),
+            master_port,
+            key: Key::new(token.as_deref().unwrap_or_default()),
+            may_span_hosts: token.is_some() || insecure == Some(true),
+            interface: interface.as_deref().map(interface_address).transpose()?,
+            advertised_host: setting(env, "BURNRING_ADVERTISE_ADDR", advertised, parse_host)?,
+            port_range: setting(env, "BURNRING_PORT_RANGE", &ports, parse_port_range)?,
+        })
+    }
+}
+
+/// Reads the option if it was `given`, and else its variable. Both pass the same check.
+fn setting<T>(
+    env: &Environment,
+    name: &str,
+    given: &Option<impl ToString>,
+    parse: impl FnOnce(&str) -> Result<T, &'static str>,
+) -> CommResult<Option<T>> {
+    let Some(given) = given.as_ref().map(ToString::to_string) else { return env.read(name, parse) };
+    parse(given.trim())
+        .map(Some)
+        .map_err(|why| invalid(format!("cannot use {given:?}, given in place of {name}: {why}")))
+}
+
+fn place(settings: &Settings, launch: &Launch) -> CommResult<(Rank, WorldSize)> {
+    let (rank_name, size_name) = launch.variables.unwrap_or(("RANK", "WORLD_SIZE"));
+    let world_size = match settings.world_size.or(launch.world_size) {
+        None if launch.launcher.is_none() => settings.environment.number(size_name)?,
+        known => known,
+    };
+    let (rank, world_size) = match (settings.rank.or(launch.rank), world_size) {
+        (Some(rank), Some(world_size)) => (rank, world_size),
+        (None, None | Some(1)) => (0, 1),
+        (None, Some(size)) => {
+            return Err(invalid(format!("the world size is {size}, but {rank_name} is not set")));
+        }
+        (Some(rank), None) => {
+            return Err(invalid(format!("the rank is {rank}, but {size_name} is not set")));
+        }
+    };
+    if !(1..=MAX_WORLD_SIZE).contains(&world_size) {
+        return Err(invalid(format!(
+            "the world size ({size_name}) is {world_size}, but must be from 1 to {MAX_WORLD_SIZE}"
+        )));
+    }
+    if rank >= world_size {
+        return Err(invalid(format!(
+            "rank {rank} is outside a world of {world_size}: {rank_name} must be less than {size_name}"
+        )));
+    }
+    Ok((rank, world_size))
+}
+
+fn token(settings: &Settings) -> CommResult<Option<String>> {
+    let env = &settings.environment;
+    match (&settings.token, &settings.token_file) {
+        (Some(token), _) if token.0.trim().is_empty() => Err(invalid("the token is empty")),
+        (Some(token), _) => Ok(Some(token.0.trim().to_owned())),
+        (None, Some(path)) => read_token_file(path).map(Some),
+        (None, None) => match (env.get("BURNRING_TOKEN"), env.get("BURNRING_TOKEN_FILE")) {
+            (None, Some(path)) => {
+                read_token_file(path).map(Some).map_err(|it| it.context("BURNRING_TOKEN_FILE"))
+            }
+            (token, _) => Ok(token),
+        },
+    }
+}
+
+fn parse_port(text: &str) -> Result<u16, &'static str> {
+    text.trim().parse().ok().filter(|port| *port != 0).ok_or("expected a port from 1 to 65535")
+}
+
+fn parse_port_range(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
+    let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
+    match (parse_port(first), parse_port(last)) {
+        (Ok(first), Ok(last)) if first <= last => Ok(first..=last),
+        _ => Err("expected a first and a last port, such as 30000-30099"),
+    }
+}
+
+fn parse_host(text: &str) -> Result<String, &'static str> {
+    match Address::split(text)? {
+        (host, None) => Ok(host),
+        _ => Err("expected a host without a port; BURNRING_PORT_RANGE chooses the port"),
+    }
+}
+
+fn parse_flag(text: &str) -> Result<bool, &'static str> {
+    match text.to_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Ok(true),
+        "0" | "false" | "no" | "off" => Ok(false),
+        _ => Err("expected 1 or 0"),
+    }
+}
+
+fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    match text.strip_suffix('s').unwrap_or(text).trim_end().parse::<f64>() {
+        Ok(seconds) if seconds >= 0.001 => {
+            Ok(Duration::from_secs_f64(seconds.min(TEN_YEARS.as_secs_f64())))
+        }
+        _ => Err("expected a number of seconds above 0, such as 30 or 0.5"),
+    }
+}

@@ -1,0 +1,84 @@
+//! What the operating system knows of this process and its host.
+
+use burnring_core::{CommResult, WorldSize};
+
+/// The same text in two processes means that they share a kernel and a network namespace.
+pub(crate) fn host_identity() -> String {
+    #[cfg(target_os = "linux")]
+    if let Ok(namespace) = std::fs::read_link("/proc/thread-self/ns/net") {
+        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id");
+        return format!("{} {}", boot.unwrap_or_else(|_| host_name()).trim(), namespace.display());
+    }
+    let addresses = burnring_tcp::interfaces().unwrap_or_default();
+    format!("{} {:?}", host_name(), addresses.first().map(|interface| interface.address))
+}
+
+pub(crate) fn host_name() -> String {
+    #[cfg(unix)]
+    return rustix::system::uname().nodename().to_string_lossy().into_owned();
+    #[cfg(not(unix))]
+    return std::env::var("COMPUTERNAME").unwrap_or_default();
+}
+
+/// A process that this one descends from.
+pub(crate) struct Ancestor {
+    /// 1 for the parent.
+    pub(crate) generation: usize,
+    pub(crate) pid: Option<u32>,
+}
+
+/// The nearest ancestor that was not itself started with this process's value of `variable`.
+#[cfg(target_os = "linux")]
+pub(crate) fn ancestor_that_set(variable: &str) -> Ancestor {
+    let value = std::env::var_os(variable).unwrap_or_default();
+    let entry = [variable.as_bytes(), b"=", value.as_encoded_bytes()].concat();
+    let parent_if_inherited = |pid: u32| {
+        let environment = std::fs::read(format!("/proc/{pid}/environ")).ok()?;
+        environment.split(|byte| *byte == 0).find(|found| *found == entry)?;
+        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
+    };
+    let parent = std::os::unix::process::parent_id();
+    let line: Vec<_> =
+        std::iter::successors(Some(parent), |pid| parent_if_inherited(*pid)).collect();
+    Ancestor { generation: line.len(), pid: line.last().copied() }
+}
+
+/// Other systems do not show a process's environment, so the parent is the best guess.
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn ancestor_that_set(_variable: &str) -> Ancestor {
+    #[cfg(unix)]
+    return Ancestor { generation: 1, pid: Some(std::os::unix::process::parent_id()) };
+    #[cfg(not(unix))]
+    return Ancestor { generation: 1, pid: None };
+}
+
+/// Raises the soft limit on open files if a job of this size could reach it.
+#[cfg(unix)]
+pub(crate) fn reserve_descriptors(world_size: WorldSize) -> CommResult<()> {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+    // A control and a data connection to each peer, and some to spare for the program.
+    let needed = 2 * world_size as u64 + 32;
+    // Also the rendezvous, strangers' handshakes and other transports.
+    let wanted = 4 * world_size as u64 + 512;
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let Some(current) = current.filter(|current| *current < wanted) else { return Ok(()) };
+    let raised = wanted.min(maximum.unwrap_or(wanted));
+    let outcome = setrlimit(Resource::Nofile, Rlimit { current: Some(raised), maximum });
+    match outcome.map_or(current, |()| raised) {
+        limit if limit < needed => Err(burnring_core::CommError::new(
+            burnring_core::ErrorKind::Limit,
+            format!(
+                "a job of {world_size} ranks needs {needed} open files in each, but the limit is \
+                 {limit}; raise it with `ulimit -n {wanted}`"
+            ),
+        )),
+        _ => Ok(()),
+    }
+}
+
+#[cfg(not(unix))]
+pub(crate) fn reserve_descriptors(_world_size: WorldSize) -> CommResult<()> {
+    Ok(())
+}

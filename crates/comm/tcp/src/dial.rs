@@ -1,0 +1,118 @@
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use burnring_core::{CommError, CommResult, ErrorKind, Rank};
+use tokio::net::{TcpSocket, TcpStream};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use crate::Address;
+use crate::handshake::{Credentials, Failure, Purpose, Transcript};
+
+/// How long one of a name's addresses may stay silent before the next is tried.
+const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// How long [`dial`] keeps trying.
+#[derive(Clone, Copy, Debug)]
+pub struct Patience {
+    /// The time allowed in all.
+    pub timeout: Duration,
+    /// Whether the peer is known to listen already, so that a refusal is final.
+    pub peer_is_up: bool,
+}
+
+/// Connects to rank `to` at `address`, and passes the handshake.
+///
+/// A different token or protocol version ends the attempt at once. The error names both ranks and
+/// the address.
+pub async fn dial(
+    me: &Credentials,
+    to: Rank,
+    address: &Address,
+    purpose: Purpose,
+    patience: Patience,
+) -> CommResult<TcpStream> {
+    let start = Instant::now();
+    let mut cause = Failure::Io(io::ErrorKind::TimedOut.into());
+    let attempts = async {
+        loop {
+            match try_each_address(me, to, address, purpose).await {
+                Ok(stream) => return Some(stream),
+                Err(failure) => cause = failure,
+            }
+            if is_final(&cause, patience.peer_is_up) {
+                return None;
+            }
+            // Tight at first, since a peer that is starting is usually milliseconds away.
+            let pause = start.elapsed() / 20;
+            sleep(pause.clamp(Duration::from_millis(10), Duration::from_millis(250))).await;
+        }
+    };
+    let waited = match timeout_at(start + patience.timeout, attempts).await {
+        Ok(Some(stream)) => return Ok(stream),
+        Ok(None) => String::new(),
+        Err(_) => format!(" within {:?}", patience.timeout),
+    };
+    let from = me.rank;
+    let mut message =
+        format!("rank {from} could not connect to rank {to} at {address}{waited}: {cause}");
+    if !is_final(&cause, false) {
+        message += &format!("; check that rank {to} is running and can be reached there");
+    }
+    Err(CommError::new(ErrorKind::Startup, message).about([to]))
+}
+
+fn is_final(failure: &Failure, peer_is_up: bool) -> bool {
+    use io::ErrorKind::{ConnectionRefused, HostUnreachable, NetworkUnreachable};
+    match failure {
+        Failure::WrongToken | Failure::Version(_) => true,
+        // An earlier job may still hold the port.
+        Failure::OtherJob | Failure::Stranger => peer_is_up,
+        Failure::Io(error) => {
+            peer_is_up
+                && matches!(error.kind(), ConnectionRefused | HostUnreachable | NetworkUnreachable)
+        }
+    }
+}
+
+/// Of several failures, returns the one that says most about the peer.
+async fn try_each_address(
+    me: &Credentials,
+    to: Rank,
+    address: &Address,
+    purpose: Purpose,
+) -> Result<TcpStream, Failure> {
+    let mut failures = Vec::new();
+    for address in address.resolve().await? {
+        let attempt = async {
+            let greeting = async {
+                let mut stream = connect(address).await?;
+                let transcript = Transcript::greet(&mut stream, me, to, purpose).await?;
+                Ok::<_, Failure>((stream, transcript))
+            };
+            let greeted = timeout(GREETING_TIMEOUT, greeting).await;
+            let (mut stream, transcript) = greeted.map_err(io::Error::from)??;
+            transcript.prove(&mut stream, &me.key).await.map(|()| stream)
+        };
+        match attempt.await {
+            Ok(stream) => return Ok(stream),
+            Err(failure) => failures.push(failure),
+        }
+    }
+    let telling = |it: &Failure| (is_final(it, false), !is_final(it, true));
+    let failure = failures.into_iter().max_by_key(telling);
+    Err(failure.unwrap_or_else(|| io::Error::other("the name has no address").into()))
+}
+
+async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    // The system may give this socket the very port that a rank is about to listen on.
+    socket.set_reuseaddr(cfg!(unix))?;
+    let stream = socket.connect(address).await?;
+    if stream.local_addr()? == address {
+        // It did, and TCP connected the socket to itself.
+        return Err(io::ErrorKind::ConnectionRefused.into());
+    }
+    stream.set_nodelay(true)?;
+    Ok(stream)
+}

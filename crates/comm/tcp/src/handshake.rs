@@ -1,0 +1,317 @@
+//! The four messages that open every connection. Each has a fixed size, and numbers are
+//! little-endian.
+//!
+//! ```text
+//! caller    hello      "burnring", version: u16, job: [u8; 16], from: u32, to: u32, purpose: u8, nonce: [u8; 32]
+//! listener  challenge  "burnring", version: u16, status: u8, nonce: [u8; 32]
+//! caller    proof      HMAC-SHA256(key; "caller", hello, challenge)
+//! listener  verdict    "burnring", version: u16, status: u8, HMAC-SHA256(key; "listener", hello, challenge)
+//! ```
+//!
+//! The caller proves itself first, so calling a listener yields nothing to guess the token from.
+//! Every version starts with the same ten bytes, so that any two can tell that they differ.
+
+use std::{fmt, io};
+
+use burnring_core::Rank;
+use hmac::{Hmac, Mac};
+use sha2::{Digest, Sha256};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+/// The version of all that ranks say to each other. Ranks of one job must have the same.
+pub const PROTOCOL_VERSION: u16 = 1;
+
+const MAGIC: &[u8; 8] = b"burnring";
+const PREAMBLE: usize = MAGIC.len() + 2;
+const HELLO: usize = PREAMBLE + 16 + 4 + 4 + 1 + 32;
+const REPLY: usize = PREAMBLE + 1 + 32;
+
+const ACCEPTED: u8 = 0;
+const OTHER_VERSION: u8 = 1;
+const OTHER_JOB: u8 = 2;
+const WRONG_TOKEN: u8 = 3;
+
+/// Tells one job from another. It is no secret.
+pub type JobId = [u8; 16];
+
+/// Who a rank is, and what it proves that with.
+#[derive(Clone, Debug)]
+pub struct Credentials {
+    /// The key that all ranks share.
+    pub key: Key,
+    /// The job.
+    pub job: JobId,
+    /// This rank.
+    pub rank: Rank,
+}
+
+/// The secret that a job's ranks share, made from its token.
+#[derive(Clone)]
+pub struct Key(Hmac<Sha256>);
+
+impl Key {
+    /// Makes the key of `token`. A job with no token uses the empty one.
+    pub fn new(token: &str) -> Self {
+        let digest = Sha256::new_with_prefix("burnring token").chain_update(token).finalize();
+        Self(Hmac::new_from_slice(&digest).expect("HMAC takes a key of any length"))
+    }
+
+    /// Derives a secret that differs for each list of `parts`.
+    pub fn derive(&self, parts: &[&[u8]]) -> [u8; 32] {
+        self.mac(parts).finalize().into_bytes().into()
+    }
+
+    /// Compares in constant time.
+    fn verifies(&self, parts: &[&[u8]], proof: &[u8]) -> bool {
+        self.mac(parts).verify_slice(proof).is_ok()
+    }
+
+    fn mac(&self, parts: &[&[u8]]) -> Hmac<Sha256> {
+        parts.iter().fold(self.0.clone(), |mac, part| {
+            mac.chain_update((part.len() as u64).to_le_bytes()).chain_update(part)
+        })
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Key(..)")
+    }
+}
+
+/// What a connection is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Purpose {
+    /// Meeting the other ranks.
+    Rendezvous = 0,
+    /// Heartbeats, notices and the store.
+    Control = 1,
+    /// A link of the TCP transport.
+    Data = 2,
+}
+
+/// What a caller says of itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Call {
+    /// The caller's rank.
+    pub from: Rank,
+    /// What the connection is for.
+    pub purpose: Purpose,
+}
+
+/// Why a handshake failed. The text is about the other end.
+#[derive(Debug)]
+pub(crate) enum Failure {
+    Io(io::Error),
+    Stranger,
+    Version(u16),
+    OtherJob,
+    WrongToken,
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self::Io(error)
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Io(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                f.write_str("it closed the connection")
+            }
+            Self::Io(error) => error.fmt(f),
+            Self::Stranger => f.write_str("it is not a burnring process"),
+            Self::Version(theirs) => write!(
+                f,
+                "it speaks protocol version {theirs} and this rank version {PROTOCOL_VERSION}; \
+                 build every rank with the same release of burnring"
+            ),
+            Self::OtherJob => f.write_str("it belongs to another job"),
+            Self::WrongToken => {
+                f.write_str("it has a different token; give every rank the same BURNRING_TOKEN")
+            }
+        }
+    }
+}
+
+/// The first two messages, which both proofs cover.
+pub(crate) struct Transcript {
+    hello: [u8; HELLO],
+    challenge: [u8; REPLY],
+}
+
+impl Transcript {
+    /// The caller's first half. The listener has accepted nothing yet, so it is safe to abandon.
+    pub(crate) async fn greet(
+        stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
+        me: &Credentials,
+        to: Rank,
+        purpose: Purpose,
+    ) -> Result<Self, Failure> {
+        let hello = encode_hello(&me.job, Call { from: me.rank, purpose }, to, &nonce()?);
+        stream.write_all(&hello).await?;
+        let challenge = read_message(stream).await?;
+        decode_reply(&challenge)?;
+        Ok(Self { hello, challenge })
+    }
+
+    /// The caller's second half.
+    pub(crate) async fn prove(
+        &self,
+        stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
+        key: &Key,
+    ) -> Result<(), Failure> {
+        stream.write_all(&key.derive(&self.signed_by(b"caller"))).await?;
+        let verdict = read_message(stream).await?;
+        let genuine = key.verifies(&self.signed_by(b"listener"), decode_reply(&verdict)?);
+        if genuine { Ok(()) } else { Err(Failure::WrongToken) }
+    }
+
+    /// The listener's first half.
+    pub(crate) async fn challenge(
+        stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
+        me: &Credentials,
+    ) -> Result<(Self, Call), Failure> {
+        let heard = read_message(stream).await;
+        match heard.and_then(|hello| Ok((hello, decode_hello(&hello, me)?))) {
+            Ok((hello, call)) => {
+                let challenge = encode_reply(ACCEPTED, &nonce()?);
+                stream.write_all(&challenge).await?;
+                Ok((Self { hello, challenge }, call))
+            }
+            Err(failure) => Err(refuse(stream, failure).await),
+        }
+    }
+
+    /// The listener's second half.
+    pub(crate) async fn judge(
+        &self,
+        stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
+        key: &Key,
+    ) -> Result<(), Failure> {
+        let mut proof = [0; 32];
+        stream.read_exact(&mut proof).await?;
+        if !key.verifies(&self.signed_by(b"caller"), &proof) {
+            return Err(refuse(stream, Failure::WrongToken).await);
+        }
+        let verdict = encode_reply(ACCEPTED, &key.derive(&self.signed_by(b"listener")));
+        Ok(stream.write_all(&verdict).await?)
+    }
+
+    fn signed_by<'a>(&'a self, role: &'a [u8]) -> [&'a [u8]; 3] {
+        [role, &self.hello, &self.challenge]
+    }
+}
+
+/// Tells a burnring process why it is turned away. Anything else is told nothing.
+async fn refuse(stream: &mut (impl AsyncWrite + Unpin), failure: Failure) -> Failure {
+    let status = match failure {
+        Failure::Version(_) => OTHER_VERSION,
+        Failure::OtherJob => OTHER_JOB,
+        Failure::WrongToken => WRONG_TOKEN,
+        Failure::Io(_) | Failure::Stranger => return failure,
+    };
+    let _ = stream.write_all(&encode_reply(status, &[0; 32])).await;
+    failure
+}
+
+/// Reads exactly one message, and gives up at the first byte that shows it to be something else.
+async fn read_message<const SIZE: usize>(
+    stream: &mut (impl AsyncRead + Unpin),
+) -> Result<[u8; SIZE], Failure> {
+    let mut message = [0; SIZE];
+    let mut filled = 0;
+    while filled < SIZE {
+        match stream.read(&mut message[filled..]).await? {
+            0 => return Err(Failure::Io(io::ErrorKind::UnexpectedEof.into())),
+            count => filled += count,
+        }
+        check_preamble(&message[..filled])?;
+    }
+    Ok(message)
+}
+
+fn check_preamble(start: &[u8]) -> Result<(), Failure> {
+    if start.iter().zip(MAGIC).any(|(byte, expected)| byte != expected) {
+        return Err(Failure::Stranger);
+    }
+    match start.get(MAGIC.len()..PREAMBLE).map(|bytes| u16::from_le_bytes([bytes[0], bytes[1]])) {
+        Some(version) if version != PROTOCOL_VERSION => Err(Failure::Version(version)),
+        _ => Ok(()),
+    }
+}
+
+fn encode<const SIZE: usize>(fields: &[&[u8]]) -> [u8; SIZE] {
+    let message = [MAGIC, &PROTOCOL_VERSION.to_le_bytes()[..], &fields.concat()].concat();
+    message.try_into().expect("the fields fill the message")
+}
+
+fn encode_hello(job: &JobId, call: Call, to: Rank, nonce: &[u8; 32]) -> [u8; HELLO] {
+    let [from, to] = [call.from, to].map(|rank| (rank as u32).to_le_bytes());
+    encode(&[job, &from, &to, &[call.purpose as u8], nonce])
+}
+
+fn decode_hello(hello: &[u8; HELLO], me: &Credentials) -> Result<Call, Failure> {
+    let (job, rest) = hello[PREAMBLE..].split_at(size_of::<JobId>());
+    let [from, to] = [0, 1].map(|index| u32::from_le_bytes(rest.as_chunks().0[index]) as Rank);
+    let purpose = [Purpose::Rendezvous, Purpose::Control, Purpose::Data]
+        .into_iter()
+        .find(|purpose| *purpose as u8 == rest[8])
+        .ok_or(Failure::Stranger)?;
+    if job == me.job && to == me.rank { Ok(Call { from, purpose }) } else { Err(Failure::OtherJob) }
+}
+
+fn encode_reply(status: u8, body: &[u8; 32]) -> [u8; REPLY] {
+    encode(&[&[status], body])
+}
+
+fn decode_reply(reply: &[u8; REPLY]) -> Result<&[u8], Failure> {
+    match reply[PREAMBLE] {
+        ACCEPTED => Ok(&reply[PREAMBLE + 1..]),
+        OTHER_JOB => Err(Failure::OtherJob),
+        WRONG_TOKEN => Err(Failure::WrongToken),
+        _ => Err(Failure::Stranger),
+    }
+}
+
+fn nonce() -> io::Result<[u8; 32]> {
+    let mut nonce = [0; 32];
+    getrandom::fill(&mut nonce).map_err(io::Error::other)?;
+    Ok(nonce)
+}
+
+pub(crate) mod fuzz {
+    use std::pin::pin;
+    use std::task::{Context, Poll, Waker};
+
+    use super::*;
+
+    /// Plays `bytes` to a listener, which must not accept them: no recording fits a fresh nonce.
+    pub fn hello(bytes: &[u8]) {
+        let (me, mut stream) = (credentials(), tokio::io::join(bytes, tokio::io::sink()));
+        assert_refused(async {
+            Transcript::challenge(&mut stream, &me).await?.0.judge(&mut stream, &me.key).await
+        });
+    }
+
+    /// Plays `bytes` to a caller, which must not accept them.
+    pub fn reply(bytes: &[u8]) {
+        let (me, mut stream) = (credentials(), tokio::io::join(bytes, tokio::io::sink()));
+        assert_refused(async {
+            let transcript = Transcript::greet(&mut stream, &me, 0, Purpose::Data).await?;
+            transcript.prove(&mut stream, &me.key).await
+        });
+    }
+
+    pub(super) fn credentials() -> Credentials {
+        Credentials { key: Key::new("token"), job: [7; 16], rank: 0 }
+    }
+
+    fn assert_refused(handshake: impl Future<Output = Result<(), Failure>>) {
+        let outcome = pin!(handshake).poll(&mut Context::from_waker(Waker::noop()));
+        assert!(matches!(outcome, Poll::Ready(Err(_))), "{outcome:?}");
+    }
+}
