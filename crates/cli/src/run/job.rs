@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use burnring_control::{Resolved, Settings};
 
 use super::meeting::{Meeting, variable};
 use super::{Options, cores, token};
@@ -13,6 +14,7 @@ use super::{Options, cores, token};
 /// This host's share of a job, with everything decided and nothing started.
 pub(super) struct Job {
     options: Options,
+    settings: Resolved,
     meeting: Meeting,
     token: Option<String>,
     core_shares: Vec<Vec<usize>>,
@@ -25,11 +27,12 @@ impl Job {
             "--standalone means one host, but --nnodes is {}",
             options.nnodes
         );
-        let meeting = Meeting::new(&options)?;
-        let token = token::choose(options.token_file.as_deref(), options.nnodes, meeting.node)?;
+        let settings = settings(&options)?;
+        let meeting = Meeting::new(&options, &settings)?;
+        let token = token::choose(&options, &settings, meeting.node)?;
         let core_shares =
             if options.no_bind { Vec::new() } else { cores::divide(options.ranks_per_host) };
-        Ok(Self { options, meeting, token, core_shares })
+        Ok(Self { options, settings, meeting, token, core_shares })
     }
 
     /// The ranks that run on this host.
@@ -39,7 +42,7 @@ impl Job {
     }
 
     pub(super) fn world_size(&self) -> usize {
-        self.options.nnodes * self.options.ranks_per_host
+        self.settings.world_size
     }
 
     pub(super) fn grace(&self) -> Duration {
@@ -105,19 +108,23 @@ impl Job {
             self.meeting.port
         );
         // A subnet means the same on every host, and an interface's name does not.
-        if let Some(subnet) = self.meeting.ifname.as_ref().filter(|name| name.contains('/')) {
+        let ifname = options.ifname.clone().or_else(|| variable("BURNRING_IFNAME"));
+        if let Some(subnet) = ifname.filter(|name| name.contains('/')) {
             line += &format!(" --ifname {}", quote(subnet));
         }
-        if let Some(ports) = &self.meeting.ports {
+        if let Some(ports) = &self.settings.port_range {
             line += &format!(" --port-range {}-{}", ports.start(), ports.end());
         }
-        let first = match (&options.token_file, &self.token) {
-            (Some(file), _) => {
+        let first = match &options.token_file {
+            Some(file) => {
                 line += &format!(" --token-file {}", quote(file));
                 format!("copy {} there", quote(file))
             }
-            (None, Some(_)) => "set the same BURNRING_TOKEN".to_owned(),
-            (None, None) => "set BURNRING_INSECURE=1".to_owned(),
+            None => {
+                let names = ["BURNRING_TOKEN", "BURNRING_TOKEN_FILE"];
+                let name = names.into_iter().find(|name| variable(name).is_some());
+                format!("set {} as it is here", name.unwrap_or("BURNRING_INSECURE"))
+            }
         };
         let program: Vec<String> = options.command.iter().map(quote).collect();
         let hosts = match options.nnodes {
@@ -126,6 +133,20 @@ impl Job {
         };
         Some(format!("to join from {hosts}, {first} and run:\n  {line} -- {}", program.join(" ")))
     }
+}
+
+/// Reads the settings as a rank will, so that a mistake is reported once and nothing is started.
+fn settings(options: &Options) -> Result<Resolved> {
+    let (ifname, ports) = (options.ifname.clone(), options.port_range.clone());
+    let inherits_token = options.nnodes > 1 && options.token_file.is_none();
+    let lookup = move |name: &str| match name {
+        "BURNRING_IFNAME" if ifname.is_some() => ifname.clone(),
+        "BURNRING_PORT_RANGE" if ports.is_some() => ports.clone(),
+        "BURNRING_TOKEN_FILE" if !inherits_token => None,
+        _ => variable(name).filter(|_| name.starts_with("BURNRING_")),
+    };
+    let world_size = options.nnodes * options.ranks_per_host;
+    Ok(Resolved::new(&Settings::new().rank(0).world_size(world_size).environment(lookup))?)
 }
 
 fn quote(word: impl AsRef<OsStr>) -> String {

@@ -5,6 +5,8 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use burnring_control::Resolved;
+use burnring_tcp::Address;
 
 use super::Options;
 
@@ -19,50 +21,46 @@ pub(super) struct Meeting {
     pub(super) node: usize,
     pub(super) host: String,
     pub(super) port: u16,
-    pub(super) ifname: Option<String>,
-    pub(super) ports: Option<RangeInclusive<u16>>,
 }
 
 impl Meeting {
-    pub(super) fn new(options: &Options) -> Result<Self> {
-        let ifname = options.ifname.clone().or_else(|| variable("BURNRING_IFNAME"));
-        let ports = options.port_range.clone().or_else(|| variable("BURNRING_PORT_RANGE"));
-        let ports = ports.map(|text| port_range(&text)).transpose()?;
-        let (host, port) = match &options.torchrun.rdzv_endpoint {
-            Some(endpoint) => split_endpoint(endpoint).map(|(host, port)| (Some(host), port))?,
-            None => (options.master_addr.clone(), None),
-        };
-        let port = port.or(options.master_port);
+    pub(super) fn new(options: &Options, settings: &Resolved) -> Result<Self> {
         let node = node(options)?;
+        let master = options.torchrun.rdzv_endpoint.clone().or(options.master_addr.clone());
+        let ports = settings.port_range.clone();
 
         // One host's job takes nothing from variables, which may be left from another job.
-        if options.nnodes == 1 {
-            let host = Ipv4Addr::LOCALHOST.to_string();
-            let port = match port.filter(|&port| port != 0) {
-                Some(port) => check_free(port)?,
-                None => free_port(ports.clone().unwrap_or(QUIET_PORTS))?,
+        let alone = options.nnodes == 1;
+        let master = if alone { master } else { master.or_else(|| variable("MASTER_ADDR")) };
+        let (host, port) = master.as_deref().map(split).transpose()?.unzip();
+        let port = port.flatten().or(options.master_port);
+        let (host, port) = if alone {
+            (Ipv4Addr::LOCALHOST.to_string(), port.unwrap_or(0))
+        } else {
+            let host = match host {
+                Some(host) => host,
+                None if node == 0 => own_address(settings)?.to_string(),
+                None => bail!("node {node} needs --master-addr: node 0 prints it when it starts"),
             };
-            return Ok(Self { node, host, port, ifname, ports });
-        }
-
-        let host = match host.or_else(|| variable("MASTER_ADDR")) {
-            Some(host) => host,
-            None if node == 0 => own_address(ifname.as_deref())?.to_string(),
-            None => bail!("node {node} needs --master-addr: node 0 prints it when it starts"),
-        };
-        let port = match (or_variable(port, "MASTER_PORT")?, &ports) {
-            (Some(port), _) => port,
-            (None, Some(ports)) => *ports.start(),
-            (None, None) => DEFAULT_PORT,
+            let default = ports.as_ref().map_or(DEFAULT_PORT, |ports| *ports.start());
+            (host, or_variable(port, "MASTER_PORT")?.unwrap_or(default))
         };
         let port = match (node, port) {
-            (0, 0) => free_port(ports.clone().unwrap_or(QUIET_PORTS))?,
+            (0, 0) => free_port(ports.unwrap_or(QUIET_PORTS))?,
             (0, port) => check_free(port)?,
             (_, 0) => bail!("node {node} needs node 0's port as --master-port, not 0"),
             (_, port) => port,
         };
-        Ok(Self { node, host, port, ifname, ports })
+        Ok(Self { node, host, port })
     }
+}
+
+fn split(master: &str) -> Result<(String, Option<u16>)> {
+    // torchrun's way to ask for a free port.
+    let (address, any_port) = master.strip_suffix(":0").map_or((master, None), |it| (it, Some(0)));
+    let (host, port) = Address::split(address)
+        .map_err(|why| anyhow!("cannot use {master:?} as the master's address: {why}"))?;
+    Ok((host, port.or(any_port)))
 }
 
 /// An environment variable without the space around it. An empty one counts as unset.
@@ -94,36 +92,10 @@ fn node(options: &Options) -> Result<usize> {
     Ok(node)
 }
 
-/// Splits `host`, `host:port`, `::1` or `[::1]:port`.
-fn split_endpoint(endpoint: &str) -> Result<(String, Option<u16>)> {
-    let unbracketed = |host: &str| host.trim_matches(['[', ']']).to_owned();
-    match endpoint.rsplit_once(':') {
-        Some((host, port)) if !host.contains(':') || host.ends_with(']') => {
-            let port = port.parse().ok();
-            let port = port.with_context(|| format!("{endpoint:?} does not end in a port"))?;
-            Ok((unbracketed(host), Some(port)))
-        }
-        _ => Ok((unbracketed(endpoint), None)),
-    }
-}
-
-fn port_range(text: &str) -> Result<RangeInclusive<u16>> {
-    let (from, to) = text.split_once(['-', ':']).unwrap_or((text, text));
-    match (from.trim().parse(), to.trim().parse()) {
-        (Ok(from), Ok(to)) if 0 < from && from <= to => Ok(from..=to),
-        _ => bail!("{text:?} is not a range of ports such as 50000-50100"),
-    }
-}
-
-fn own_address(ifname: Option<&str>) -> Result<IpAddr> {
-    let subnet = ifname.and_then(|name| name.parse::<ipnet::IpNet>().ok());
-    let interfaces = if_addrs::get_if_addrs().context("cannot list the network interfaces")?;
-    let fitting = interfaces.iter().filter(|interface| match (ifname, subnet) {
-        (_, Some(subnet)) => subnet.contains(&interface.ip()),
-        (Some(name), _) => interface.name == name,
-        (None, _) => !interface.is_loopback() && interface.is_oper_up(),
-    });
-    let address = fitting.map(|interface| interface.ip()).min_by_key(IpAddr::is_ipv6);
+fn own_address(settings: &Resolved) -> Result<IpAddr> {
+    let all = burnring_tcp::interfaces().context("cannot list the network interfaces")?;
+    let likeliest = all.iter().map(|interface| interface.address).find(|ip| !ip.is_loopback());
+    let address = settings.interface.or(likeliest);
     address.context("found no address that other hosts can reach: give --master-addr")
 }
 
@@ -139,21 +111,5 @@ fn check_free(port: u16) -> Result<u16> {
     match TcpListener::bind((Ipv4Addr::LOCALHOST, port)) {
         Ok(_) => Ok(port),
         Err(error) => bail!("cannot use port {port}: {error}; choose another with --master-port"),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn endpoints_are_split_as_torchrun_splits_them() {
-        let split = |endpoint| split_endpoint(endpoint).unwrap();
-        assert_eq!(split("node1"), ("node1".into(), None));
-        assert_eq!(split("node1:80"), ("node1".into(), Some(80)));
-        assert_eq!(split("::1"), ("::1".into(), None));
-        assert_eq!(split("[::1]"), ("::1".into(), None));
-        assert_eq!(split("[::1]:80"), ("::1".into(), Some(80)));
-        assert!(split_endpoint("node1:http").is_err());
     }
 }

@@ -4,10 +4,10 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use burnring_control::MAX_WORLD_SIZE;
+
 use super::cores::usable_cores;
 
-const MAX_RANKS_PER_HOST: usize = 1024;
-const MAX_HOSTS: usize = 65_536;
 const SEVERAL_HOSTS: &str = "Several hosts";
 
 #[derive(clap::Parser)]
@@ -115,23 +115,23 @@ pub(crate) fn refusal(flag: &str) -> Option<String> {
 
 fn ranks_per_host(text: &str) -> Result<usize, String> {
     match text.trim() {
-        "cpu" => Ok(usable_cores().min(MAX_RANKS_PER_HOST)),
+        "cpu" => Ok(usable_cores()),
         "auto" | "gpu" | "xpu" => Err("devices are not counted: give a number, or `cpu`".into()),
-        number => count(number, MAX_RANKS_PER_HOST),
+        number => count(number),
     }
 }
 
 fn hosts(text: &str) -> Result<usize, String> {
     match text.split_once(':') {
-        None => count(text, MAX_HOSTS),
-        Some((least, most)) if least == most => count(least, MAX_HOSTS),
+        None => count(text),
+        Some((least, most)) if least == most => count(least),
         Some(_) => Err("the number of hosts is fixed: give one number".into()),
     }
 }
 
-fn count(text: &str, most: usize) -> Result<usize, String> {
-    let number = text.trim().parse().ok().filter(|number| (1..=most).contains(number));
-    number.ok_or_else(|| format!("give a number from 1 to {most}"))
+fn count(text: &str) -> Result<usize, String> {
+    let number = text.trim().parse().ok().filter(|number| (1..=MAX_WORLD_SIZE).contains(number));
+    number.ok_or_else(|| format!("give a number from 1 to {MAX_WORLD_SIZE}"))
 }
 
 fn seconds(text: &str) -> Result<Duration, String> {

@@ -72,7 +72,8 @@ fn only_rank_0_reads_standard_input() {
 #[test]
 fn torchrun_command_lines_work() {
     let echo = "echo $RANK/$WORLD_SIZE $MASTER_ADDR";
-    let alone = "--standalone --nnodes=1 --nproc_per_node=2 --max-restarts 0 --no-python";
+    let alone =
+        "--standalone --rdzv_endpoint=localhost:0 --nproc_per_node=2 --max-restarts 0 --no-python";
     let job = finish(&mut script(alone, echo)).success();
     assert_eq!(job.sorted_lines(), ["[0] 0/2 127.0.0.1", "[1] 1/2 127.0.0.1"]);
     for place in [
@@ -129,6 +130,9 @@ fn bad_input_is_refused_in_one_line() {
         ("--max-restarts 3 true", "not restarted"),
         ("--log_dir=logs true", "torchrun's --log_dir is not supported"),
         ("-m module", "torchrun's -m is not supported"),
+        ("--nnodes 64 -n 64 true", "must be from 1 to 1024"),
+        ("--ifname absent0 true", "no network interface matches"),
+        ("--rdzv-endpoint localhost:http true", "master's address"),
         ("--port-range 9-3 true", "9-3"),
         (&format!("--master-port {port} true"), &format!("cannot use port {port}")),
         (&format!("--port-range {port}-{port} true"), "is free"),

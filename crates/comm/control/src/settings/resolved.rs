@@ -45,10 +45,12 @@ pub struct Resolved {
     pub(crate) master_port: Option<u16>,
     pub(crate) key: Key,
     /// Whether there is a token, or leave to do without.
-    pub(crate) may_span_hosts: bool,
-    pub(crate) interface: Option<IpAddr>,
+    pub may_span_hosts: bool,
+    /// This host's address on the interface that was asked for.
+    pub interface: Option<IpAddr>,
     pub(crate) advertised_host: Option<String>,
-    pub(crate) port_range: Option<RangeInclusive<u16>>,
+    /// The ports that may be listened on.
+    pub port_range: Option<RangeInclusive<u16>>,
 }
 
 impl Resolved {
