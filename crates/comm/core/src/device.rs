@@ -71,3 +71,40 @@ pub fn device_memory_for(tensor: &dyn Any) -> Option<Arc<dyn DeviceMemory>> {
     let registered = REGISTERED.read().unwrap_or_else(PoisonError::into_inner);
     registered.iter().rev().find(|memory| memory.handles(tensor)).cloned()
 }
+
+/// Every rank cuts a buffer at the same places, whatever its device, so that their calls line up.
+const STAGING_LEN: usize = 4 << 20;
+
+/// Lets `work` change `buffer` in host memory, piece by piece, and at least once.
+///
+/// While one piece is worked on, the next is being downloaded and the last uploaded.
+pub fn through_host(
+    buffer: &mut dyn DeviceBuffer,
+    mut work: impl FnMut(&mut [u8]) -> CommResult<()>,
+) -> CommResult<()> {
+    let len = buffer.byte_len();
+    if len == 0 {
+        return work(&mut []);
+    }
+    if let Some(bytes) = buffer.host_bytes() {
+        return bytes.chunks_mut(STAGING_LEN).try_for_each(work);
+    }
+    let download = |buffer: &mut dyn DeviceBuffer, start: usize, mut staging: Vec<u8>| {
+        let range = start..len.min(start + STAGING_LEN);
+        staging.resize(range.len(), 0);
+        buffer.download(range, staging)
+    };
+    let mut arriving = Some(download(buffer, 0, Vec::new()));
+    let mut leaving: Box<dyn CopyEvent> = Box::new(Ok(Vec::new()));
+    let mut spare = Vec::new();
+    let mut start = 0;
+    while let Some(event) = arriving {
+        let mut piece = event.wait()?;
+        let next = start + STAGING_LEN;
+        arriving = (next < len).then(|| download(buffer, next, std::mem::take(&mut spare)));
+        work(&mut piece)?;
+        spare = std::mem::replace(&mut leaving, buffer.upload(start, piece)).wait()?;
+        start = next;
+    }
+    leaving.wait().map(drop)
+}

@@ -1,17 +1,26 @@
 //! Collective plans, their executor, and the traits for transports and backends.
 //!
-//! This crate opens no socket and reads no clock.
+//! This crate opens no socket and reads no clock. It is a part of `burnring`, and only what that
+//! crate re-exports is stable.
 
+mod backend;
 mod bootstrap;
 mod device;
 mod error;
+mod kernels;
+pub mod plan;
+mod reduction;
 mod transport;
+pub mod wire;
 
+pub use backend::{Backend, Call};
 pub use bootstrap::{Bootstrap, Store, StoreEntries};
 pub use device::{
     AnyTensor, CopyEvent, DeviceBuffer, DeviceMemory, device_memory_for, register_device_memory,
+    through_host,
 };
 pub use error::{CommError, CommResult, ErrorKind, RankList, warn};
+pub use reduction::{ReduceOp, Reduction, dtype_name};
 pub use transport::{Interest, Link, LinkCost, RawSocket, Transport, Wakeup};
 
 /// A process's number within a group, from 0.

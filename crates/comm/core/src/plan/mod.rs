@@ -1,0 +1,215 @@
+//! Plans: the transfers that make up a collective, listed before any byte moves.
+//!
+//! A plan names *blocks* and knows no lengths, so one plan serves all calls of its kind, and can be
+//! checked on symbols. It has two phases:
+//!
+//! - The *opening* has the same messages for every collective of a group. Ranks that make different
+//!   calls therefore still hear from each other, and find out. Small payloads ride on it.
+//! - The *body* moves larger payloads. It is run once for each *segment* of the blocks, which keeps
+//!   the data in cache and lets one segment be reduced while the next arrives.
+
+mod direct;
+mod opening;
+mod ring;
+#[cfg(test)]
+mod symbolic;
+mod topology;
+mod tree;
+
+use std::collections::HashMap;
+
+pub use topology::Topology;
+
+use crate::Rank;
+
+/// What one rank does in one collective.
+#[derive(Clone, Debug, Default)]
+pub struct Plan {
+    pub(crate) opening: Phase,
+    pub(crate) body: Phase,
+}
+
+/// A collective, with the blocks that it uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Collective {
+    /// No block.
+    Barrier,
+    /// Output 0, in place.
+    AllReduce,
+    /// Output 0, in place.
+    Broadcast(Rank),
+    /// Output 0 in place on the root, and input 0 elsewhere.
+    Reduce(Rank),
+    /// Input 0, and an output for each rank.
+    AllGather,
+    /// An input for each rank, and output 0.
+    ReduceScatter,
+    /// Input 0, and on the root an output for each rank.
+    Gather(Rank),
+    /// On the root an input for each rank, and output 0.
+    Scatter(Rank),
+    /// An input and an output for each rank.
+    AllToAll,
+}
+
+/// A way of running a collective.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Algorithm {
+    /// The payload rides on the opening, and there is no body. It has the least latency.
+    Riding,
+    /// Each block goes straight to its owner, or down a wide tree from a root.
+    Direct,
+    /// Blocks pass from neighbour to neighbour, so each host's network card carries them once.
+    Ring,
+}
+
+impl Plan {
+    /// Lists what `rank` does. `algorithm` is one that [`Topology::choose`] may pick.
+    pub fn new(
+        collective: Collective,
+        algorithm: Algorithm,
+        topology: &Topology,
+        rank: Rank,
+    ) -> Self {
+        let size = topology.size();
+        let fan_out = match algorithm {
+            Algorithm::Riding => size,
+            Algorithm::Direct => topology.radix(),
+            Algorithm::Ring => 1,
+        };
+        let transfers = match (collective, algorithm) {
+            (Collective::Barrier, _) => return Self::of(opening::barrier(topology, rank)),
+            (Collective::AllReduce, Algorithm::Riding) => {
+                return Self::of(opening::all_reduce(topology, rank));
+            }
+            (Collective::AllReduce, Algorithm::Direct) => direct::all_reduce(rank, size),
+            (Collective::AllReduce, Algorithm::Ring) => ring::all_reduce(topology, rank),
+            (Collective::AllGather, Algorithm::Ring) => ring::all_gather(topology, rank),
+            (Collective::AllGather, _) => direct::all_gather(rank, size),
+            (Collective::ReduceScatter, Algorithm::Ring) => ring::reduce_scatter(topology, rank),
+            (Collective::ReduceScatter, _) => direct::reduce_scatter(rank, size),
+            (Collective::Broadcast(root), _) => tree::broadcast(topology, rank, root, fan_out),
+            (Collective::Reduce(root), _) => tree::reduce(topology, rank, root, fan_out),
+            (Collective::Gather(root), _) => direct::gather(rank, size, root),
+            (Collective::Scatter(root), _) => direct::scatter(rank, size, root),
+            (Collective::AllToAll, _) => direct::all_to_all(rank, size),
+        };
+        match algorithm {
+            Algorithm::Riding => Self::of(opening::carrying(transfers, rank, size)),
+            _ => Self { opening: opening::barrier(topology, rank), body: transfers },
+        }
+    }
+
+    fn of(opening: Phase) -> Self {
+        Self { opening, body: Phase::default() }
+    }
+}
+
+/// Two lists, each run in order, which wait for each other only where a step says so.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Phase {
+    pub(crate) sends: Vec<Send>,
+    pub(crate) writes: Vec<Write>,
+    pub(crate) scratch_slots: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Send {
+    pub(crate) to: Rank,
+    pub(crate) from: Place,
+    /// How many writes must be done first.
+    pub(crate) after: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Write {
+    pub(crate) from: Source,
+    pub(crate) into: Place,
+    pub(crate) mode: Mode,
+    /// How many sends must be done first.
+    pub(crate) after: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Source {
+    Peer(Rank),
+    Local(Place),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Mode {
+    Copy,
+    Reduce,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Place {
+    /// No bytes: a message that carries only its header. It orders steps as any place does.
+    Nothing,
+    Block(Block),
+    /// One of the executor's own slots, holding a value of this block.
+    Scratch(usize, Block),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Block {
+    Input(usize),
+    Output(usize),
+    /// One of as many nearly equal parts of output 0 as there are ranks.
+    Part(usize),
+}
+
+impl From<Block> for Place {
+    fn from(block: Block) -> Self {
+        Self::Block(block)
+    }
+}
+
+impl Place {
+    /// The same for places that are the same memory.
+    fn memory(self) -> Self {
+        match self {
+            Self::Scratch(slot, _) => Self::Scratch(slot, Block::Input(0)),
+            place => place,
+        }
+    }
+}
+
+/// Steps are added in the order of a sequential program. Each then waits only for the last earlier
+/// step of the other list that uses its place, so an algorithm never states a dependency.
+#[derive(Default)]
+pub(crate) struct PhaseBuilder {
+    phase: Phase,
+    written: HashMap<Place, usize>,
+    sent: HashMap<Place, usize>,
+}
+
+impl PhaseBuilder {
+    pub(crate) fn send(&mut self, to: Rank, from: impl Into<Place>) {
+        let from = from.into();
+        let after = self.written.get(&from.memory()).copied().unwrap_or(0);
+        self.phase.sends.push(Send { to, from, after });
+        self.sent.insert(from.memory(), self.phase.sends.len());
+    }
+
+    pub(crate) fn receive(&mut self, from: Rank, into: impl Into<Place>, mode: Mode) {
+        self.write(Source::Peer(from), into.into(), mode);
+    }
+
+    pub(crate) fn local(&mut self, from: impl Into<Place>, into: impl Into<Place>, mode: Mode) {
+        self.write(Source::Local(from.into()), into.into(), mode);
+    }
+
+    fn write(&mut self, from: Source, into: Place, mode: Mode) {
+        if let Place::Scratch(slot, _) = into {
+            self.phase.scratch_slots = self.phase.scratch_slots.max(slot + 1);
+        }
+        let after = self.sent.get(&into.memory()).copied().unwrap_or(0);
+        self.phase.writes.push(Write { from, into, mode, after });
+        self.written.insert(into.memory(), self.phase.writes.len());
+    }
+
+    pub(crate) fn finish(self) -> Phase {
+        self.phase
+    }
+}

@@ -1,0 +1,74 @@
+//! The opening: a butterfly exchange, after which every rank has heard from every other.
+//!
+//! In each round the ranks form small sets, and each sends to all others of its set. Ranks that do
+//! not fill a set hand their part to a partner first, and get the result from it last. With `n`
+//! ranks and sets of `k` it takes about log_k(n) message times.
+
+use super::{Block, Mode, Phase, PhaseBuilder, Place, Source, Topology};
+use crate::{Rank, WorldSize};
+
+pub(super) fn barrier(topology: &Topology, rank: Rank) -> Phase {
+    exchange(topology, rank, None)
+}
+
+pub(super) fn all_reduce(topology: &Topology, rank: Rank) -> Phase {
+    exchange(topology, rank, Some(Block::Output(0)))
+}
+
+fn exchange(topology: &Topology, rank: Rank, block: Option<Block>) -> Phase {
+    let data = block.map_or(Place::Nothing, Place::Block);
+    let position = topology.position(rank);
+    let inner: usize = topology.rounds().iter().product();
+    let mut phase = PhaseBuilder::default();
+
+    if position >= inner {
+        let partner = topology.rank_at(position - inner);
+        phase.send(partner, data);
+        phase.receive(partner, data, Mode::Copy);
+        return phase.finish();
+    }
+    let guest = (position + inner < topology.size()).then(|| topology.rank_at(position + inner));
+    if let Some(guest) = guest {
+        phase.receive(guest, data, Mode::Reduce);
+    }
+    let mut stride = 1;
+    for &set_size in topology.rounds() {
+        let own = position / stride % set_size;
+        let member = |index: usize| topology.rank_at(position - own * stride + index * stride);
+        for offset in 1..set_size {
+            phase.send(member((own + offset) % set_size), data);
+        }
+        // All members must add in one order, so those before this rank are summed on the side.
+        let aside = block.filter(|_| own > 1).map(|block| Place::Scratch(0, block));
+        for index in 0..set_size {
+            match aside {
+                Some(aside) if index == 0 => phase.receive(member(index), aside, Mode::Copy),
+                Some(aside) if index < own => phase.receive(member(index), aside, Mode::Reduce),
+                Some(aside) if index == own => phase.local(aside, data, Mode::Reduce),
+                None if index == own => {}
+                _ => phase.receive(member(index), data, Mode::Reduce),
+            }
+        }
+        stride *= set_size;
+    }
+    if let Some(guest) = guest {
+        phase.send(guest, data);
+    }
+    phase.finish()
+}
+
+/// Makes an opening of one round out of `transfers`, which has at most one message for each pair of
+/// ranks, by adding an empty message for every other pair.
+pub(super) fn carrying(mut transfers: Phase, rank: Rank, size: WorldSize) -> Phase {
+    for peer in (0..size).filter(|peer| *peer != rank) {
+        if transfers.sends.iter().all(|send| send.to != peer) {
+            transfers.sends.push(super::Send { to: peer, from: Place::Nothing, after: 0 });
+        }
+        let from = Source::Peer(peer);
+        if transfers.writes.iter().all(|write| write.from != from) {
+            let into = Place::Nothing;
+            transfers.writes.push(super::Write { from, into, mode: Mode::Copy, after: 0 });
+        }
+    }
+    transfers
+}

@@ -1,0 +1,93 @@
+use std::io;
+
+/// The most bytes that follow one header.
+pub const MAX_FRAME_LEN: usize = 1 << 20;
+
+pub(super) const HEADER_LEN: usize = 32;
+
+/// The frames of one operation in one direction of a link. They keep their order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Stream {
+    pub(super) group: u64,
+    /// A collective's number in its group, or a message's tag.
+    pub(super) tag: u64,
+    pub(super) kind: Kind,
+    /// Whether these are the receipts that come back for the stream, and not its data.
+    pub(super) receipts: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Kind {
+    Collective,
+    Envelope,
+    MessageBody,
+}
+
+impl Stream {
+    /// The stream of a group's collective number `sequence`.
+    pub fn collective(group: u64, sequence: u64) -> Self {
+        Self { group, tag: sequence, kind: Kind::Collective, receipts: false }
+    }
+
+    pub(super) fn receipts(self) -> Self {
+        Self { receipts: true, ..self }
+    }
+}
+
+/// On the wire, in little-endian order: group (8 bytes), tag (8), stamp (8), length (4), kind (1),
+/// flags (1) and two zeros.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Header {
+    pub(super) stream: Stream,
+    /// A collective's fingerprint, or the length of the label in an envelope.
+    pub(super) stamp: u64,
+    pub(super) len: usize,
+    /// The sender knows that the ranks do not all make the same call with sound inputs.
+    pub(super) dissent: bool,
+    pub(super) wants_receipt: bool,
+}
+
+impl Header {
+    pub(super) fn new(stream: Stream, stamp: u64, len: usize) -> Self {
+        Self { stream, stamp, len, dissent: false, wants_receipt: false }
+    }
+
+    pub(super) fn encode(&self) -> [u8; HEADER_LEN] {
+        debug_assert!(self.len <= MAX_FRAME_LEN);
+        let mut bytes = [0; HEADER_LEN];
+        bytes[..8].copy_from_slice(&self.stream.group.to_le_bytes());
+        bytes[8..16].copy_from_slice(&self.stream.tag.to_le_bytes());
+        bytes[16..24].copy_from_slice(&self.stamp.to_le_bytes());
+        bytes[24..28].copy_from_slice(&(self.len as u32).to_le_bytes());
+        bytes[28] = self.stream.kind as u8;
+        bytes[29] = u8::from(self.stream.receipts)
+            | u8::from(self.dissent) << 1
+            | u8::from(self.wants_receipt) << 2;
+        bytes
+    }
+
+    pub(super) fn decode(bytes: &[u8; HEADER_LEN]) -> io::Result<Self> {
+        let (words, _) = bytes.as_chunks::<8>();
+        let [group, tag, stamp] = [0, 1, 2].map(|index| u64::from_le_bytes(words[index]));
+        let [len @ .., kind, flags @ 0..8, 0, 0] = words[3] else {
+            return Err(violation("a frame with unknown flags"));
+        };
+        let kind = match kind {
+            0 => Kind::Collective,
+            1 => Kind::Envelope,
+            2 => Kind::MessageBody,
+            _ => return Err(violation("a frame of an unknown kind")),
+        };
+        let len = u32::from_le_bytes(len) as usize;
+        let stream = Stream { group, tag, kind, receipts: flags & 1 != 0 };
+        if len > if stream.receipts { 0 } else { MAX_FRAME_LEN } {
+            return Err(violation(format_args!("a frame of {len} bytes, which is over the limit")));
+        }
+        Ok(Self { stream, stamp, len, dissent: flags & 2 != 0, wants_receipt: flags & 4 != 0 })
+    }
+}
+
+/// The error for a peer that sent `what`.
+pub(super) fn violation(what: impl std::fmt::Display) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, format!("it sent {what}"))
+}

@@ -1,0 +1,22 @@
+//! Operations as state machines over links.
+//!
+//! Nothing here blocks. The owner of an operation calls its `advance` until it is done, and between
+//! calls may sleep on what [`Links::wakeups`] names. Any number of operations share the links.
+
+mod blocks;
+mod execution;
+mod frame;
+mod inbox;
+mod links;
+mod loopback;
+mod message;
+mod outbox;
+#[cfg(test)]
+mod tests;
+mod window;
+
+pub use blocks::Blocks;
+pub use execution::{Execution, Outcome, Start};
+pub use frame::{MAX_FRAME_LEN, Stream};
+pub use links::{LinkError, Links};
+pub use message::{Line, Receiving, Sending};

@@ -1,0 +1,57 @@
+mod handover;
+mod link;
+mod ring;
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+
+use burnring_core::{Bootstrap, CommResult, Link, Rank, RankList, Transport, warn};
+
+/// The most that a rank maps for all its peers together, until the rings reach their least size.
+const MAPPED_LEN: usize = 16 << 20;
+const MIN_RING_LEN: usize = 16 << 10;
+const MAX_RING_LEN: usize = 256 << 10;
+
+pub(crate) struct SharedMemory(Arc<dyn Bootstrap>);
+
+impl SharedMemory {
+    pub(crate) fn new(bootstrap: Arc<dyn Bootstrap>) -> Self {
+        Self(bootstrap)
+    }
+}
+
+impl Transport for SharedMemory {
+    fn reaches(&self, peer: Rank) -> bool {
+        self.0.host_of(peer) == self.0.host_of(self.0.rank())
+    }
+
+    fn connect(&mut self, peers: &[Rank]) -> CommResult<HashMap<Rank, Box<dyn Link>>> {
+        if peers.is_empty() {
+            return Ok(HashMap::new());
+        }
+        let share = (MAPPED_LEN / (2 * peers.len())).clamp(MIN_RING_LEN, MAX_RING_LEN);
+        let mut links = HashMap::new();
+        let mut failures: Vec<(String, Vec<Rank>)> = Vec::new();
+        for (peer, link) in handover::connect(&*self.0, peers, 1 << share.ilog2())? {
+            match link {
+                Ok(link) => drop(links.insert(peer, Box::new(link) as Box<dyn Link>)),
+                Err(error) => {
+                    match failures.iter_mut().find(|(text, _)| *text == error.to_string()) {
+                        Some((_, ranks)) => ranks.push(peer),
+                        None => failures.push((error.to_string(), vec![peer])),
+                    }
+                }
+            }
+        }
+        for (cause, ranks) in failures {
+            let (rank, ranks) = (self.0.rank(), RankList(&ranks));
+            warn(format_args!("rank {rank} cannot share memory with {ranks}: {cause}"));
+        }
+        Ok(links)
+    }
+}
+
+pub(crate) fn probe() -> io::Result<()> {
+    ring::Rings::map(ring::create_file(MAX_RING_LEN)?, true).map(drop)
+}
