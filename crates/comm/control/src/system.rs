@@ -27,14 +27,17 @@ pub(crate) struct Ancestor {
     pub(crate) pid: Option<u32>,
 }
 
-/// The nearest ancestor that was not itself started with this process's value of `variable`.
+/// The nearest ancestor that was not itself started with this process's values of `variables`.
 #[cfg(target_os = "linux")]
-pub(crate) fn ancestor_that_set(variable: &str) -> Ancestor {
-    let value = std::env::var_os(variable).unwrap_or_default();
-    let entry = [variable.as_bytes(), b"=", value.as_encoded_bytes()].concat();
+pub(crate) fn ancestor_that_set(variables: &[&str]) -> Ancestor {
+    let entry = |name: &&str| {
+        Some([name.as_bytes(), b"=", std::env::var_os(name)?.as_encoded_bytes()].concat())
+    };
+    let entries: Vec<_> = variables.iter().filter_map(entry).collect();
     let parent_if_inherited = |pid: u32| {
         let environment = std::fs::read(format!("/proc/{pid}/environ")).ok()?;
-        environment.split(|byte| *byte == 0).find(|found| *found == entry)?;
+        let has = |entry: &Vec<u8>| environment.split(|byte| *byte == 0).any(|it| it == entry);
+        entries.iter().all(has).then_some(())?;
         let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
         status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
     };
@@ -46,7 +49,7 @@ pub(crate) fn ancestor_that_set(variable: &str) -> Ancestor {
 
 /// Other systems do not show a process's environment, so the parent is the best guess.
 #[cfg(not(target_os = "linux"))]
-pub(crate) fn ancestor_that_set(_variable: &str) -> Ancestor {
+pub(crate) fn ancestor_that_set(_variables: &[&str]) -> Ancestor {
     #[cfg(unix)]
     return Ancestor { generation: 1, pid: Some(std::os::unix::process::parent_id()) };
     #[cfg(not(unix))]

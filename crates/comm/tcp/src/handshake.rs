@@ -291,7 +291,9 @@ pub(crate) mod fuzz {
 
     /// Plays `bytes` to a listener, which must not accept them: no recording fits a fresh nonce.
     pub fn hello(bytes: &[u8]) {
-        let (me, mut stream) = (credentials(), tokio::io::join(bytes, tokio::io::sink()));
+        let (mut me, mut stream) = (credentials(), tokio::io::join(bytes, tokio::io::sink()));
+        // The job that the bytes name, or nearly all inputs would end at that check.
+        me.job = bytes.get(PREAMBLE..).and_then(<[u8]>::first_chunk).copied().unwrap_or(me.job);
         assert_refused(async {
             Transcript::challenge(&mut stream, &me).await?.0.judge(&mut stream, &me.key).await
         });
@@ -306,7 +308,7 @@ pub(crate) mod fuzz {
         });
     }
 
-    pub(super) fn credentials() -> Credentials {
+    fn credentials() -> Credentials {
         Credentials { key: Key::new("token"), job: [7; 16], rank: 0 }
     }
 

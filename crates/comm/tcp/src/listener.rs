@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use burnring_core::warn;
 use parking_lot::Mutex;
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
@@ -165,7 +166,11 @@ impl Gate {
                 tracing::debug!(target: "burnring", "dropped a caller at {caller}: {failure}");
                 if !matches!(failure, Failure::Io(_) | Failure::Stranger) {
                     let refusal = format!("a caller at {caller} was turned away: {failure}");
-                    *self.refusal.lock() = Some(refusal);
+                    let is_first = self.refusal.lock().replace(refusal.clone()).is_none();
+                    // It may be this rank that is set up wrongly, and it would wait long to find out.
+                    if is_first && !matches!(failure, Failure::OtherJob) {
+                        warn(format_args!("rank {}: {refusal}", self.credentials.rank));
+                    }
                 }
             }
         }

@@ -94,7 +94,9 @@ impl Launch {
         let mut present: Vec<_> =
             LAUNCHERS.iter().filter(|it| env.has(it.rank) && (it.applies)(env)).collect();
         if present.len() > 1 && matches!(env, Environment::Process) {
-            present.sort_by_cached_key(|it| system::ancestor_that_set(it.rank).generation);
+            present.sort_by_cached_key(|it| {
+                system::ancestor_that_set(&[it.rank, it.world_size]).generation
+            });
         }
         match present.first().map(|launcher| launcher.read(env)) {
             Some(Err(_)) if knows_its_rank => Ok(Self::default()),
@@ -129,7 +131,7 @@ fn complete_torch_style(env: &Environment, launch: &mut Launch) -> CommResult<()
     let markers = [("BURNRING_LAUNCHER", "burnring run"), ("TORCHELASTIC_RUN_ID", "torchrun")];
     let mut present: Vec<_> = markers.into_iter().filter(|(marker, _)| env.has(marker)).collect();
     if present.len() > 1 && matches!(env, Environment::Process) {
-        present.sort_by_cached_key(|(marker, _)| system::ancestor_that_set(marker).generation);
+        present.sort_by_cached_key(|(marker, _)| system::ancestor_that_set(&[marker]).generation);
     }
     let name = present.first().map(|(_, name)| *name);
     let in_pod = env.has("KUBERNETES_SERVICE_HOST").then_some("Kubernetes");
@@ -152,7 +154,9 @@ fn complete_open_mpi(env: &Environment, launch: &mut Launch) -> CommResult<()> {
 fn complete_mpich(env: &Environment, launch: &mut Launch) -> CommResult<()> {
     // No variable names the job, but the ranks of one host descend from one proxy.
     if launch.one_host == Some(true) && matches!(env, Environment::Process) {
-        launch.id = system::ancestor_that_set("PMI_RANK").pid.map(|pid| format!("proxy {pid}"));
+        launch.id = system::ancestor_that_set(&["PMI_RANK", "PMI_FD"])
+            .pid
+            .map(|pid| format!("proxy {pid}"));
     }
     Ok(())
 }

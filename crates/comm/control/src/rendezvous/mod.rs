@@ -40,31 +40,36 @@ pub(crate) async fn connect(
     fixed: Option<Vec<Address>>,
 ) -> CommResult<Connected> {
     let Resolved { rank, world_size, connect_timeout, .. } = *settings;
-    let (venue, own) = match &fixed {
-        Some(addresses) => {
-            let (venue, listener) = Venue::among(addresses, settings).await?;
-            (venue, Some((listener, addresses[rank].clone())))
+    let (venue, fixed) = match fixed {
+        Some(given) => {
+            let (venue, listener, addresses) = Venue::among(&given, settings).await?;
+            (venue, Some((listener, addresses)))
         }
         None => (Venue::of_master(settings).await?, None),
     };
-    let (mut meeting, layout) = match (rank, &own) {
+    let (mut meeting, layout) = match (rank, &fixed) {
         (0, Some((listener, _))) => reception::receive(listener, &venue, settings).await?,
         (0, None) => reception::receive(&venue.listen()?, &venue, settings).await?,
         _ => reception::register(&venue, settings).await?,
     };
 
     let route = meeting.local_ip();
-    let opened = own.map_or_else(|| venue::listen_as_rank(settings, &layout, route), Ok).and_then(
-        |(listener, address)| {
-            let credentials = Credentials { key: settings.key.clone(), job: layout.job, rank };
-            let endpoint = Endpoint::open(&listener, credentials, world_size)
-                .map_err(|error| startup(format!("rank {rank} cannot listen: {error}")))?;
-            Ok((endpoint, address, listener.address().ip()))
-        },
-    );
-    let address = opened.clone().map(|(_, address, _)| address);
-    let addresses: Arc<[Address]> = meeting.exchange(async { address }).await?.into();
-    let (endpoint, _, bound) = opened?;
+    let (listener, given) = fixed.unzip();
+    let listening = match listener {
+        Some(listener) => Ok((listener.address().into(), listener)),
+        None => venue::listen_as_rank(settings, &layout, route),
+    };
+    let opened = listening.and_then(|(address, listener)| {
+        let credentials = Credentials { key: settings.key.clone(), job: layout.job, rank };
+        let endpoint = Endpoint::open(&listener, credentials, world_size)
+            .map_err(|error| startup(format!("rank {rank} cannot listen: {error}")))?;
+        Ok((address, endpoint, listener.address().ip()))
+    });
+    // Given addresses need no exchange, but this also tells each rank that all others are serving.
+    let address = opened.clone().map(|(address, ..)| address);
+    let advertised = meeting.exchange(async { address }).await?;
+    let addresses: Arc<[Address]> = given.unwrap_or(advertised).into();
+    let (_, endpoint, bound) = opened?;
 
     let mut streams = HashMap::new();
     let peers = addresses.iter().cloned().enumerate().filter(|(peer, _)| *peer != rank);

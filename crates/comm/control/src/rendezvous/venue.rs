@@ -55,47 +55,46 @@ impl Venue {
             (None, _) => LOOPBACK.to_string(),
         };
         let master = Address { host, port: ports[0] };
-        let on_loopback = |ip: IpAddr| (ip.to_string(), ip);
-        let (host, ip) = if master.is_loopback() {
-            on_loopback(master.ip().unwrap_or(LOOPBACK))
-        } else if settings.one_host == Some(true) {
-            on_loopback(LOOPBACK)
+        let (host, ip) = if master.is_loopback() || settings.one_host == Some(true) {
+            on_loopback(&master)
         } else if settings.may_span_hosts {
-            reachable(master, settings).await
+            reachable(&master, settings).await
         } else if settings.one_host.is_none() && is_this_host(&master).await {
-            on_loopback(LOOPBACK)
+            on_loopback(&master)
         } else {
             return Err(needs_token(&format!("rank 0 is at {}", master.host)));
         };
         Ok(Self { host, ports, id, ip })
     }
 
-    /// The venue of a job whose addresses are all given, and this rank's listener.
+    /// For a job whose addresses are all given: its venue, this rank's listener, and the addresses
+    /// to call, which are loopback if all are this host's.
     pub(super) async fn among(
-        addresses: &[Address],
+        given: &[Address],
         settings: &Resolved,
-    ) -> CommResult<(Self, Listener)> {
-        let own = &addresses[settings.rank];
+    ) -> CommResult<(Self, Listener, Vec<Address>)> {
         let mut elsewhere = None;
-        for (rank, address) in addresses.iter().enumerate() {
+        for (rank, address) in given.iter().enumerate() {
             if elsewhere.is_none() && !is_this_host(address).await {
                 elsewhere = Some(format!("rank {rank} is at {address}"));
             }
         }
-        let venue_host = |address: &Address| match address.ip() {
-            Some(ip) if ip.is_loopback() => ip,
-            _ => LOOPBACK,
-        };
-        let (host, ip) = match elsewhere {
-            None => (venue_host(&addresses[0]).to_string(), venue_host(own)),
-            Some(reason) if !settings.may_span_hosts => return Err(needs_token(&reason)),
-            Some(_) => {
-                let host = reachable(addresses[0].clone(), settings).await.0;
-                (host, reachable(own.clone(), settings).await.1)
-            }
-        };
-        let listener = bind(settings.rank, ip, &[own.port], "give this rank another address")?;
-        Ok((Self { host, ports: vec![addresses[0].port], id: digest("addresses"), ip }, listener))
+        let (mut addresses, mut ips) = (Vec::new(), Vec::new());
+        for address in given {
+            let (host, ip) = match &elsewhere {
+                None => on_loopback(address),
+                Some(reason) if !settings.may_span_hosts => return Err(needs_token(reason)),
+                Some(_) => reachable(address, settings).await,
+            };
+            addresses.push(Address { host, port: address.port });
+            ips.push(ip);
+        }
+        let rank = settings.rank;
+        let listener =
+            bind(rank, ips[rank], &[given[rank].port], "give this rank another address")?;
+        let Address { host, port } = addresses[0].clone();
+        let venue = Self { host, ports: vec![port], id: digest("addresses"), ip: ips[0] };
+        Ok((venue, listener, addresses))
     }
 
     pub(super) fn listen(&self) -> CommResult<Listener> {
@@ -111,7 +110,7 @@ pub(super) fn listen_as_rank(
     settings: &Resolved,
     layout: &Layout,
     route: IpAddr,
-) -> CommResult<(Listener, Address)> {
+) -> CommResult<(Address, Listener)> {
     let mut ports: Vec<_> = match &settings.port_range {
         // Each rank starts at a different port, so that those of one host seldom collide.
         Some(range) => {
@@ -136,19 +135,22 @@ pub(super) fn listen_as_rank(
     let advice = "each rank of a host needs a port, so widen BURNRING_PORT_RANGE";
     let listener = bind(settings.rank, ip, &ports, advice)?;
     let port = listener.address().port();
-    Ok((listener, Address { host, port }))
+    Ok((Address { host, port }, listener))
 }
 
-/// For a process at `address` that other hosts must reach: what to call it, and where it listens.
-async fn reachable(address: Address, settings: &Resolved) -> (String, IpAddr) {
+/// For a process at `address` that only this host need reach: what to call it, and where it listens.
+fn on_loopback(address: &Address) -> (String, IpAddr) {
+    let ip = address.ip().filter(IpAddr::is_loopback).unwrap_or(LOOPBACK);
+    (ip.to_string(), ip)
+}
+
+/// The same, for one that other hosts must reach.
+async fn reachable(address: &Address, settings: &Resolved) -> (String, IpAddr) {
+    let own = address.ip().filter(|ip| is_local(*ip));
     match settings.interface {
         // On its own host the name may stand for 127.0.1.1 or another card, where nobody listens.
-        Some(ip) if address.ip().is_none() && is_this_host(&address).await => (ip.to_string(), ip),
-        Some(ip) => (address.host, ip),
-        None => {
-            let ip = address.ip().filter(|ip| is_local(*ip)).unwrap_or(EVERY_INTERFACE);
-            (address.host, ip)
-        }
+        Some(ip) if address.ip().is_none() && is_this_host(address).await => (ip.to_string(), ip),
+        interface => (address.host.clone(), interface.or(own).unwrap_or(EVERY_INTERFACE)),
     }
 }
 

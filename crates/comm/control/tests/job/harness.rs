@@ -59,6 +59,15 @@ pub(crate) fn job_of(world_size: usize) -> Settings {
     settings.master_port(free_ports(1)).connect_timeout(DEADLINE)
 }
 
+/// Settings whose whole environment is `variables`, such as `"RANK=0 WORLD_SIZE=2"`. The last wins.
+pub(crate) fn with_variables(variables: &str) -> Settings {
+    let variables = variables.to_owned();
+    Settings::new().environment(move |name| {
+        let mut pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));
+        pairs.rfind(|(found, _)| *found == name).map(|(_, value)| value.to_owned())
+    })
+}
+
 pub(crate) fn form(world_size: usize) -> Vec<Member> {
     let settings = job_of(world_size);
     in_parallel(0..world_size, |rank| join(settings.clone().rank(rank)).unwrap())
@@ -107,4 +116,16 @@ pub(crate) fn assert_says<T: std::fmt::Debug>(outcome: &CommResult<T>, phrases: 
     for phrase in phrases {
         assert!(message.contains(phrase), "no {phrase:?} in: {message}");
     }
+}
+
+/// Says that a test did not run for want of a program, and fails it where skips are forbidden.
+pub(crate) fn skip(what: &str, how_to_install: &str) {
+    skip_unavailable(what, how_to_install);
+    assert!(std::env::var("BURNRING_TEST_NO_SKIPS").as_deref() != Ok("1"), "{what} is missing");
+}
+
+/// Says that a test did not run for want of something that cannot be installed.
+pub(crate) fn skip_unavailable(what: &str, why: &str) {
+    let line = format!("SKIPPED {what}: {why}\n");
+    std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes()).unwrap();
 }
