@@ -33,10 +33,10 @@ pub(super) enum Message<'a> {
     Goodbye,
     /// The sender has given up on the receiver, which was silent for this long.
     Expelled(Duration),
-    Notice(&'a [u8]),
-    Question(u64, &'a [u8]),
-    Answer(u64, Option<&'a [u8]>),
-    Set(&'a str, &'a [u8]),
+    Notice(#[serde(with = "serde_bytes")] &'a [u8]),
+    Question(u64, #[serde(with = "serde_bytes")] &'a [u8]),
+    Answer(u64, #[serde(borrow, with = "serde_bytes")] Option<&'a [u8]>),
+    Set(&'a str, #[serde(with = "serde_bytes")] &'a [u8]),
 }
 
 /// An encoded message, shared by the queues of all who are to get it.

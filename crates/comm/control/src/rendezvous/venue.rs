@@ -154,9 +154,15 @@ async fn reachable(address: &Address, settings: &Resolved) -> (String, IpAddr) {
     }
 }
 
+/// A name that also has an address beyond loopback is judged by that one.
 async fn is_this_host(address: &Address) -> bool {
-    let is_own = |found: &std::net::SocketAddr| found.ip().is_unspecified() || is_local(found.ip());
-    address.is_loopback() || address.resolve().await.is_ok_and(|found| found.iter().any(is_own))
+    if address.is_loopback() {
+        return true;
+    }
+    let Ok(found) = address.resolve().await else { return false };
+    let is_inward = |ip: &IpAddr| ip.is_loopback() || ip.is_unspecified();
+    let mut outward = found.iter().map(|it| it.ip()).filter(|ip| !is_inward(ip)).peekable();
+    outward.peek().is_none() || outward.any(is_local)
 }
 
 fn bind(rank: Rank, ip: IpAddr, ports: &[u16], advice: &str) -> CommResult<Listener> {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::harness::skip;
@@ -39,9 +39,10 @@ fn torchrun() -> Option<impl Fn(&str) -> Command> {
     Some(move |more: &str| launcher(&program, &format!("--no-python {more}")))
 }
 
-fn launcher(program: &PathBuf, arguments: &str) -> Command {
+fn launcher(program: &Path, arguments: &str) -> Command {
     let mut command = Command::new(program);
-    command.args(arguments.split(' '));
+    // Without this variable torchrun prints a banner.
+    command.args(arguments.split(' ')).env("OMP_NUM_THREADS", "1");
     command
 }
 
