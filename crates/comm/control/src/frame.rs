@@ -44,3 +44,19 @@ pub(crate) fn split(mut bytes: &[u8]) -> impl Iterator<Item = Vec<u8>> {
         }
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_length_over_the_limit_is_refused_before_its_bytes_come() {
+        for (length, expected) in [
+            (MAX_FRAME_BYTES, io::ErrorKind::UnexpectedEof),
+            (MAX_FRAME_BYTES + 1, io::ErrorKind::InvalidData),
+        ] {
+            let header = (length as u32).to_le_bytes();
+            assert_eq!(read(&mut &header[..]).await.unwrap_err().kind(), expected);
+        }
+    }
+}

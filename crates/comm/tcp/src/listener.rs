@@ -1,6 +1,6 @@
 use std::collections::VecDeque;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Shutdown, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -25,8 +25,19 @@ const BACKLOG: i32 = 4096;
 /// A listening socket. Callers wait in its backlog until an [`Acceptor`] serves it.
 #[derive(Debug)]
 pub struct Listener {
-    socket: std::net::TcpListener,
+    socket: Arc<Listening>,
     address: SocketAddr,
+}
+
+/// Stops listening when dropped. Closing is not enough: a child process that is just being started
+/// holds a copy of every descriptor, and the port would stay taken for that moment.
+#[derive(Debug)]
+struct Listening(Socket);
+
+impl Drop for Listening {
+    fn drop(&mut self) {
+        let _ = self.0.shutdown(Shutdown::Read);
+    }
 }
 
 impl Listener {
@@ -57,8 +68,8 @@ impl Listener {
         socket.bind(&address.into())?;
         socket.listen(BACKLOG)?;
         socket.set_nonblocking(true)?;
-        let socket = std::net::TcpListener::from(socket);
-        Ok(Self { address: socket.local_addr()?, socket })
+        let address = socket.local_addr()?.as_socket().unwrap_or(address);
+        Ok(Self { socket: Arc::new(Listening(socket)), address })
     }
 
     /// Where it listens.
@@ -75,11 +86,16 @@ impl Listener {
         ranks: usize,
         admit: impl Fn(Call, TcpStream) + Send + Sync + 'static,
     ) -> io::Result<Acceptor> {
-        let socket = TcpListener::from_std(self.socket.try_clone()?)?;
+        let socket = TcpListener::from_std(self.socket.0.try_clone()?.into())?;
         let gate =
             Arc::new(Gate { credentials, admit: Box::new(admit), refusal: Mutex::new(None) });
         let mut task = JoinSet::new();
-        task.spawn(accept(socket, Arc::clone(&gate), ranks + SPARE_HANDSHAKES));
+        let accepting = accept(socket, Arc::clone(&gate), ranks + SPARE_HANDSHAKES);
+        let listening = Arc::clone(&self.socket);
+        task.spawn(async move {
+            let _listening = listening;
+            accepting.await;
+        });
         Ok(Acceptor { gate, task })
     }
 }

@@ -95,3 +95,14 @@ fn a_low_limit_on_open_files_is_raised_or_reported() {
     let mut ranks: Vec<_> = (0..8).map(|rank| limited("-S -n 16", rank)).collect();
     assert!(ranks.iter_mut().all(Process::succeeds));
 }
+
+#[test]
+fn a_rank_that_is_killed_while_the_others_gather_can_be_started_again() {
+    work_if_worker();
+    let port = free_ports(1);
+    let start = |rank| Process::plain(&format!("RANK={rank} WORLD_SIZE=3 MASTER_PORT={port}"));
+    let (rank_0, killed) = (start(0), start(1));
+    sleep(Duration::from_millis(500));
+    drop(killed);
+    assert!([start(1), start(2), rank_0].iter_mut().all(Process::succeeds));
+}

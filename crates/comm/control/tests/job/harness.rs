@@ -1,4 +1,4 @@
-use std::net::TcpListener;
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread;
@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use burnring_control::{Departure, Job, Observer, Resolved, Settings};
 use burnring_core::{CommResult, Rank};
+use burnring_tcp::Listener;
 use parking_lot::Mutex;
 
 /// Far longer than anything takes, so that only a hang reaches it.
@@ -91,7 +92,7 @@ pub(crate) fn free_ports(count: u16) -> u16 {
         let slot =
             std::process::id().wrapping_mul(101) % 1200 + NEXT.fetch_add(1, Ordering::Relaxed);
         let first = 10_000 + (slot % 1200) as u16 * 8;
-        let is_free = |port| TcpListener::bind(("127.0.0.1", port)).is_ok();
+        let is_free = |port| Listener::bind(Ipv4Addr::LOCALHOST.into(), [port]).is_ok();
         (first..first + count).all(is_free).then_some(first)
     })
 }

@@ -35,23 +35,47 @@ fn a_question_is_settled_by_an_answer_or_a_departure() {
     assert_eq!(answers, [answer.clone(), None, None, answer, None]);
 }
 
+/// An observer that holds up its control thread at the question "first", until it is released.
+struct Held(Barrier);
+
+impl Observer for Held {
+    fn departed(&self, _: Rank, _: Departure) {}
+
+    fn notified(&self, _: Rank, _: &[u8]) {}
+
+    fn answer(&self, _: Rank, question: &[u8]) -> Vec<u8> {
+        if question == b"first" {
+            self.0.wait();
+        }
+        question.to_vec()
+    }
+}
+
+/// Rank 1's observer is the held one.
+fn held_pair() -> (Vec<Job>, Arc<Recorder>, Arc<Held>) {
+    let settings = job_of(2).heartbeat_timeout(10 * DEADLINE);
+    let (heard, held) = (Arc::<Recorder>::default(), Arc::new(Held(Barrier::new(2))));
+    let observers: [Arc<dyn Observer>; 2] = [heard.clone(), held.clone()];
+    let jobs = in_parallel(observers.into_iter().enumerate(), |(rank, observer)| {
+        Job::join(&Resolved::new(&settings.clone().rank(rank)).unwrap(), observer).unwrap()
+    });
+    (jobs, heard, held)
+}
+
+#[test]
+fn a_peer_that_does_not_read_is_given_up_on_when_its_queue_is_full() {
+    let (jobs, heard, held) = held_pair();
+    jobs[0].ask(&[1], b"first", Duration::ZERO);
+    for _ in 0..(256 << 20) / MAX_NOTICE_BYTES {
+        jobs[0].notify(&[1], &[0; MAX_NOTICE_BYTES]);
+    }
+    held.0.wait();
+    assert!(matches!(heard.events(1)[..], [Event::Departed(1, Departure::Silent(_))]));
+}
+
 #[test]
 fn a_late_answer_is_not_taken_for_the_next() {
-    struct Held(Barrier);
-    impl Observer for Held {
-        fn departed(&self, _: Rank, _: Departure) {}
-        fn notified(&self, _: Rank, _: &[u8]) {}
-        fn answer(&self, _: Rank, question: &[u8]) -> Vec<u8> {
-            if question == b"first" {
-                self.0.wait();
-            }
-            question.to_vec()
-        }
-    }
-    let (settings, held) = (job_of(2), Arc::new(Held(Barrier::new(2))));
-    let jobs = in_parallel(0..2, |rank| {
-        Job::join(&Resolved::new(&settings.clone().rank(rank)).unwrap(), held.clone()).unwrap()
-    });
+    let (jobs, _, held) = held_pair();
     let first = jobs[0].ask(&[1], b"first", Duration::from_millis(20));
     held.0.wait();
     assert_eq!(first, [None]);
