@@ -52,7 +52,7 @@ fn expect_job(launchers: &mut [Process], name: &str, each: usize) -> String {
     for launcher in &mut *launchers {
         reports.extend((0..each).map(|_| launcher.joined()));
     }
-    assert!(launchers.iter_mut().all(Process::succeeds));
+    assert!(launchers.iter_mut().all(Process::succeeds_unasked));
     reports.sort_by_key(|report| report["rank"].clone());
     for (rank, report) in reports.iter().enumerate() {
         assert_eq!(report["rank"], rank.to_string());

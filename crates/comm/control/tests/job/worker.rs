@@ -151,6 +151,11 @@ impl Process {
     /// Ends the input, and says whether the process then exits with success.
     pub(crate) fn succeeds(&mut self) -> bool {
         self.child.stdin.take();
+        self.succeeds_unasked()
+    }
+
+    /// Leaves the input open, since MPICH fails if it ends just as the ranks do.
+    pub(crate) fn succeeds_unasked(&mut self) -> bool {
         eventually(|| self.child.try_wait().unwrap()).success()
     }
 
