@@ -38,6 +38,10 @@ pub(crate) struct TcpLink {
 
 impl TcpLink {
     pub(crate) fn new(stream: TcpStream, closer: Arc<Closer>, world_size: usize) -> Self {
+        #[cfg(target_os = "linux")]
+        if stream.peer_addr().is_ok_and(|peer| peer.ip().is_loopback()) {
+            tune_for_loopback(&stream);
+        }
         let share = BUFFER_BUDGET / world_size.next_power_of_two();
         let buffer_limit = share.clamp(SMALL_READ, LARGE_READ);
         Self { stream: Some(stream), buffer: Vec::new(), unread: 0..0, buffer_limit, closer }
@@ -105,6 +109,16 @@ impl Drop for TcpLink {
             self.closer.close(stream);
         }
     }
+}
+
+/// Real networks keep the system's choices. The link works the same if either option is refused.
+#[cfg(target_os = "linux")]
+fn tune_for_loopback(stream: &TcpStream) {
+    let socket = SockRef::from(stream);
+    // There is no congestion to control, and the pacing of BBR halves the speed of large messages.
+    let _ = socket.set_tcp_congestion(b"reno");
+    // A sender that runs megabytes ahead pushes its bytes out of the cache before they are read.
+    let _ = socket.set_tcp_notsent_lowat(128 << 10);
 }
 
 fn read(mut stream: &TcpStream, into: &mut [u8]) -> io::Result<usize> {
