@@ -58,6 +58,9 @@ pub async fn dial(
         format!("rank {from} could not connect to rank {to} at {address}{waited}: {cause}");
     if !is_final(&cause, false) {
         message += &format!("; check that rank {to} is running and can be reached there");
+        if purpose == Purpose::Rendezvous {
+            message += &format!(", and that no other process has claimed rank {from}");
+        }
     }
     Err(CommError::new(ErrorKind::Startup, message).about([to]))
 }

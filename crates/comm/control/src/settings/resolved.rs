@@ -60,9 +60,12 @@ impl Resolved {
         let mut launch = Launch::detect(env, settings.rank.is_some())?;
         let launcher = launch.launcher;
         let (rank, world_size) = place(settings, &launch)?;
-        if (launch.rank, launch.world_size) != (Some(rank), Some(world_size)) {
+        if launch.world_size != Some(world_size) {
             // The program forms a job of its own, which the launcher knows nothing about.
             launch = Launch { agent_port: launch.agent_port, ..Launch::default() };
+        } else if settings.rank.is_some() && settings.master_addr.is_some() {
+            // So may this be, though of the same size, and its ranks may be on other hosts.
+            launch.one_host.take_if(|one_host| *one_host);
         }
 
         let given_master = setting(env, "MASTER_ADDR", &settings.master_addr, Address::split)?;

@@ -134,6 +134,13 @@ fn a_launch_on_several_hosts_says_what_it_lacks() {
 }
 
 #[test]
+fn a_job_that_the_program_places_itself_may_leave_the_launcher_s_host() {
+    let launched = with_variables("RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2");
+    let placed = launched.rank(1).world_size(2).master_addr("203.0.113.1");
+    assert_says(&join(placed), &["rank 0 is at 203.0.113.1", "needs a token"]);
+}
+
+#[test]
 fn debug_never_shows_the_token() {
     let settings = with_variables("BURNRING_TOKEN=hunter2").token("hunter2");
     let shown = format!("{settings:?} {:?}", Resolved::new(&settings).unwrap());
