@@ -1,1 +1,45 @@
 //! Run one Burn job on many processes, hosts and kinds of device.
+//!
+//! Every process runs the same program and holds a [`ProcessGroup`]:
+//!
+//! ```
+//! use burnring::{ProcessGroup, ReduceOp};
+//!
+//! let group = ProcessGroup::from_env()?;
+//! let total = group.all_reduce(vec![group.rank() as f32 + 1.0], ReduceOp::Sum)?;
+//! println!("rank {} of {} got {total:?}", group.rank(), group.world_size());
+//! # assert_eq!(total, [1.0]);
+//! # Ok::<(), burnring::CommError>(())
+//! ```
+//!
+//! Start it with `burnring run -n 4 -- PROGRAM`, `torchrun`, `mpirun` or `srun`.
+//!
+//! | Feature | Gives |
+//! |---|---|
+//! | none | groups over TCP and shared memory, for [`TensorData`] and slices |
+//! | `burn` | collectives on `burn::Tensor`, on any Burn device |
+//! | `cpu` (default) | Burn's Flex backend |
+//! | `train` (default) | data-parallel training, in `train` |
+//! | `testkit` | tests on several ranks and the conformance suite, in `testkit` |
+
+pub use burnring_core::{
+    Backend, CommError, CommResult, ErrorKind, Rank, ReduceOp, Store, Transport, WorldSize,
+};
+pub use burnring_group::{
+    BackendType, Communicator, DType, Element, Mesh, Payload, Pending, ProcessGroup, Settings,
+    TcpComm, TensorData, bf16, f16,
+};
+#[cfg(feature = "burn")]
+pub use burnring_group::{pack, unpack};
+pub use burnring_ir::{Handle, TensorError};
+#[cfg(feature = "testkit")]
+pub use burnring_testkit as testkit;
+
+/// For authors of transports, backends and device memory.
+pub mod extend {
+    pub use burnring_core::{
+        AnyTensor, Backend, Bootstrap, Call, CopyEvent, DeviceBuffer, DeviceMemory, Interest, Link,
+        LinkCost, RawSocket, Reduction, Transport, Wakeup, register_device_memory,
+    };
+    pub use burnring_group::{register_backend, register_transport};
+}

@@ -1,1 +1,18 @@
-//! Conformance suites and a harness that runs tests on several ranks.
+//! Run a test on several ranks inside `cargo test`, and check a transport or a backend.
+//!
+//! ```
+//! # use burnring_core::ReduceOp;
+//! let sums = burnring_testkit::on_threads(3, |group| {
+//!     group.all_reduce(vec![group.rank() as u32], ReduceOp::Sum).unwrap()
+//! });
+//! assert_eq!(sums, [[3], [3], [3]]);
+//! ```
+
+pub mod conformance;
+mod processes;
+mod ranks;
+mod skip;
+mod threads;
+
+pub use ranks::{Ranks, on_processes, on_threads};
+pub use skip::{skip, skip_unavailable};

@@ -1,1 +1,31 @@
 //! Process groups.
+//!
+//! From the bottom up: a process has one `node` for each job that it is in. Each group on it has a
+//! `scope` and a `native` backend. A user's `call` is checked against the other ranks' before it
+//! reaches a backend, and `api` has the public methods.
+//!
+//! This crate is a part of `burnring`, and only what that crate re-exports is stable.
+
+mod api;
+mod backend_type;
+mod background;
+mod call;
+mod communicator;
+mod group;
+mod native;
+mod node;
+mod payload;
+mod registry;
+mod scope;
+
+pub use api::Mesh;
+pub use backend_type::BackendType;
+pub use background::Pending;
+pub use burn_std::{DType, Element, TensorData, bf16, f16};
+pub use burnring_control::Settings;
+pub use communicator::{Communicator, TcpComm};
+pub use group::ProcessGroup;
+pub use payload::Payload;
+#[cfg(feature = "burn")]
+pub use payload::{pack, unpack};
+pub use registry::{register_backend, register_transport};

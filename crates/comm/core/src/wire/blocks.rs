@@ -13,6 +13,14 @@ pub struct Blocks<'list, 'bytes> {
     pub outputs: &'list mut [&'bytes mut [u8]],
 }
 
+impl Blocks<'_, '_> {
+    /// The length of the longest block.
+    pub fn longest(&self) -> usize {
+        let inputs = self.inputs.iter().map(|block| block.len());
+        inputs.chain(self.outputs.iter().map(|block| block.len())).max().unwrap_or(0)
+    }
+}
+
 /// How one phase cuts the blocks into segments, and the scratch memory for those that it works on.
 #[derive(Default)]
 pub(super) struct Segments {
@@ -44,8 +52,7 @@ impl Segments {
         size: usize,
         segment_len: Option<usize>,
     ) {
-        let inputs = blocks.inputs.iter().map(|block| block.len());
-        let mut longest = inputs.chain(blocks.outputs.iter().map(|b| b.len())).max().unwrap_or(0);
+        let mut longest = blocks.longest();
         if phase.sends.first().is_some_and(|send| matches!(send.from, Place::Block(Block::Part(_))))
         {
             longest = longest.div_ceil(size).next_multiple_of(ALIGNMENT);

@@ -1,0 +1,255 @@
+//! Messages between two ranks. They always use the native transports, and wait for no collective.
+
+mod transfers;
+
+use burn_std::{Element, TensorData};
+use burnring_core::wire::{Line, LinkError, Links};
+use burnring_core::{CommError, CommResult, ErrorKind, Rank};
+
+use crate::background::{Courier, Delivery, Promise, catching};
+use crate::call::{Site, hash, place};
+use crate::payload::{Layout, bytes_of, give, take, with_bytes_of};
+use crate::scope::Watch;
+use crate::{Payload, Pending, ProcessGroup};
+use transfers::{Incoming, Outgoing, Parcel};
+
+/// What keeps a message apart from others between the same two ranks.
+#[derive(Clone, Copy)]
+enum Channel {
+    Tag(u64),
+    /// That of [`Communicator`](crate::Communicator).
+    Ring,
+}
+
+impl ProcessGroup {
+    /// Sends `value`, with its dtype and shape, to rank `to`. It may block until it is received.
+    ///
+    /// Messages from one rank to another with one `tag` arrive in the order sent. Others may be
+    /// received in any order.
+    #[track_caller]
+    #[doc(alias = "send")]
+    pub fn send_to<T: Payload>(&self, value: T, to: Rank, tag: u64) -> CommResult<()> {
+        let parcel = Parcel::Owned(take(value, self.job_rank()).0);
+        self.exchange(Site::here("send_to"), Channel::Tag(tag), Some((to, parcel)), None).map(drop)
+    }
+
+    /// Receives the next message with `tag` from rank `from`.
+    #[track_caller]
+    #[doc(alias = "recv")]
+    pub fn recv_from<T: Payload>(&self, from: Rank, tag: u64) -> CommResult<T> {
+        self.receive(Site::here("recv_from"), Channel::Tag(tag), None, from)
+    }
+
+    /// [`send_to`](Self::send_to) for a slice.
+    #[track_caller]
+    pub fn send_slice<E: Element>(&self, values: &[E], to: Rank, tag: u64) -> CommResult<()> {
+        let len = [values.len()];
+        let parcel = Parcel::Borrowed(Layout::of_slice::<E>(&len), bytes_of(values));
+        self.exchange(Site::here("send_slice"), Channel::Tag(tag), Some((to, parcel)), None)
+            .map(drop)
+    }
+
+    /// [`recv_from`](Self::recv_from) into a slice. A message of another dtype or number of elements
+    /// is an error, and stays for the next receive.
+    #[track_caller]
+    pub fn recv_into<E: Element>(&self, values: &mut [E], from: Rank, tag: u64) -> CommResult<()> {
+        let site = Site::here("recv_into");
+        with_bytes_of(values, |bytes| {
+            match self.exchange(
+                site,
+                Channel::Tag(tag),
+                None,
+                Some((from, Some((E::dtype(), bytes)))),
+            )? {
+                Some(Err(error)) => Err(about(site, error.passed_on().into())),
+                _ => Ok(()),
+            }
+        })
+    }
+
+    /// [`send_to`](Self::send_to) without blocking.
+    #[track_caller]
+    #[doc(alias = "isend")]
+    pub fn send_to_async<T: Payload>(&self, value: T, to: Rank, tag: u64) -> Pending<()> {
+        let (site, parcel) = (Site::here("send_to"), Parcel::Owned(take(value, self.job_rank()).0));
+        self.in_background(site, self.line_to(to, Channel::Tag(tag)), |line, promise, links| {
+            Box::new(Sent { outgoing: Outgoing::new(line, parcel, links), site, promise })
+        })
+    }
+
+    /// [`recv_from`](Self::recv_from) without blocking.
+    #[track_caller]
+    #[doc(alias = "irecv")]
+    pub fn recv_from_async<T: Payload>(&self, from: Rank, tag: u64) -> Pending<T> {
+        let site = Site::here("recv_from");
+        self.in_background(site, self.line(from, Channel::Tag(tag)), |line, promise, links| {
+            Box::new(Received { incoming: Incoming::new(line, None, links), site, promise })
+        })
+    }
+
+    pub(crate) fn send_to_next(&self, site: Site, data: &TensorData) -> CommResult<()> {
+        self.exchange(site, Channel::Ring, Some(self.for_next(data)), None).map(drop)
+    }
+
+    /// Receives from the previous rank, and meanwhile sends `data` to the next.
+    pub(crate) fn recv_from_previous(
+        &self,
+        site: Site,
+        data: Option<&TensorData>,
+    ) -> CommResult<TensorData> {
+        let previous = (self.rank() + self.world_size() - 1) % self.world_size();
+        self.receive(site, Channel::Ring, data.map(|data| self.for_next(data)), previous)
+    }
+
+    fn for_next<'a>(&self, data: &'a TensorData) -> (Rank, Parcel<'a>) {
+        ((self.rank() + 1) % self.world_size(), Parcel::of(data, self.job_rank()))
+    }
+
+    fn receive<T: Payload>(
+        &self,
+        site: Site,
+        channel: Channel,
+        send: Option<(Rank, Parcel)>,
+        from: Rank,
+    ) -> CommResult<T> {
+        let arrived = self.exchange(site, channel, send, Some((from, None)))?;
+        deliver(arrived).map_err(|error| about(site, error))
+    }
+
+    /// Drives a send, a receive or both on this thread. Returns what arrived, unless it went into the
+    /// caller's slice.
+    fn exchange(
+        &self,
+        site: Site,
+        channel: Channel,
+        send: Option<(Rank, Parcel)>,
+        receive: Option<(Rank, Option<transfers::Slice>)>,
+    ) -> CommResult<transfers::Arrived> {
+        let run = || {
+            let send = send
+                .map(|(to, parcel)| self.line_to(to, channel).map(|line| (line, parcel)))
+                .transpose()?;
+            let receive = receive
+                .map(|(from, slice)| self.line(from, channel).map(|line| (line, slice)))
+                .transpose()?;
+            let (scope, mut links) = (&self.member.scope, self.node().links.lock());
+            let mut outgoing = send.map(|(line, parcel)| Outgoing::new(line, parcel, &mut links));
+            let mut incoming = receive.map(|(line, slice)| Incoming::new(line, slice, &mut links));
+            drop(links);
+
+            let outcome =
+                scope.drive(Watch::new(None, Some(scope.node.settings.timeout)), |links| {
+                    let sent =
+                        outgoing.as_mut().map_or(Ok(true), |outgoing| outgoing.advance(links))?;
+                    let received =
+                        incoming.as_mut().map_or(Ok(true), |incoming| incoming.advance(links))?;
+                    Ok((sent && received).then_some(()))
+                });
+            let mut links = scope.node.links.lock();
+            outgoing.iter_mut().for_each(|outgoing| outgoing.finish(&mut links));
+            incoming.iter_mut().for_each(|incoming| incoming.finish(&mut links));
+            drop(links);
+            scope.node.monitor.sleepers.wake_all();
+            outcome.and_then(|()| incoming.map_or(Ok(None), Incoming::into_arrived))
+        };
+        run().map_err(|error| about(site, error))
+    }
+
+    fn in_background<T>(
+        &self,
+        site: Site,
+        line: CommResult<Line>,
+        start: impl FnOnce(Line, Promise<T>, &mut Links) -> Box<dyn Delivery>,
+    ) -> Pending<T> {
+        Pending::new(self, |promise| {
+            match line {
+                Ok(line) => {
+                    let start = |links: &mut Links| start(line, promise, links);
+                    Courier::submit(&self.member.scope, line.peer, self.lease.begin(), start);
+                }
+                Err(error) => promise.fulfil(Err(about(site, error))),
+            }
+            None
+        })
+    }
+
+    /// A rank that has gone takes no more messages, though what it sent can still be received.
+    fn line_to(&self, to: Rank, channel: Channel) -> CommResult<Line> {
+        let line = self.line(to, channel)?;
+        self.member.scope.check_before(&[line.peer]).map(|()| line)
+    }
+
+    fn line(&self, rank: Rank, channel: Channel) -> CommResult<Line> {
+        let scope = &self.member.scope;
+        let Some(&peer) = scope.members.get(rank) else {
+            let message = format!("rank {rank} is not in this group of {}", self.world_size());
+            return Err(CommError::new(ErrorKind::InvalidCall, message));
+        };
+        scope.check_before(&[])?;
+        Ok(match channel {
+            Channel::Tag(tag) => Line { group: scope.id, peer, tag },
+            Channel::Ring => Line { group: hash(&(scope.id, "ring")), peer, tag: 0 },
+        })
+    }
+
+    fn job_rank(&self) -> Rank {
+        self.job_ranks()[self.rank()]
+    }
+}
+
+fn about(site: Site, error: CommError) -> CommError {
+    error.context(format_args!("{} at {}", site.name, place(site.location)))
+}
+
+fn deliver<T: Payload>(arrived: transfers::Arrived) -> CommResult<T> {
+    give(
+        arrived.ok_or_else(|| CommError::new(ErrorKind::Aborted, "the receive was withdrawn"))?,
+        &None,
+    )
+}
+
+struct Sent {
+    outgoing: Outgoing<'static>,
+    site: Site,
+    promise: Promise<()>,
+}
+
+impl Delivery for Sent {
+    fn advance(&mut self, links: &mut Links) -> Result<bool, LinkError> {
+        self.outgoing.advance(links)
+    }
+
+    fn finish(&mut self, links: &mut Links) {
+        self.outgoing.finish(links);
+    }
+
+    fn complete(self: Box<Self>, outcome: CommResult<()>) {
+        self.promise.fulfil(outcome.map_err(|error| about(self.site, error)));
+    }
+}
+
+struct Received<T> {
+    incoming: Incoming<'static>,
+    site: Site,
+    promise: Promise<T>,
+}
+
+impl<T: Payload> Delivery for Received<T> {
+    fn advance(&mut self, links: &mut Links) -> Result<bool, LinkError> {
+        if self.promise.is_abandoned() && !self.incoming.is_matched() {
+            return Ok(true);
+        }
+        self.incoming.advance(links)
+    }
+
+    fn finish(&mut self, links: &mut Links) {
+        self.incoming.finish(links);
+    }
+
+    fn complete(self: Box<Self>, outcome: CommResult<()>) {
+        let Self { incoming, site, promise } = *self;
+        let arrived = outcome.and_then(|()| incoming.into_arrived());
+        let value = arrived.and_then(|arrived| catching(|| deliver(arrived))?);
+        promise.fulfil(value.map_err(|error| about(site, error)));
+    }
+}

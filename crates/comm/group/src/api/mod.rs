@@ -1,0 +1,13 @@
+//! The methods of [`ProcessGroup`](crate::ProcessGroup), by family.
+
+mod main_rank;
+mod mesh;
+mod messages;
+mod moves;
+mod objects;
+mod reductions;
+mod slices;
+mod subgroups;
+
+pub use mesh::Mesh;
+pub(crate) use subgroups::Offspring;

@@ -1,0 +1,162 @@
+//! Collectives on any serde value. The encoding is CBOR, which describes itself, so untagged enums,
+//! flattened structs and JSON values work too.
+
+use burnring_core::{CommError, CommResult, ErrorKind, Rank};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::call::{Operation, Terms};
+use crate::payload::zeroed;
+use crate::{Pending, ProcessGroup};
+
+impl ProcessGroup {
+    /// Gives every rank the `value` of `root`. The other ranks may pass `None`.
+    #[track_caller]
+    pub fn broadcast_object<T: Serialize + DeserializeOwned>(
+        &self,
+        value: Option<&T>,
+        root: Rank,
+    ) -> CommResult<T> {
+        let encoded = self.encode_on(root, value);
+        self.call("broadcast_object", |operation| broadcast(operation, encoded, root))
+    }
+
+    /// [`broadcast_object`](Self::broadcast_object) without blocking.
+    #[track_caller]
+    pub fn broadcast_object_async<T>(&self, value: Option<&T>, root: Rank) -> Pending<T>
+    where
+        T: Serialize + DeserializeOwned + Send + 'static,
+    {
+        let encoded = self.encode_on(root, value);
+        self.call_async("broadcast_object", move |operation| broadcast(operation, encoded, root))
+    }
+
+    /// Gives every rank the `value` of each, in order of rank.
+    #[track_caller]
+    pub fn all_gather_object<T: Serialize + DeserializeOwned>(
+        &self,
+        value: &T,
+    ) -> CommResult<Vec<T>> {
+        self.call("all_gather_object", |operation| gather(operation, encode(value), None))
+    }
+
+    /// [`all_gather_object`](Self::all_gather_object) without blocking.
+    #[track_caller]
+    pub fn all_gather_object_async<T>(&self, value: &T) -> Pending<Vec<T>>
+    where
+        T: Serialize + DeserializeOwned + Send + 'static,
+    {
+        let encoded = encode(value);
+        self.call_async("all_gather_object", |operation| gather(operation, encoded, None))
+    }
+
+    /// Gives `root` the `value` of each rank, in order of rank.
+    #[track_caller]
+    pub fn gather_object<T: Serialize + DeserializeOwned>(
+        &self,
+        value: &T,
+        root: Rank,
+    ) -> CommResult<Option<Vec<T>>> {
+        self.call("gather_object", |operation| gather_on(operation, encode(value), root))
+    }
+
+    /// [`gather_object`](Self::gather_object) without blocking.
+    #[track_caller]
+    pub fn gather_object_async<T>(&self, value: &T, root: Rank) -> Pending<Option<Vec<T>>>
+    where
+        T: Serialize + DeserializeOwned + Send + 'static,
+    {
+        let encoded = encode(value);
+        self.call_async("gather_object", move |operation| gather_on(operation, encoded, root))
+    }
+
+    fn encode_on<T: Serialize>(&self, root: Rank, value: Option<&T>) -> Encoded {
+        match value {
+            _ if self.rank() != root => Ok(Vec::new()),
+            Some(value) => encode(value),
+            None => Err(CommError::new(ErrorKind::InvalidCall, "the root passed no value")),
+        }
+    }
+}
+
+type Encoded = CommResult<Vec<u8>>;
+
+pub(super) fn encode(value: &impl Serialize) -> Encoded {
+    let mut bytes = Vec::new();
+    ciborium::into_writer(value, &mut bytes).map_err(|error| {
+        CommError::new(ErrorKind::InvalidCall, format!("the value cannot be serialised: {error}"))
+    })?;
+    Ok(bytes)
+}
+
+fn decode<T: DeserializeOwned>(bytes: &[u8], from: Rank) -> CommResult<T> {
+    ciborium::from_reader(bytes).map_err(|error| {
+        let message =
+            format!("the value of rank {from} is no {}: {error}", std::any::type_name::<T>());
+        CommError::new(ErrorKind::Mismatch, message).about([from])
+    })
+}
+
+fn broadcast<T: DeserializeOwned>(
+    operation: &Operation,
+    encoded: Encoded,
+    root: Rank,
+) -> CommResult<T> {
+    operation.require_root(root)?;
+    decode(&broadcast_bytes(operation, operation.vet(encoded)?, root)?, root)
+}
+
+/// Gives every rank the `bytes` of `root`, whose length only it knows.
+pub(super) fn broadcast_bytes(
+    operation: &Operation,
+    mut bytes: Vec<u8>,
+    root: Rank,
+) -> CommResult<Vec<u8>> {
+    let mut len = (bytes.len() as u64).to_le_bytes();
+    operation.round(&Terms::default().root(root), |backend, call| {
+        backend.broadcast(call, &mut len, root)
+    })?;
+    if operation.rank() != root {
+        bytes = make_room(operation, len)?;
+    }
+    let terms = Terms::default().root(root).detail("bytes".into());
+    operation.round(&terms, |backend, call| backend.broadcast(call, &mut bytes, root))?;
+    Ok(bytes)
+}
+
+fn gather_on<T: DeserializeOwned>(
+    operation: &Operation,
+    encoded: Encoded,
+    root: Rank,
+) -> CommResult<Option<Vec<T>>> {
+    operation.require_root(root)?;
+    Ok(Some(gather(operation, encoded, Some(root))?).filter(|_| operation.rank() == root))
+}
+
+pub(super) fn gather<T: DeserializeOwned>(
+    operation: &Operation,
+    encoded: Encoded,
+    root: Option<Rank>,
+) -> CommResult<Vec<T>> {
+    let own = operation.vet(encoded)?;
+    let collect = |terms: Terms, own: &[u8], blocks: &mut [&mut [u8]]| {
+        operation.round(&terms.root(root), |backend, call| match root {
+            Some(root) => backend.gather(call, own, blocks, root),
+            None => backend.all_gather(call, own, blocks),
+        })
+    };
+    let receives = root.is_none_or(|root| root == operation.rank());
+    let mut lens = vec![[0; 8]; if receives { operation.size() } else { 0 }];
+    let mut blocks: Vec<_> = lens.iter_mut().map(|len| &mut len[..]).collect();
+    collect(Terms::default(), &(own.len() as u64).to_le_bytes(), &mut blocks)?;
+
+    let mut all =
+        lens.into_iter().map(|len| make_room(operation, len)).collect::<CommResult<Vec<_>>>()?;
+    let mut blocks: Vec<_> = all.iter_mut().map(Vec::as_mut_slice).collect();
+    collect(Terms::default().detail("bytes".into()), &own, &mut blocks)?;
+    all.iter().enumerate().map(|(rank, bytes)| decode(bytes, rank)).collect()
+}
+
+fn make_room(operation: &Operation, len: [u8; 8]) -> CommResult<Vec<u8>> {
+    operation.vet(zeroed(u64::from_le_bytes(len).try_into().unwrap_or(usize::MAX)))
+}

@@ -1,0 +1,152 @@
+//! Collectives that combine payloads.
+
+use burnring_core::{CommResult, DeviceBuffer, Rank, ReduceOp};
+
+use crate::call::{Offer, Operation, Reducer, Terms, even_shares, split};
+use crate::payload::{HostTensor, Input, Layout, give, take};
+use crate::{Payload, Pending, ProcessGroup};
+
+impl ProcessGroup {
+    /// Combines every rank's `value`, element by element, and gives all ranks the same bits.
+    #[track_caller]
+    pub fn all_reduce<T: Payload>(&self, value: T, op: ReduceOp) -> CommResult<T> {
+        self.call("all_reduce", |operation| all_reduce(operation, value, op))
+    }
+
+    /// [`all_reduce`](Self::all_reduce) without blocking.
+    #[track_caller]
+    pub fn all_reduce_async<T: Payload>(&self, value: T, op: ReduceOp) -> Pending<T> {
+        self.call_async("all_reduce", move |operation| all_reduce(operation, value, op))
+    }
+
+    /// Combines every rank's `value`, and gives the result to `root` alone.
+    #[track_caller]
+    pub fn reduce<T: Payload>(&self, value: T, op: ReduceOp, root: Rank) -> CommResult<Option<T>> {
+        self.call("reduce", |operation| reduce(operation, value, op, root))
+    }
+
+    /// [`reduce`](Self::reduce) without blocking.
+    #[track_caller]
+    pub fn reduce_async<T: Payload>(
+        &self,
+        value: T,
+        op: ReduceOp,
+        root: Rank,
+    ) -> Pending<Option<T>> {
+        self.call_async("reduce", move |operation| reduce(operation, value, op, root))
+    }
+
+    /// Combines every rank's `value`, and gives each rank its share of the rows (dimension 0). The
+    /// first `rows % world_size` ranks get one more than the others.
+    #[track_caller]
+    pub fn reduce_scatter<T: Payload>(&self, value: T, op: ReduceOp) -> CommResult<T> {
+        self.call("reduce_scatter", |operation| reduce_scatter(operation, value, op))
+    }
+
+    /// [`reduce_scatter`](Self::reduce_scatter) without blocking.
+    #[track_caller]
+    pub fn reduce_scatter_async<T: Payload>(&self, value: T, op: ReduceOp) -> Pending<T> {
+        self.call_async("reduce_scatter", move |operation| reduce_scatter(operation, value, op))
+    }
+
+    /// [`all_reduce`](Self::all_reduce) for tensors that are packed into one buffer, which a backend
+    /// may reduce on its device.
+    #[track_caller]
+    pub fn all_reduce_packed(
+        &self,
+        buffer: Box<dyn DeviceBuffer>,
+        op: ReduceOp,
+    ) -> CommResult<Box<dyn DeviceBuffer>> {
+        self.call("all_reduce_packed", |operation| all_reduce_packed(operation, buffer, op))
+    }
+
+    /// [`all_reduce_packed`](Self::all_reduce_packed) without blocking.
+    #[track_caller]
+    pub fn all_reduce_packed_async(
+        &self,
+        buffer: Box<dyn DeviceBuffer>,
+        op: ReduceOp,
+    ) -> Pending<Box<dyn DeviceBuffer>> {
+        self.call_async("all_reduce_packed", move |operation| {
+            all_reduce_packed(operation, buffer, op)
+        })
+    }
+}
+
+fn all_reduce<T: Payload>(operation: &Operation, value: T, op: ReduceOp) -> CommResult<T> {
+    let (input, placement) = take(value, operation.job_rank());
+    give(combine(operation, input, op, None)?, &placement)
+}
+
+fn reduce<T: Payload>(
+    operation: &Operation,
+    value: T,
+    op: ReduceOp,
+    root: Rank,
+) -> CommResult<Option<T>> {
+    operation.require_root(root)?;
+    let (input, placement) = take(value, operation.job_rank());
+    let is_root = operation.rank() == root;
+    match combine(operation, input, op, Some(root))? {
+        Ok(_) if !is_root => Ok(None),
+        output => give(output, &placement).map(|value| is_root.then_some(value)),
+    }
+}
+
+fn combine(
+    operation: &Operation,
+    input: Input,
+    op: ReduceOp,
+    root: Option<Rank>,
+) -> CommResult<Input> {
+    let mut input = input.and_then(HostTensor::made_writable);
+    let terms = Terms::new(Offer::of(&input)).op(op).root(root);
+    let faults = match &mut input {
+        Ok(tensor) => {
+            let reducer = operation.vet(Reducer::new(tensor.layout.dtype, op))?;
+            operation.attempt(&terms, |backend, call| {
+                reducer.reduce(backend, call, &mut tensor.bytes, root)
+            })?
+        }
+        Err(_) => operation.attempt(&terms, |_, _| Ok(()))?,
+    };
+    Ok(faults.map_or(input, |faults| Err(faults.first())))
+}
+
+fn reduce_scatter<T: Payload>(operation: &Operation, value: T, op: ReduceOp) -> CommResult<T> {
+    let (input, placement) = take(value, operation.job_rank());
+    let terms = Terms::new(Offer::of(&input)).op(op);
+    let (faults, output) = match input {
+        Ok(HostTensor { layout, bytes }) => {
+            let reducer = operation.vet(Reducer::new(layout.dtype, op))?;
+            operation
+                .require(!layout.shape.is_empty(), || "a scalar has no rows to share out".into())?;
+            let row_len = layout.byte_len / layout.rows().max(1);
+            let mut shares = even_shares(layout.rows(), operation.size());
+            let inputs = split(&bytes, shares.clone().map(|rows| rows * row_len));
+            let rows = shares.nth(operation.rank()).unwrap_or(0);
+            let mut output =
+                operation.vet(HostTensor::zeroed(layout.with_rows(rows, rows * row_len)))?;
+            let faults = operation.attempt(&terms, |backend, call| {
+                reducer.reduce_scatter(backend, call, &inputs, &mut output.bytes)
+            })?;
+            (faults, Ok(output))
+        }
+        errored => (operation.attempt(&terms, |_, _| Ok(()))?, errored),
+    };
+    give(faults.map_or(output, |faults| Err(faults.first())), &placement)
+}
+
+fn all_reduce_packed(
+    operation: &Operation,
+    mut buffer: Box<dyn DeviceBuffer>,
+    op: ReduceOp,
+) -> CommResult<Box<dyn DeviceBuffer>> {
+    let (dtype, byte_len) = (buffer.dtype(), buffer.byte_len());
+    let reducer = operation.vet(Reducer::new(dtype, op))?;
+    let terms =
+        Terms::of(Layout { dtype, shape: vec![byte_len / dtype.size()].into(), byte_len }).op(op);
+    operation
+        .round(&terms, |backend, call| reducer.all_reduce_device(backend, call, &mut *buffer))?;
+    Ok(buffer)
+}

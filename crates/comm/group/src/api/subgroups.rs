@@ -1,0 +1,79 @@
+//! Groups made from a group. They share its connections, and each has its own order of calls.
+
+use std::collections::HashMap;
+
+use burnring_core::{CommError, CommResult, ErrorKind, Rank};
+use parking_lot::Mutex;
+
+use super::{moves, objects};
+use crate::ProcessGroup;
+use crate::call::{Site, hash};
+use crate::scope::Scope;
+
+/// How many subgroups a group has had on each set of ranks. All members count alike, so they give a
+/// subgroup the same id without asking anyone.
+pub(crate) type Offspring = Mutex<HashMap<Vec<Rank>, u64>>;
+
+impl ProcessGroup {
+    /// Makes a group of `ranks`, numbered in that order. Only they call it, and they wait for each
+    /// other until the connect timeout.
+    #[track_caller]
+    #[doc(alias = "new_group")]
+    pub fn subgroup(&self, ranks: &[Rank]) -> CommResult<ProcessGroup> {
+        let site = Site::here("subgroup");
+        let invalid = |why: String| {
+            Err(CommError::new(ErrorKind::InvalidCall, format!("no subgroup of {ranks:?}: {why}")))
+        };
+        let mut sorted = ranks.to_vec();
+        sorted.sort_unstable();
+        if let Some(outside) = sorted.last().filter(|last| **last >= self.world_size()) {
+            return invalid(format!(
+                "rank {outside} is not in this group of {}",
+                self.world_size()
+            ));
+        }
+        if let Some(pair) = sorted.windows(2).find(|pair| pair[0] == pair[1]) {
+            return invalid(format!("rank {} is listed twice", pair[0]));
+        }
+        let Some(rank) = ranks.iter().position(|rank| *rank == self.rank()) else {
+            return invalid(format!(
+                "only its members call subgroup, and rank {} is none",
+                self.rank()
+            ));
+        };
+
+        let parent = &self.member.scope;
+        let count = *self
+            .offspring
+            .lock()
+            .entry(sorted.clone())
+            .and_modify(|count| *count += 1)
+            .or_default();
+        let members = ranks.iter().map(|rank| parent.members[*rank]).collect();
+        let scope =
+            Scope::new(parent.node.clone(), hash(&(parent.id, sorted, count)), members, rank);
+        Self::form(scope, self.lease.clone(), site)
+    }
+
+    /// Makes another group of the same ranks, for a thread or a library that makes calls of its own.
+    #[track_caller]
+    pub fn duplicate(&self) -> CommResult<ProcessGroup> {
+        self.call("duplicate", moves::barrier)?;
+        self.subgroup(&(0..self.world_size()).collect::<Vec<_>>())
+    }
+
+    /// Makes one group of the ranks that pass the same `colour`, numbered by `key` and then by their
+    /// rank here. All ranks call it, and those that pass no colour get no group.
+    #[track_caller]
+    pub fn split(&self, colour: Option<u64>, key: i64) -> CommResult<Option<ProcessGroup>> {
+        let own = objects::encode(&(colour, key));
+        let all: Vec<(Option<u64>, i64)> =
+            self.call("split", |operation| objects::gather(operation, own, None))?;
+        if colour.is_none() {
+            return Ok(None);
+        }
+        let mut ranks: Vec<Rank> = (0..all.len()).filter(|rank| all[*rank].0 == colour).collect();
+        ranks.sort_by_key(|rank| all[*rank].1);
+        self.subgroup(&ranks).map(Some)
+    }
+}

@@ -1,0 +1,128 @@
+use std::cell::OnceCell;
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use burnring_core::{CommError, CommResult, ErrorKind};
+use burnring_ir::{Handle, TensorError};
+use parking_lot::{Condvar, Mutex};
+
+use crate::ProcessGroup;
+
+/// A call that is under way. It owns its buffer, and gives the result when it is waited for or
+/// awaited, on any executor.
+///
+/// It makes progress by itself. If it is dropped, a collective or a send still runs, because other
+/// ranks count on it, and a receive that no message has matched yet is withdrawn.
+#[must_use = "the call runs anyway, but its result and its error are lost"]
+pub struct Pending<T> {
+    slot: Arc<Slot<T>>,
+    result: OnceCell<CommResult<T>>,
+    /// A collective's place in its group's order.
+    ticket: Option<u64>,
+    // Last, since dropping it may wait for calls that `slot` going away has withdrawn.
+    group: ProcessGroup,
+}
+
+struct Slot<T> {
+    state: Mutex<(Option<CommResult<T>>, Option<Waker>)>,
+    filled: Condvar,
+}
+
+/// The other end of a [`Pending`].
+pub(crate) struct Promise<T>(Arc<Slot<T>>);
+
+impl<T> Pending<T> {
+    /// `start` gets the promise, and returns the call's ticket if it has one.
+    pub(crate) fn new(group: &ProcessGroup, start: impl FnOnce(Promise<T>) -> Option<u64>) -> Self {
+        let slot = Arc::new(Slot { state: Mutex::new((None, None)), filled: Condvar::new() });
+        let ticket = start(Promise(slot.clone()));
+        Self { slot, result: OnceCell::new(), ticket, group: group.clone() }
+    }
+
+    /// Blocks until the call is done, and works on it meanwhile.
+    pub fn wait(mut self) -> CommResult<T> {
+        if self.peek().is_some()
+            && let Some(result) = self.result.take()
+        {
+            return result;
+        }
+        let group = &self.group;
+        group.node().pace.while_blocked(|| {
+            self.ticket.inspect(|ticket| group.turnstile.help_with(*ticket));
+            let mut state = self.slot.state.lock();
+            loop {
+                match state.0.take() {
+                    Some(result) => return result,
+                    None => self.slot.filled.wait(&mut state),
+                }
+            }
+        })
+    }
+
+    /// Whether [`wait`](Self::wait) would return at once.
+    pub fn is_done(&self) -> bool {
+        self.peek().is_some()
+    }
+
+    /// The result so far: `NotInit` while the call is under way, and `Errored` if it failed.
+    pub fn state(&self) -> Handle<&T> {
+        match self.peek() {
+            None => Handle::NotInit,
+            Some(Ok(value)) => Handle::Existing(value),
+            Some(Err(error)) => Handle::Errored(TensorError::from_error(error)),
+        }
+    }
+
+    fn peek(&self) -> Option<&CommResult<T>> {
+        match self.slot.state.lock().0.take() {
+            Some(result) => Some(self.result.get_or_init(|| result)),
+            None => self.result.get(),
+        }
+    }
+}
+
+impl<T> Future for Pending<T> {
+    type Output = CommResult<T>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.slot.state.lock().1 = Some(context.waker().clone());
+        self.peek();
+        self.result.take().map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+/// The result is only ever moved out, never pinned.
+impl<T> Unpin for Pending<T> {}
+
+impl<T> fmt::Debug for Pending<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pending").field("is_done", &self.is_done()).finish_non_exhaustive()
+    }
+}
+
+impl<T> Promise<T> {
+    pub(crate) fn fulfil(self, result: CommResult<T>) {
+        let mut state = self.0.state.lock();
+        state.0 = Some(result);
+        let waker = state.1.take();
+        drop(state);
+        self.0.filled.notify_all();
+        waker.into_iter().for_each(Waker::wake);
+    }
+
+    pub(crate) fn is_abandoned(&self) -> bool {
+        Arc::strong_count(&self.0) == 1
+    }
+}
+
+/// Turns a panic in a user's `Payload`, on a thread that is not the user's, into the call's error.
+pub(crate) fn catching<T>(work: impl FnOnce() -> T) -> CommResult<T> {
+    catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        CommError::new(ErrorKind::Aborted, format!("a call in the background panicked: {text}"))
+    })
+}

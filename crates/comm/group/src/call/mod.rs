@@ -1,0 +1,210 @@
+//! A user's collective call, checked against those of the other ranks.
+//!
+//! Usually the ranks agree, and all that travels of a call is its fingerprint, in the header of the
+//! collective's own messages. If fingerprints differ, or a rank dissents because it has no sound
+//! input, every rank learns that in the opening. They then exchange their whole calls, and each
+//! reaches the same verdict from them. Nothing is left on the links, so the group stays usable.
+
+mod blocks;
+mod reducer;
+mod terms;
+mod verdict;
+
+use std::cell::Cell;
+use std::panic::Location;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, PoisonError, RwLock};
+use std::time::Duration;
+
+use burnring_core::{Backend, Call, CommError, CommResult, ErrorKind, Rank, WorldSize};
+
+pub(crate) use blocks::{all_gather_bytes, even_shares, split, split_mut};
+pub(crate) use reducer::Reducer;
+pub(crate) use terms::{Offer, Terms, brief, hash, place};
+pub(crate) use verdict::Faults;
+use verdict::Report;
+
+use crate::native::Native;
+use crate::scope::Scope;
+
+/// This rank's membership of one group.
+pub(crate) struct Member {
+    pub(crate) scope: Arc<Scope>,
+    pub(crate) native: Native,
+    pub(crate) backend: Arc<RwLock<Box<dyn Backend>>>,
+    pub(crate) calls: AtomicU64,
+}
+
+/// What was called, and where.
+#[derive(Clone, Copy)]
+pub(crate) struct Site {
+    pub(crate) name: &'static str,
+    pub(crate) location: &'static Location<'static>,
+}
+
+impl Site {
+    #[track_caller]
+    pub(crate) fn here(name: &'static str) -> Self {
+        Self { name, location: Location::caller() }
+    }
+}
+
+/// One call, made of one or more rounds on the backend. Its maker holds the group's turn.
+pub(crate) struct Operation<'a> {
+    member: &'a Member,
+    site: Site,
+    number: u64,
+    pub(crate) timeout: Option<Duration>,
+    refusal: Cell<Option<String>>,
+    explained: Cell<bool>,
+}
+
+/// The round that a rank owes the others after it has refused a call.
+pub(crate) struct Refusal {
+    site: Site,
+    reason: String,
+}
+
+/// The fingerprint of the rounds in which the ranks exchange their calls.
+const EXPLAINING: u64 = u64::MAX;
+
+impl Member {
+    /// Runs one call. A refusal must be settled before the group's next.
+    pub(crate) fn call<T>(
+        &self,
+        site: Site,
+        body: impl FnOnce(&mut Operation) -> CommResult<T>,
+    ) -> (CommResult<T>, Option<Refusal>) {
+        let number = self.calls.fetch_add(1, Ordering::Relaxed) + 1;
+        let mut operation = self.operation(site, number);
+        let Site { name, location } = site;
+        let result = body(&mut operation).map_err(|error| match operation.explained.get() {
+            true => error,
+            false => error.context(format_args!("{name} #{number} at {}", place(location))),
+        });
+        (result, operation.refusal.take().map(|reason| Refusal { site, reason }))
+    }
+
+    /// Meets the call that the other ranks made in place of a refused one, so that they fail too and
+    /// all stay in step.
+    pub(crate) fn settle(&self, Refusal { site, reason }: Refusal) {
+        let terms = Terms { offer: Offer::Refused(reason), ..Terms::default() };
+        // The caller has had its error, and a failure of the group shows in the next call.
+        let _ = self.operation(site, 0).attempt(&terms, |_, _| Ok(()));
+    }
+
+    fn operation(&self, site: Site, number: u64) -> Operation<'_> {
+        let timeout = Some(self.scope.node.settings.timeout);
+        Operation {
+            member: self,
+            site,
+            number,
+            timeout,
+            refusal: Cell::new(None),
+            explained: Cell::new(false),
+        }
+    }
+}
+
+impl Operation<'_> {
+    pub(crate) fn rank(&self) -> Rank {
+        self.member.scope.rank
+    }
+
+    pub(crate) fn size(&self) -> WorldSize {
+        self.member.scope.members.len()
+    }
+
+    pub(crate) fn job_rank(&self) -> Rank {
+        self.member.scope.members[self.rank()]
+    }
+
+    /// Passes on `result`, from a step that only this rank takes before a round. An error is returned
+    /// to the caller at once, and told to the other ranks in that round.
+    pub(crate) fn vet<T>(&self, result: CommResult<T>) -> CommResult<T> {
+        result.inspect_err(|error| self.refusal.set(Some(brief(error))))
+    }
+
+    pub(crate) fn require(
+        &self,
+        holds: bool,
+        complaint: impl FnOnce() -> String,
+    ) -> CommResult<()> {
+        if holds {
+            Ok(())
+        } else {
+            self.vet(Err(CommError::new(ErrorKind::InvalidCall, complaint())))
+        }
+    }
+
+    pub(crate) fn require_root(&self, root: Rank) -> CommResult<()> {
+        self.require(root < self.size(), || {
+            format!("root {root} is not in this group of {}", self.size())
+        })
+    }
+
+    /// Runs `body` if all ranks agree on `terms` and have sound inputs.
+    pub(crate) fn round(
+        &self,
+        terms: &Terms,
+        body: impl FnOnce(&dyn Backend, &Call) -> CommResult<()>,
+    ) -> CommResult<()> {
+        match self.attempt(terms, body)? {
+            None => Ok(()),
+            Some(faults) => Err(faults.first().passed_on().into()),
+        }
+    }
+
+    /// Like [`round`](Self::round), but returns the errored inputs of a call that is otherwise agreed.
+    pub(crate) fn attempt(
+        &self,
+        terms: &Terms,
+        body: impl FnOnce(&dyn Backend, &Call) -> CommResult<()>,
+    ) -> CommResult<Option<Faults>> {
+        let Member { scope, native, backend, .. } = self.member;
+        let backend = backend.read().unwrap_or_else(PoisonError::into_inner);
+        let call = self.call(terms.fingerprint(self.site.name));
+        if terms.offer.is_unsound() {
+            native.dissent(&call)?;
+            return self.explain(terms).map(Some);
+        }
+        let checked = match backend.checks_calls() {
+            true => body(&**backend, &call),
+            false => native.barrier(&call).and_then(|()| self.blind(|| body(&**backend, &call))),
+        };
+        match checked {
+            Ok(()) => Ok(None),
+            Err(error) if error.kind() == ErrorKind::Mismatch => self.explain(terms).map(Some),
+            // The other ranks cannot know how far this one got.
+            Err(error) => Err(scope.fail(error)),
+        }
+    }
+
+    /// Runs a call on a backend that does not watch the other ranks, and aborts it if one is lost.
+    fn blind(&self, body: impl FnOnce() -> CommResult<()>) -> CommResult<()> {
+        let Member { scope, native, backend, .. } = self.member;
+        *scope.health.blind_call.lock() = Some((scope.members.clone(), backend.clone()));
+        let result = scope.check_before(&scope.members).and_then(|()| body());
+        *scope.health.blind_call.lock() = None;
+        result.map_err(|error| {
+            let failed = format!("the backend failed on rank {}: {}", scope.rank, brief(&error));
+            scope.explain(CommError::new(ErrorKind::Backend, failed).about([scope.rank]))
+        })?;
+        native.barrier(&self.call(0))
+    }
+
+    fn explain(&self, terms: &Terms) -> CommResult<Faults> {
+        let own = Report::new(self.site, terms).encode();
+        let reports = all_gather_bytes(&self.member.native, &self.call(EXPLAINING), &own);
+        let reports = reports.and_then(|reports| Report::decode_all(&reports));
+        let reports = reports.map_err(|error| self.member.scope.fail(error))?;
+        let call = format_args!("{} #{}", self.site.name, self.number);
+        verdict::judge(call, reports).inspect_err(|_| self.explained.set(true))
+    }
+
+    fn call(&self, fingerprint: u64) -> Call {
+        let mut call = Call::default();
+        (call.fingerprint, call.timeout) = (fingerprint, self.timeout);
+        call
+    }
+}

@@ -1,0 +1,105 @@
+use std::borrow::Cow;
+use std::fmt;
+use std::panic::Location;
+
+use burnring_core::{Rank, ReduceOp};
+use burnring_ir::TensorError;
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::payload::{Input, Layout};
+
+/// What the ranks must agree on in one round of a call, beside the call's name.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Terms<'a> {
+    pub(crate) op: Option<ReduceOp>,
+    pub(crate) root: Option<Rank>,
+    /// Any other arguments, as a message shows them.
+    pub(crate) detail: Cow<'a, str>,
+    pub(crate) offer: Offer<'a>,
+    pub(crate) rows_may_differ: bool,
+}
+
+/// What a rank brings to a round.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) enum Offer<'a> {
+    #[default]
+    Nothing,
+    Tensor(Layout<'a>),
+    /// It matches any tensor.
+    Errored(TensorError),
+    Refused(String),
+}
+
+impl<'a> Offer<'a> {
+    /// It does not borrow `input`, whose bytes the round may write.
+    pub(crate) fn of(input: &Input) -> Self {
+        match input {
+            Ok(tensor) => Self::Tensor(tensor.layout.clone()),
+            Err(error) => Self::Errored(error.clone()),
+        }
+    }
+
+    pub(super) fn is_unsound(&self) -> bool {
+        matches!(self, Self::Errored(_) | Self::Refused(_))
+    }
+}
+
+impl<'a> Terms<'a> {
+    pub(crate) fn new(offer: Offer<'a>) -> Self {
+        Self { offer, ..Self::default() }
+    }
+
+    pub(crate) fn of(layout: Layout<'a>) -> Self {
+        Self::new(Offer::Tensor(layout))
+    }
+
+    pub(crate) fn op(self, op: ReduceOp) -> Self {
+        Self { op: Some(op), ..self }
+    }
+
+    pub(crate) fn root(self, root: impl Into<Option<Rank>>) -> Self {
+        Self { root: root.into(), ..self }
+    }
+
+    pub(crate) fn detail(self, detail: String) -> Self {
+        Self { detail: detail.into(), ..self }
+    }
+
+    pub(crate) fn any_rows(self) -> Self {
+        Self { rows_may_differ: true, ..self }
+    }
+
+    pub(super) fn fingerprint(&self, name: &str) -> u64 {
+        hash(&(name, self.op, self.root, &self.detail, self.fixed_layout()))
+    }
+
+    /// The part of the offered tensor's layout that must be the same everywhere.
+    pub(super) fn fixed_layout(&self) -> Option<impl Serialize + PartialEq> {
+        let Offer::Tensor(Layout { dtype, shape, byte_len }) = &self.offer else { return None };
+        let free = usize::from(self.rows_may_differ).min(shape.len());
+        Some((
+            *dtype,
+            shape.len(),
+            &shape[free..],
+            if self.rows_may_differ { 0 } else { *byte_len },
+        ))
+    }
+}
+
+/// The same on every system, and made without allocating unless the value is long.
+pub(crate) fn hash(value: &impl Serialize) -> u64 {
+    match postcard::to_slice(value, &mut [0; 128]) {
+        Ok(bytes) => xxh3_64(bytes),
+        Err(_) => xxh3_64(&postcard::to_stdvec(value).unwrap_or_default()),
+    }
+}
+
+pub(crate) fn place(location: &Location) -> String {
+    format!("{}:{}", location.file(), location.line())
+}
+
+/// Cuts text that is to be sent to other ranks down to a length that always fits.
+pub(crate) fn brief(text: impl fmt::Display) -> String {
+    TensorError::new(text).root_cause().to_owned()
+}

@@ -1,0 +1,140 @@
+//! Finds out from all ranks' calls why a round did not run, and puts it in words.
+
+use std::fmt::{self, Write};
+
+use burnring_core::{CommError, CommResult, ErrorKind, Rank, RankList};
+use burnring_ir::TensorError;
+use serde::{Deserialize, Serialize};
+
+use super::{Offer, Site, Terms, place};
+use crate::payload::Layout;
+
+/// The most different calls that one message shows.
+const MAX_SHOWN: usize = 6;
+
+/// One rank's call.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Report<'a> {
+    name: String,
+    place: String,
+    terms: Terms<'a>,
+}
+
+/// The inputs of a call on which the ranks agree, and of which at least one is errored.
+pub(crate) struct Faults {
+    /// By rank.
+    pub(crate) inputs: Vec<Result<Layout<'static>, TensorError>>,
+    pub(crate) first: TensorError,
+}
+
+impl Faults {
+    /// The error of the lowest rank that has one, so that all ranks name the same cause.
+    pub(crate) fn first(self) -> TensorError {
+        self.first
+    }
+}
+
+impl<'a> Report<'a> {
+    pub(super) fn new(site: Site, terms: &Terms<'a>) -> Self {
+        Self { name: site.name.to_owned(), place: place(site.location), terms: terms.clone() }
+    }
+
+    pub(super) fn encode(&self) -> Vec<u8> {
+        postcard::to_stdvec(self).unwrap_or_default()
+    }
+
+    pub(super) fn decode_all(reports: &[Vec<u8>]) -> CommResult<Vec<Self>> {
+        let decode = |(rank, bytes): (Rank, &Vec<u8>)| {
+            postcard::from_bytes(bytes).map_err(|error| {
+                let message = format!("rank {rank} described its call unreadably: {error}");
+                CommError::new(ErrorKind::Protocol, message).about([rank])
+            })
+        };
+        reports.iter().enumerate().map(decode).collect()
+    }
+
+    fn same_call(&self, other: &Self) -> bool {
+        let (own, theirs) = (&self.terms, &other.terms);
+        (&self.name, own.op, own.root, &own.detail)
+            == (&other.name, theirs.op, theirs.root, &theirs.detail)
+    }
+
+    fn agrees_with(&self, other: &Self) -> bool {
+        match (&self.terms.offer, &other.terms.offer) {
+            (Offer::Refused(_), _) | (_, Offer::Refused(_)) => false,
+            (Offer::Errored(_), _) | (_, Offer::Errored(_)) => self.same_call(other),
+            _ => self.same_call(other) && self.terms.fixed_layout() == other.terms.fixed_layout(),
+        }
+    }
+
+    /// What the rank did, in full or only as far as its input goes.
+    fn describe(&self, in_full: bool) -> String {
+        let Self { name, place, terms } = self;
+        let input = match &terms.offer {
+            Offer::Refused(reason) => {
+                return format!("could not call {name} at {place} ({reason})");
+            }
+            Offer::Nothing => None,
+            Offer::Tensor(layout) => Some(layout.to_string()),
+            Offer::Errored(_) => Some("an errored input".to_owned()),
+        };
+        if let Some(input) = input.as_ref().filter(|_| !in_full) {
+            return format!("passed {input} at {place}");
+        }
+        let detail = Some(super::brief(&terms.detail)).filter(|detail| !detail.is_empty());
+        let arguments = [
+            input,
+            terms.op.map(|op| op.to_string()),
+            terms.root.map(|root| format!("root {root}")),
+            detail,
+        ];
+        let arguments: Vec<_> = arguments.into_iter().flatten().collect();
+        format!("called {name}({}) at {place}", arguments.join(", "))
+    }
+}
+
+/// Returns the errored inputs, or the error for calls that differ.
+pub(super) fn judge(call: fmt::Arguments, reports: Vec<Report<'static>>) -> CommResult<Faults> {
+    let sound = || reports.iter().filter(|report| !report.terms.offer.is_unsound());
+    let followers =
+        |model: &&Report| reports.iter().filter(|report| report.agrees_with(model)).count();
+    // Of calls that are equally common, the lowest rank's counts as right.
+    let model = sound().rev().max_by_key(followers).or(reports.first());
+    let is_odd = |rank: &Rank| model.is_none_or(|model| !reports[*rank].agrees_with(model));
+    let odd: Vec<Rank> = (0..reports.len()).filter(is_odd).collect();
+
+    let first = reports.iter().find_map(|report| match &report.terms.offer {
+        Offer::Errored(error) => Some(error.clone()),
+        _ => None,
+    });
+    let Some(first) = first.filter(|_| odd.is_empty()) else {
+        return Err(CommError::new(ErrorKind::Mismatch, mismatch(call, &reports)).about(odd));
+    };
+    let input = |report: Report<'static>| match report.terms.offer {
+        Offer::Tensor(layout) => Ok(layout),
+        Offer::Errored(error) => Err(error),
+        Offer::Nothing | Offer::Refused(_) => Err(first.clone()),
+    };
+    Ok(Faults { inputs: reports.into_iter().map(input).collect(), first })
+}
+
+fn mismatch(call: fmt::Arguments, reports: &[Report]) -> String {
+    let in_full = reports.iter().any(|report| !report.same_call(&reports[0]));
+    let mut variants: Vec<(String, Vec<Rank>)> = Vec::new();
+    for (rank, report) in reports.iter().enumerate() {
+        let text = report.describe(in_full);
+        match variants.iter_mut().find(|(known, _)| *known == text) {
+            Some((_, ranks)) => ranks.push(rank),
+            None => variants.push((text, vec![rank])),
+        }
+    }
+    let mut message = format!("{call} differs between ranks:");
+    for (index, (text, ranks)) in variants.iter().take(MAX_SHOWN).enumerate() {
+        let separator = if index == 0 { "" } else { "," };
+        let _ = write!(message, "{separator} {} {text}", RankList(ranks));
+    }
+    if variants.len() > MAX_SHOWN {
+        let _ = write!(message, ", and {} more", variants.len() - MAX_SHOWN);
+    }
+    message + ". The group is still usable."
+}

@@ -1,0 +1,174 @@
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use burnring_core::plan::{Algorithm, Collective, Plan, Topology};
+use burnring_core::wire::{Blocks, Execution, Outcome, Start, Stream};
+use burnring_core::{
+    Backend, Bootstrap, Call, CommError, CommResult, ErrorKind, LinkCost, Rank, Reduction,
+    WorldSize,
+};
+use parking_lot::Mutex;
+
+use crate::scope::{Scope, Watch};
+
+/// The backend that runs plans on the node's links. It uses no thread but its caller's.
+#[derive(Clone)]
+pub(crate) struct Native {
+    scope: Arc<Scope>,
+    runner: Arc<Mutex<Runner>>,
+}
+
+struct Runner {
+    topology: Topology,
+    plans: HashMap<(Collective, Algorithm), Plan>,
+    execution: Execution,
+}
+
+impl Native {
+    /// `cost` is that of the dearest link between any two members.
+    pub(crate) fn new(scope: Arc<Scope>, cost: LinkCost) -> Self {
+        let hosts: Vec<_> =
+            scope.members.iter().map(|rank| scope.node.job.host_of(*rank)).collect();
+        let topology = Topology::new(&hosts, cost);
+        let stream = Stream::collective(scope.id, 0);
+        let start = Start { stream, fingerprint: 0, dissent: false, reduction: None };
+        let execution = Execution::new(scope.members.clone(), topology.segment_len(), start);
+        let runner = Runner { topology, plans: HashMap::new(), execution };
+        Self { scope, runner: Arc::new(Mutex::new(runner)) }
+    }
+
+    /// Meets the other ranks' next collective, whatever it is, and makes it fail as a mismatch.
+    pub(crate) fn dissent(&self, call: &Call) -> CommResult<()> {
+        self.execute(call, Collective::Barrier, Blocks::default(), None, true).map(drop)
+    }
+
+    fn run(
+        &self,
+        call: &Call,
+        collective: Collective,
+        blocks: Blocks,
+        reduction: Option<Reduction>,
+    ) -> CommResult<()> {
+        match self.execute(call, collective, blocks, reduction, false)? {
+            Outcome::Done => Ok(()),
+            Outcome::Dissent => Err(CommError::new(ErrorKind::Mismatch, "the ranks' calls differ")),
+        }
+    }
+
+    fn execute(
+        &self,
+        call: &Call,
+        collective: Collective,
+        mut blocks: Blocks,
+        reduction: Option<Reduction>,
+        dissent: bool,
+    ) -> CommResult<Outcome> {
+        let scope = &*self.scope;
+        let Runner { topology, plans, execution } = &mut *self.runner.lock();
+        scope.check_before(&scope.members)?;
+
+        let algorithm = topology.choose(collective, blocks.longest());
+        let plan = plans
+            .entry((collective, algorithm))
+            .or_insert_with(|| Plan::new(collective, algorithm, topology, scope.rank));
+        let sequence = scope.health.entered.fetch_add(1, Ordering::SeqCst);
+        let stream = Stream::collective(scope.id, sequence);
+        execution.restart(Start { stream, fingerprint: call.fingerprint, dissent, reduction });
+
+        let watch = Watch::new(Some(sequence), call.timeout);
+        let result = scope.drive(watch, |links| execution.advance(plan, &mut blocks, links));
+        result.inspect_err(|_| execution.abandon(plan, &blocks, &mut scope.node.links.lock()))
+    }
+}
+
+impl Backend for Native {
+    fn rank(&self) -> Rank {
+        self.scope.rank
+    }
+
+    fn world_size(&self) -> WorldSize {
+        self.scope.members.len()
+    }
+
+    fn abort(&self, cause: &CommError) {
+        self.scope.fail(cause.clone());
+    }
+
+    fn checks_calls(&self) -> bool {
+        true
+    }
+
+    fn barrier(&self, call: &Call) -> CommResult<()> {
+        self.run(call, Collective::Barrier, Blocks::default(), None)
+    }
+
+    fn all_reduce(&self, call: &Call, data: &mut [u8], reduction: Reduction) -> CommResult<()> {
+        self.run(call, Collective::AllReduce, blocks(&[], &mut [data]), Some(reduction))
+    }
+
+    fn broadcast(&self, call: &Call, data: &mut [u8], root: Rank) -> CommResult<()> {
+        self.run(call, Collective::Broadcast(root), blocks(&[], &mut [data]), None)
+    }
+
+    fn reduce(
+        &self,
+        call: &Call,
+        data: &mut [u8],
+        reduction: Reduction,
+        root: Rank,
+    ) -> CommResult<()> {
+        if self.rank() == root {
+            self.run(call, Collective::Reduce(root), blocks(&[], &mut [data]), Some(reduction))
+        } else {
+            self.run(call, Collective::Reduce(root), blocks(&[data], &mut []), Some(reduction))
+        }
+    }
+
+    fn reduce_scatter(
+        &self,
+        call: &Call,
+        inputs: &[&[u8]],
+        output: &mut [u8],
+        reduction: Reduction,
+    ) -> CommResult<()> {
+        self.run(call, Collective::ReduceScatter, blocks(inputs, &mut [output]), Some(reduction))
+    }
+
+    fn all_gather(&self, call: &Call, input: &[u8], outputs: &mut [&mut [u8]]) -> CommResult<()> {
+        self.run(call, Collective::AllGather, blocks(&[input], outputs), None)
+    }
+
+    fn gather(
+        &self,
+        call: &Call,
+        input: &[u8],
+        outputs: &mut [&mut [u8]],
+        root: Rank,
+    ) -> CommResult<()> {
+        self.run(call, Collective::Gather(root), blocks(&[input], outputs), None)
+    }
+
+    fn scatter(
+        &self,
+        call: &Call,
+        inputs: &[&[u8]],
+        output: &mut [u8],
+        root: Rank,
+    ) -> CommResult<()> {
+        self.run(call, Collective::Scatter(root), blocks(inputs, &mut [output]), None)
+    }
+
+    fn all_to_all(
+        &self,
+        call: &Call,
+        inputs: &[&[u8]],
+        outputs: &mut [&mut [u8]],
+    ) -> CommResult<()> {
+        self.run(call, Collective::AllToAll, blocks(inputs, outputs), None)
+    }
+}
+
+fn blocks<'a, 'b>(inputs: &'a [&'a [u8]], outputs: &'a mut [&'b mut [u8]]) -> Blocks<'a, 'b> {
+    Blocks { inputs, outputs }
+}

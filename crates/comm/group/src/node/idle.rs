@@ -1,0 +1,112 @@
+//! What a thread does while its operation cannot go on: it spins, then yields, then sleeps.
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use burnring_core::wire::Links;
+use burnring_core::{Interest, Wakeup};
+use parking_lot::MutexGuard;
+
+use super::{Node, sleep};
+
+const SPIN: Duration = Duration::from_micros(20);
+/// Waking costs tens of microseconds, which is small beside a wait longer than this.
+const STAY_AWAKE: Duration = Duration::from_millis(1);
+/// The longest sleep, after which deadlines are looked at.
+const TICK: Duration = Duration::from_millis(50);
+/// The longest sleep on a link that cannot wake anyone.
+const NAP: Duration = Duration::from_millis(1);
+
+thread_local!(static IN_BACKGROUND: Cell<bool> = const { Cell::new(false) });
+
+/// Decides whether waiting may use a core.
+pub(crate) struct Pace {
+    core_for_each_rank: bool,
+    blocked_callers: AtomicUsize,
+}
+
+impl Pace {
+    pub(super) fn new(core_for_each_rank: bool) -> Self {
+        Self { core_for_each_rank, blocked_callers: AtomicUsize::new(0) }
+    }
+
+    /// Marks this thread as one that works beside the user's, and must leave it the core.
+    pub(crate) fn enter_background() {
+        IN_BACKGROUND.set(true);
+    }
+
+    /// Runs `wait`, in which a user's thread waits for background work and needs no core.
+    pub(crate) fn while_blocked<T>(&self, wait: impl FnOnce() -> T) -> T {
+        self.blocked_callers.fetch_add(1, Ordering::Relaxed);
+        let result = wait();
+        self.blocked_callers.fetch_sub(1, Ordering::Relaxed);
+        result
+    }
+
+    fn may_spin(&self) -> bool {
+        self.core_for_each_rank
+            && (!IN_BACKGROUND.get() || self.blocked_callers.load(Ordering::Relaxed) > 0)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Idler {
+    since: Option<Instant>,
+}
+
+impl Idler {
+    /// Ends a turn on the links, and if nothing `moved` in it, lets some time pass.
+    pub(crate) fn end_turn(&mut self, node: &Node, links: MutexGuard<'_, Links>, moved: bool) {
+        if moved {
+            self.since = None;
+            MutexGuard::unlock_fair(links);
+            return node.monitor.sleepers.wake_all();
+        }
+        let first = self.since.is_none();
+        let idle = self.since.get_or_insert_with(Instant::now).elapsed();
+        let may_spin = node.pace.may_spin();
+        if !(first || may_spin && idle < STAY_AWAKE) {
+            return sleep(node, links, idle);
+        }
+        MutexGuard::unlock_fair(links);
+        if may_spin && idle < SPIN {
+            std::hint::spin_loop();
+        } else {
+            std::thread::yield_now();
+        }
+    }
+}
+
+fn sleep(node: &Node, mut links: MutexGuard<'_, Links>, idle: Duration) {
+    let nap = (idle / 4).min(NAP);
+    let (mut peers, mut sockets, mut limit) = (Vec::new(), Vec::new(), TICK);
+    for (peer, wakeup) in links.wakeups() {
+        match wakeup {
+            Wakeup::Now => return,
+            Wakeup::Socket(socket, interest) => {
+                peers.push(peer);
+                sockets.push((socket, interest));
+            }
+            _ => limit = nap,
+        }
+    }
+    // Joining under the lock means that no other thread's progress goes unnoticed.
+    let sleepers = &node.monitor.sleepers;
+    let alarm = sleepers.join();
+    drop(links);
+    match &alarm {
+        Some(alarm) => sockets.push((alarm.socket(), Interest { read: true, write: false })),
+        None => limit = nap,
+    }
+    let ready = sleep::wait_for(&sockets, limit);
+    alarm.inspect(|alarm| sleepers.leave(alarm));
+
+    let mut woken = peers.into_iter().zip(ready).filter(|(_, ready)| *ready).peekable();
+    if woken.peek().is_some() {
+        let mut links = node.links.lock();
+        woken.for_each(|(peer, _)| links.after_wakeup(peer));
+        // That may have used up a signal that another sleeper was waiting for.
+        sleepers.wake_all();
+    }
+}

@@ -1,0 +1,64 @@
+//! What a process has once for each job: its connections, and what it knows of the other ranks.
+
+mod bootstrap;
+mod connect;
+mod cores;
+mod idle;
+mod monitor;
+mod sleep;
+
+use std::sync::Arc;
+
+use burnring_control::{Job, Observer, Resolved};
+use burnring_core::wire::Links;
+use burnring_core::{Backend, Bootstrap, CommResult, LinkCost, Rank};
+use parking_lot::Mutex;
+
+pub(crate) use bootstrap::View;
+pub(crate) use idle::{Idler, Pace};
+pub(crate) use monitor::{Failure, Health, Monitor};
+
+use crate::background::Courier;
+use crate::registry::{self, Opener};
+
+pub(crate) struct Node {
+    /// Dropped before `job`, which then sees their last bytes out.
+    pub(crate) links: Mutex<Links>,
+    pub(crate) job: Arc<Job>,
+    pub(crate) monitor: Arc<Monitor>,
+    pub(crate) settings: Resolved,
+    pub(crate) open_backend: Option<Opener<dyn Backend>>,
+    /// By rank, with `None` for this one.
+    pub(crate) routes: Vec<Option<Route>>,
+    pub(crate) pace: Pace,
+    pub(crate) courier: Courier,
+}
+
+pub(crate) struct Route {
+    pub(crate) transport: String,
+    pub(crate) cost: LinkCost,
+}
+
+impl Node {
+    /// Meets the other ranks through `join`, and connects to each.
+    pub(crate) fn start(
+        settings: Resolved,
+        join: impl FnOnce(&Resolved, Arc<dyn Observer>) -> CommResult<Job>,
+    ) -> CommResult<Arc<Self>> {
+        let open_backend = registry::backend(&settings.backend)?;
+        let open_transport = registry::transport(&settings.transport)?;
+        let monitor = Arc::new(Monitor::default());
+        let job = Arc::new(join(&settings, monitor.clone())?);
+
+        let pace = Pace::new(cores::each_rank_has_one(&*job)?);
+        let (routes, links) = connect::connect(&job, &settings.transport, open_transport)?;
+        let links = Mutex::new(Links::new(job.rank(), links));
+        let courier = Courier::default();
+        Ok(Arc::new(Self { links, job, monitor, settings, open_backend, routes, pace, courier }))
+    }
+
+    /// The ranks of the job that run on this host.
+    pub(crate) fn neighbours(&self) -> impl Iterator<Item = Rank> {
+        cores::neighbours(&*self.job)
+    }
+}
