@@ -118,15 +118,3 @@ pub(crate) fn assert_says<T: std::fmt::Debug>(outcome: &CommResult<T>, phrases: 
         assert!(message.contains(phrase), "no {phrase:?} in: {message}");
     }
 }
-
-/// Says that a test did not run for want of a program, and fails it where skips are forbidden.
-pub(crate) fn skip(what: &str, how_to_install: &str) {
-    skip_unavailable(what, how_to_install);
-    assert!(std::env::var("BURNRING_TEST_NO_SKIPS").as_deref() != Ok("1"), "{what} is missing");
-}
-
-/// Says that a test did not run for want of something that cannot be installed.
-pub(crate) fn skip_unavailable(what: &str, why: &str) {
-    let line = format!("SKIPPED {what}: {why}\n");
-    std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes()).unwrap();
-}

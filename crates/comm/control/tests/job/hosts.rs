@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::process::Command;
 
-use crate::harness::skip_unavailable;
+use burnring_testkit::skip_unavailable;
 use xtask::Hosts;
 
 use crate::harness::eventually;

@@ -5,7 +5,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::harness::skip;
+use burnring_testkit::skip;
 
 use crate::harness::free_ports;
 use crate::worker::{Process, work_if_worker};

@@ -128,7 +128,7 @@ fn both_sides_report_another_protocol_version() {
 fn loopback_works_in_every_spelling() {
     let has_ipv6 = TcpListener::bind("[::1]:0").is_ok();
     if !has_ipv6 {
-        skip_unavailable("IPv6", "this machine has no ::1");
+        burnring_testkit::skip_unavailable("IPv6", "this machine has no ::1");
     }
     let port = free_ports(1);
     let with_port = [format!("localhost:{port}"), format!("[::1]:{port}")];
