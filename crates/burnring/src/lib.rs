@@ -43,3 +43,11 @@ pub mod extend {
     };
     pub use burnring_group::{register_backend, register_transport};
 }
+
+/// `burnring bench` and `burnring doctor` as library calls, for any transport or backend.
+pub mod probe {
+    pub use burnring_probe::{
+        Address, BenchOptions, BenchReport, Collective, DoctorReport, Library, Machine,
+        Measurement, Pair, bench, bench_with_progress, doctor,
+    };
+}

@@ -1,0 +1,102 @@
+use std::fmt;
+use std::net::IpAddr;
+
+use burnring_control::{Resolved, Settings};
+use serde::{Deserialize, Serialize};
+
+use super::inventory::{self, Library};
+use crate::memory;
+use crate::size::Size;
+
+/// What one host offers a job. It prints as a few lines.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Machine {
+    /// The host's name, where the system tells.
+    pub name: Option<String>,
+    /// The operating system and the processor's architecture.
+    pub system: String,
+    /// The cores that this process may use. A launcher may have bound it to a few.
+    pub cores: usize,
+    /// The free memory, where the system tells.
+    pub available_memory_bytes: Option<usize>,
+    /// The launcher whose variables are set, or `unknown` if the settings make no sense.
+    pub launcher: Option<String>,
+    /// The addresses of the network interfaces.
+    pub addresses: Vec<Address>,
+    /// Why ranks cannot have shared memory here, if they cannot.
+    pub shared_memory_problem: Option<String>,
+    /// The collective libraries that were looked for.
+    pub libraries: Vec<Library>,
+    /// The GPUs that have a device file.
+    pub gpus: Vec<String>,
+}
+
+/// An address of a network interface.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Address {
+    /// The interface's name.
+    pub interface: String,
+    /// The address.
+    pub ip: IpAddr,
+    /// The bits of the address that name its subnet.
+    pub prefix_len: u8,
+}
+
+impl Machine {
+    /// Looks at this host. It needs no group, sends nothing and loads no library.
+    pub fn inspect() -> Self {
+        let name = std::fs::read_to_string("/proc/sys/kernel/hostname").ok();
+        let launcher = Resolved::new(&Settings::new()).map_or(Some("unknown"), |it| it.launcher);
+        Self {
+            name: name.map(|name| name.trim().to_owned()),
+            system: format!("{} {}", std::env::consts::OS, std::env::consts::ARCH),
+            cores: std::thread::available_parallelism().map_or(1, usize::from),
+            available_memory_bytes: memory::available(),
+            launcher: launcher.map(str::to_owned),
+            addresses: addresses(),
+            shared_memory_problem: burnring_shm::probe().err().map(|error| error.to_string()),
+            libraries: inventory::libraries(),
+            gpus: inventory::gpus(),
+        }
+    }
+}
+
+fn addresses() -> Vec<Address> {
+    let address = |interface: if_addrs::Interface| Address {
+        ip: interface.ip(),
+        prefix_len: match &interface.addr {
+            if_addrs::IfAddr::V4(address) => address.prefixlen,
+            if_addrs::IfAddr::V6(address) => address.prefixlen,
+        },
+        interface: interface.name,
+    };
+    if_addrs::get_if_addrs().unwrap_or_default().into_iter().map(address).collect()
+}
+
+impl fmt::Display for Machine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Host {} ({})", self.name.as_deref().unwrap_or("of unknown name"), self.system)?;
+        let mut line = |label: &str, value: &dyn fmt::Display| write!(f, "\n  {label:<15}{value}");
+        line("usable cores", &self.cores)?;
+        if let Some(bytes) = self.available_memory_bytes {
+            line("free memory", &Size(bytes))?;
+        }
+        line("launcher", &self.launcher.as_deref().unwrap_or("none"))?;
+        for Address { interface, ip, prefix_len } in &self.addresses {
+            line("address", &format_args!("{ip}/{prefix_len} on {interface}"))?;
+        }
+        match &self.shared_memory_problem {
+            Some(problem) => line("shared memory", &format_args!("no, so TCP is used: {problem}"))?,
+            None => line("shared memory", &"yes")?,
+        }
+        for library in &self.libraries {
+            line(&library.name, &library.path.as_deref().unwrap_or("not found"))?;
+        }
+        if self.gpus.is_empty() {
+            line("GPU", &"not found")?;
+        }
+        self.gpus.iter().try_for_each(|gpu| line("GPU", gpu))
+    }
+}
