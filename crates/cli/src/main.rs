@@ -1,5 +1,8 @@
 //! The `burnring` program: launches, benchmarks and diagnoses jobs.
 
+mod bench;
+mod doctor;
+mod own_ranks;
 mod run;
 mod usage;
 
@@ -14,12 +17,18 @@ use clap::Parser;
 #[command(name = "burnring", version)]
 enum Command {
     /// Start a program as the ranks of one job
-    Run(run::Options),
+    Run(Box<run::Options>),
+    /// Time collectives, and check their results
+    Bench(bench::Options),
+    /// Show what this machine offers, and test the connection between every pair of ranks
+    Doctor(doctor::Options),
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::try_parse() {
-        Ok(Command::Run(options)) => run::run(options),
+        Ok(Command::Run(options)) => run::run(*options),
+        Ok(Command::Bench(options)) => bench::run(&options),
+        Ok(Command::Doctor(options)) => doctor::run(&options),
         Err(error) => return usage::report(&error),
     };
     outcome.unwrap_or_else(|error| {
@@ -32,4 +41,13 @@ fn main() -> ExitCode {
 fn say(message: impl Display) {
     // With standard error closed there is nobody to tell.
     let _ = std::io::stderr().write_all(format!("burnring: {message}\n").as_bytes());
+}
+
+/// Writes to standard output at once. Unlike `print!`, it does not panic when that is closed.
+fn show(text: impl Display) -> anyhow::Result<()> {
+    let mut stdout = std::io::stdout();
+    match stdout.write_all(text.to_string().as_bytes()).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
+        result => anyhow::Context::context(result, "cannot write the report"),
+    }
 }

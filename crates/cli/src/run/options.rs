@@ -113,7 +113,7 @@ pub(crate) fn refusal(flag: &str) -> Option<String> {
     Some(format!("torchrun's {flag} is not supported: {advice}"))
 }
 
-fn ranks_per_host(text: &str) -> Result<usize, String> {
+pub(crate) fn ranks_per_host(text: &str) -> Result<usize, String> {
     match text.trim() {
         "cpu" => Ok(usable_cores()),
         "auto" | "gpu" | "xpu" => Err("devices are not counted: give a number, or `cpu`".into()),

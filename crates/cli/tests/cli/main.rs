@@ -2,7 +2,10 @@
 
 #![cfg(target_os = "linux")]
 
+mod bench;
 mod cleanup;
+mod doctor;
+mod hosts;
 mod output;
 mod start;
 mod support;

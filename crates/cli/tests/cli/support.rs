@@ -30,6 +30,14 @@ pub(crate) fn script(flags: &str, script: &str) -> Command {
     command
 }
 
+/// Flags that make `bench` check each size twice and time little.
+pub(crate) const QUICK: &str = "--samples 1 --iterations 1";
+
+/// A port that nothing listens on, from the launcher.
+pub(crate) fn free_port() -> String {
+    finish(&mut script("--no-prefix", "echo $MASTER_PORT")).success().sorted_lines().concat()
+}
+
 pub(crate) fn finish(command: &mut Command) -> Finished {
     Running::start(command).finish()
 }
@@ -117,6 +125,10 @@ impl Finished {
     pub(crate) fn success(self) -> Self {
         assert_eq!(self.code, Some(0), "{}", self.stderr);
         self
+    }
+
+    pub(crate) fn json(&self) -> serde_json::Value {
+        serde_json::from_slice(&self.stdout).unwrap()
     }
 
     pub(crate) fn sorted_lines(&self) -> Vec<&str> {
