@@ -2,6 +2,7 @@
 
 mod cargo;
 mod check;
+mod compare;
 mod demo;
 mod hosts;
 
@@ -19,6 +20,8 @@ enum Task {
     Test(check::TestOptions),
     /// Check formatting, clippy, rustdoc and the facade's dependencies
     Lint,
+    /// Time all-reduce against Open MPI, on shared memory and on TCP
+    Compare(compare::Options),
     /// Run a program on several network namespaces, as if they were hosts (needs root)
     Hosts(hosts::Options),
 }
@@ -28,6 +31,7 @@ fn main() -> ExitCode {
         Task::Demo(options) => demo::run(options),
         Task::Test(options) => check::test(&options),
         Task::Lint => check::lint(),
+        Task::Compare(options) => compare::run(&options),
         Task::Hosts(options) => hosts::run(&options),
     };
     outcome.unwrap_or_else(|error| {
