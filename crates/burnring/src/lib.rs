@@ -22,6 +22,9 @@
 //! | `train` (default) | data-parallel training, in `train` |
 //! | `testkit` | tests on several ranks and the conformance suite, in `testkit` |
 
+#[cfg(feature = "train")]
+pub mod train;
+
 pub use burnring_core::{
     Backend, CommError, CommResult, ErrorKind, Rank, ReduceOp, Store, Transport, WorldSize,
 };

@@ -1,0 +1,47 @@
+//! Data-parallel training of any Burn module.
+//!
+//! The five marked lines make a one-process loop distributed. Start the program with
+//! `burnring run -n 4 -- PROGRAM`, or on its own for a group of one.
+//!
+//! ```
+//! use burnring::ProcessGroup;
+//! use burnring::train::{DistributedSampler, Loss, Trainer};
+//! # use burn::data::dataloader::{DataLoaderBuilder, batcher::Batcher};
+//! # use burn::data::dataset::InMemDataset;
+//! # use burn::nn::{Linear, LinearConfig};
+//! # use burn::optim::SgdConfig;
+//! # use burn::prelude::*;
+//! # struct Column;
+//! # impl Batcher<f32, Tensor<2>> for Column {
+//! #     fn batch(&self, items: Vec<f32>, device: &Device) -> Tensor<2> {
+//! #         Tensor::<1>::from_data(&items[..], device).unsqueeze_dim(1)
+//! #     }
+//! # }
+//! # let device = Device::default().autodiff();
+//! # let model = LinearConfig::new(1, 1).init(&device);
+//! # let optimizer = SgdConfig::new().init();
+//! # let dataset = InMemDataset::new((0..640).map(|i| i as f32 / 160.0 - 2.0).collect());
+//! # let builder = || DataLoaderBuilder::new(Column).set_device(device.clone());
+//!
+//! let loss = |model: &Linear, x: Tensor<2>| {
+//!     let samples = x.dims()[0];
+//!     Loss::mean((model.forward(x.clone()) - x * 3.0).square().mean(), samples)
+//! };
+//!
+//! let group = ProcessGroup::from_env()?;                                 // 1
+//! let sampler = DistributedSampler::training(&group, dataset, 64, 42)?;  // 2
+//! let mut trainer = Trainer::new(&group, model, optimizer, 0.05)?;       // 3
+//! for epoch in 0..10 {
+//!     let loader = sampler.loader(builder(), epoch);                     // 4
+//!     let mut batches = loader.iter();
+//!     while let Some(step) = trainer.step(batches.next(), loss)? {       // 5
+//!         println!("loss {}", step.loss);
+//!     }
+//! }
+//!
+//! let slope: f32 = trainer.into_model().weight.val().into_scalar();
+//! assert!((slope - 3.0).abs() < 0.01);
+//! # Ok::<(), burnring::CommError>(())
+//! ```
+
+pub use burnring_train::{DistributedSampler, Loss, Step, Trainer, TrainerOptions};

@@ -1,0 +1,64 @@
+use burnring_core::{CommError, CommResult, ErrorKind};
+
+use crate::agreement::Fact;
+
+/// Options for [`Trainer::with_options`](crate::Trainer::with_options), the same on every rank.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TrainerOptions {
+    pub(crate) clip_norm: Option<f64>,
+    pub(crate) bucket_bytes: Option<usize>,
+    pub(crate) max_skipped_steps: u64,
+}
+
+impl Default for TrainerOptions {
+    fn default() -> Self {
+        Self { clip_norm: None, bucket_bytes: None, max_skipped_steps: 100 }
+    }
+}
+
+impl TrainerOptions {
+    /// Scales the averaged gradients down so that their L2 norm, taken over all parameters, is at
+    /// most `max_norm`. By default nothing is clipped.
+    #[must_use]
+    pub fn clip_norm(mut self, max_norm: f64) -> Self {
+        self.clip_norm = Some(max_norm);
+        self
+    }
+
+    /// Sends gradients in messages of about this size. Smaller ones start earlier in backward, and
+    /// larger ones cost less per byte. The default is an eighth of all gradients, kept between
+    /// 256 KiB and 25 MiB.
+    #[must_use]
+    pub fn bucket_bytes(mut self, bytes: usize) -> Self {
+        self.bucket_bytes = Some(bytes);
+        self
+    }
+
+    /// Allows this many skipped steps in a row, and makes the next one an error. The default is
+    /// 100. With 0, the first batch that fails to load ends training.
+    #[must_use]
+    pub fn max_skipped_steps(mut self, count: u64) -> Self {
+        self.max_skipped_steps = count;
+        self
+    }
+
+    pub(crate) fn facts(&self) -> [Fact; 3] {
+        let shown = |value: Option<String>| value.unwrap_or_else(|| "not set".to_owned());
+        [
+            Fact::new("clip_norm", shown(self.clip_norm.map(|norm| norm.to_string()))),
+            Fact::new("bucket_bytes", shown(self.bucket_bytes.map(|bytes| bytes.to_string()))),
+            Fact::new("max_skipped_steps", self.max_skipped_steps),
+        ]
+    }
+
+    pub(crate) fn check(&self) -> CommResult<()> {
+        match self.clip_norm {
+            Some(norm) if norm.is_nan() || norm <= 0.0 => Err(CommError::new(
+                ErrorKind::InvalidCall,
+                format!("clip_norm is {norm}, but it must be above 0"),
+            )),
+            _ => Ok(()),
+        }
+    }
+}

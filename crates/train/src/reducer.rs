@@ -1,0 +1,242 @@
+//! Sums the slots over all ranks, starting while backward still runs.
+//!
+//! Every rank sends the same buckets in the same order, with zeros for what it lacks. Ranks differ
+//! only in when they send, so timing never changes the result.
+//!
+//! Nothing says that a contribution to a gradient is its last. A bucket therefore leaves once its
+//! slots have had as many as in this rank's previous step. What lands after that is *late*: after
+//! backward the ranks agree on which slots have late parts, and sum those parts too.
+
+use std::time::{Duration, Instant};
+
+use burn::Tensor;
+use burnring_core::{CommResult, DeviceBuffer, ReduceOp};
+use burnring_group::{Pending, ProcessGroup, pack, unpack};
+use burnring_ir::{Handle, TensorError};
+
+use crate::buckets::{self, Bucket};
+use crate::parameters::Slot;
+
+pub(crate) struct Reducer {
+    group: ProcessGroup,
+    slots: Vec<Slot>,
+    bucket_bytes: usize,
+    buckets: Vec<Bucket>,
+    /// Whether the buckets follow the order of a real backward pass yet.
+    ordered: bool,
+    /// How many contributions each slot had in the previous final pass, once there was one.
+    expected: Option<Vec<u32>>,
+    round: Round,
+}
+
+/// The state of one step.
+struct Round {
+    slots: Vec<SlotState>,
+    /// Whether the step's final backward pass has begun, so that buckets may leave.
+    is_final: bool,
+    contributions: u64,
+    in_flight: Vec<InFlight>,
+    /// How many slots at the front of the next bucket are complete.
+    complete: usize,
+}
+
+#[derive(Clone, Default)]
+struct SlotState {
+    /// The weighted sum of the contributions that have not been sent.
+    unsent: Option<Tensor<1>>,
+    /// How many contributions came in the final pass.
+    count: u32,
+    /// The number of the latest contribution among all of this step's, from 1.
+    landed_at: Option<u64>,
+}
+
+type InFlight = CommResult<Pending<Box<dyn DeviceBuffer>>>;
+
+/// Losses weighted by their sample counts, and those counts.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Tally {
+    pub(crate) loss: f64,
+    pub(crate) samples: f64,
+}
+
+/// The sums over all ranks.
+pub(crate) struct Totals {
+    pub(crate) tally: Tally,
+    /// By slot. One that no rank contributed to has no sum.
+    pub(crate) sums: Vec<Option<Tensor<1>>>,
+}
+
+impl Reducer {
+    pub(crate) fn new(group: ProcessGroup, slots: Vec<Slot>, bucket_bytes: Option<usize>) -> Self {
+        let bucket_bytes = bucket_bytes.unwrap_or_else(|| buckets::default_bytes(&slots));
+        let buckets = buckets::fill(&slots, 0..slots.len(), bucket_bytes);
+        let round = Round::new(slots.len());
+        Self { group, slots, bucket_bytes, buckets, ordered: false, expected: None, round }
+    }
+
+    /// Forgets whatever an earlier step left behind.
+    pub(crate) fn begin_step(&mut self) {
+        self.round = Round::new(self.slots.len());
+    }
+
+    /// Lets buckets leave as the contributions from now on complete them.
+    pub(crate) fn begin_final_pass(&mut self) {
+        self.round.is_final = true;
+    }
+
+    /// Adds `weight` times `contribution` to a slot.
+    pub(crate) fn add(&mut self, slot: usize, contribution: Tensor<1>, weight: f64) {
+        let weighted = contribution.cast(self.slots[slot].dtype).mul_scalar(weight);
+        self.round.contributions += 1;
+        let state = &mut self.round.slots[slot];
+        state.landed_at = Some(self.round.contributions);
+        state.unsent = Some(plus(state.unsent.take(), weighted));
+        if self.round.is_final {
+            state.count += 1;
+            while self.next_bucket_is_complete() {
+                self.send_next_bucket();
+            }
+        }
+    }
+
+    /// Sends what is left and returns the sums, or the error of a rank that has no `tally`.
+    pub(crate) fn finish(
+        &mut self,
+        tally: Result<Tally, TensorError>,
+        waited: &mut Duration,
+    ) -> CommResult<Result<Totals, TensorError>> {
+        while self.round.in_flight.len() < self.buckets.len() {
+            self.send_next_bucket();
+        }
+        let summary = match tally {
+            Ok(tally) => Handle::Existing(self.summary(tally)),
+            Err(error) => Handle::Errored(error),
+        };
+        let summary = self.group.all_reduce_async(summary, ReduceOp::Sum);
+        let mut sums = vec![None; self.slots.len()];
+        for (bucket, in_flight) in self.buckets.iter().zip(self.round.in_flight.drain(..)) {
+            receive(bucket, in_flight, &mut sums, waited)?;
+        }
+        let summary = match timed(waited, || summary.wait())?.into_result() {
+            Ok(summary) => summary,
+            Err(error) => return Ok(Err(error)),
+        };
+        let (tally, flags) = summary.split_at(2);
+        let (used, late) = flags.split_at(self.slots.len());
+
+        let late = (0..self.slots.len()).filter(|&slot| late[slot] > 0.0);
+        let late = buckets::fill(&self.slots, late, self.bucket_bytes);
+        let in_flight: Vec<_> = late.iter().map(|bucket| self.send(bucket)).collect();
+        for (bucket, in_flight) in late.iter().zip(in_flight) {
+            receive(bucket, in_flight, &mut sums, waited)?;
+        }
+        if used.iter().any(|&ranks| ranks > 0.0) {
+            self.learn(waited)?;
+        }
+        Ok(Ok(Totals {
+            tally: Tally { loss: tally[0], samples: tally[1] },
+            sums: sums.into_iter().zip(used).map(|(sum, &by)| sum.filter(|_| by > 0.0)).collect(),
+        }))
+    }
+
+    /// The tally, then for each slot whether it was used, then whether it has a late part.
+    fn summary(&self, tally: Tally) -> Vec<f64> {
+        let used = self.round.slots.iter().map(|slot| slot.landed_at.is_some());
+        let late = self.round.slots.iter().map(|slot| slot.unsent.is_some());
+        [tally.loss, tally.samples].into_iter().chain(used.chain(late).map(f64::from)).collect()
+    }
+
+    /// Takes this step as the forecast for the next.
+    fn learn(&mut self, waited: &mut Duration) -> CommResult<()> {
+        if self.round.is_final {
+            self.expected = Some(self.round.slots.iter().map(|slot| slot.count).collect());
+        }
+        if !self.ordered {
+            // The order of declaration is a poor guess, and one slow slot holds up all buckets
+            // behind it. A slot that no rank used goes last.
+            let landed_at = self.round.slots.iter().map(|slot| slot.landed_at.unwrap_or(0));
+            let landed_at: Vec<u64> = landed_at.collect();
+            let landed_at = timed(waited, || self.group.all_reduce(landed_at, ReduceOp::Max))?;
+            let mut order: Vec<usize> = (0..self.slots.len()).collect();
+            order.sort_by_key(|&slot| (landed_at[slot] == 0, landed_at[slot]));
+            self.buckets = buckets::fill(&self.slots, order, self.bucket_bytes);
+            self.ordered = true;
+            tracing::debug!(target: "burnring", buckets = self.buckets.len(), "ordered gradients");
+        }
+        Ok(())
+    }
+
+    fn next_bucket_is_complete(&mut self) -> bool {
+        let Round { slots, in_flight, complete, .. } = &mut self.round;
+        let (Some(bucket), Some(expected)) = (self.buckets.get(in_flight.len()), &self.expected)
+        else {
+            return false;
+        };
+        let is_complete = |&&slot: &&usize| slots[slot].count >= expected[slot];
+        *complete += bucket[*complete..].iter().take_while(is_complete).count();
+        *complete == bucket.len()
+    }
+
+    fn send_next_bucket(&mut self) {
+        let bucket = self.buckets[self.round.in_flight.len()].clone();
+        let in_flight = self.send(&bucket);
+        self.round.in_flight.push(in_flight);
+        self.round.complete = 0;
+    }
+
+    fn send(&mut self, bucket: &Bucket) -> InFlight {
+        let tensors = bucket.iter().map(|&index| {
+            let Slot { len, device, dtype, .. } = &self.slots[index];
+            let unsent = self.round.slots[index].unsent.take();
+            unsent.unwrap_or_else(|| Tensor::zeros([*len], (device, *dtype)))
+        });
+        // The other ranks would wait for this bucket, or take the next one for it.
+        let packed = pack(tensors.collect())
+            .inspect_err(|error| self.group.abort(format!("cannot pack gradients: {error}")))?;
+        Ok(self.group.all_reduce_packed_async(packed, ReduceOp::Sum))
+    }
+}
+
+impl Round {
+    fn new(slots: usize) -> Self {
+        Self {
+            slots: vec![SlotState::default(); slots],
+            is_final: false,
+            contributions: 0,
+            in_flight: Vec::new(),
+            complete: 0,
+        }
+    }
+}
+
+/// Waits for a bucket and adds it to `sums`.
+fn receive(
+    bucket: &Bucket,
+    in_flight: InFlight,
+    sums: &mut [Option<Tensor<1>>],
+    waited: &mut Duration,
+) -> CommResult<()> {
+    let packed = timed(waited, || in_flight?.wait())?;
+    for (&slot, part) in bucket.iter().zip(unpack(packed)?) {
+        sums[slot] = Some(plus(sums[slot].take(), part));
+    }
+    Ok(())
+}
+
+fn plus(sum: Option<Tensor<1>>, part: Tensor<1>) -> Tensor<1> {
+    match sum {
+        Some(sum) => sum + part,
+        None => part,
+    }
+}
+
+/// Runs `wait` and adds the time that it took to `waited`.
+pub(crate) fn timed<T>(waited: &mut Duration, wait: impl FnOnce() -> T) -> T {
+    let start = Instant::now();
+    let result = wait();
+    *waited += start.elapsed();
+    result
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,42 @@
+//! What goes into a step and what comes out.
+
+use std::time::Duration;
+
+use burn::Tensor;
+use burnring_ir::TensorError;
+
+/// What happened in one call of [`Trainer::step`](crate::Trainer::step). All fields but `waited`
+/// are the same on every rank.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Step {
+    /// The mean loss over the samples of all ranks, or NaN if the step was skipped.
+    pub loss: f64,
+    /// How many samples all ranks learned from, as their [`Loss`]es count them.
+    pub samples: u64,
+    /// The L2 norm of the averaged gradients before clipping, if clipping is on.
+    pub gradient_norm: Option<f64>,
+    /// Why all ranks skipped the step, if they did. Weights, running statistics, optimizer,
+    /// schedule and step count are then as they were before.
+    pub skipped: Option<TensorError>,
+    /// How long this rank waited on communication, which includes waiting for slower ranks.
+    pub waited: Duration,
+}
+
+/// The loss of one batch, with the count that weighs it against other batches and ranks.
+#[derive(Clone, Debug)]
+pub struct Loss {
+    pub(crate) mean: Tensor<1>,
+    pub(crate) samples: usize,
+}
+
+impl Loss {
+    /// A loss that is a mean over `samples` terms: examples, or tokens that are not padding. If
+    /// `loss` holds the terms themselves, their mean is taken.
+    ///
+    /// A loss over no samples is left out of the step, whatever its value.
+    pub fn mean(loss: Tensor<1>, samples: usize) -> Self {
+        let mean = if loss.dims()[0] == 1 || samples == 0 { loss } else { loss.mean() };
+        Self { mean, samples }
+    }
+}

@@ -1,0 +1,9 @@
+//! The trainer and the sampler on several ranks, checked against plain Burn on one process.
+
+mod fixture;
+mod gradients;
+mod modules;
+mod repeatability;
+mod sampler;
+mod skipping;
+mod start;

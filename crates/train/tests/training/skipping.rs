@@ -1,0 +1,79 @@
+//! A failure on one rank costs all ranks the same step.
+
+use burn::optim::AdamConfig;
+use burnring_core::ErrorKind;
+use burnring_ir::{Handle, TensorError};
+use burnring_testkit::{on_processes, on_threads};
+use burnring_train::{Trainer, TrainerOptions};
+
+use crate::fixture::*;
+use crate::modules::Normalized;
+
+#[test]
+fn an_errored_batch_makes_all_ranks_skip_the_step_and_tells_them_why() {
+    on_processes(3, |group| {
+        let [mut faulty, mut sound] =
+            [(); 2].map(|()| trainer(&group, Normalized::new(), AdamConfig::new().init()));
+        let batch = |index: usize| 4 * index..4 * index + 2 + group.rank();
+        let mut batches = (0..9).map(|index| match (index, group.rank()) {
+            (4, 1) => Handle::Errored(TensorError::new("image 17 is truncated")),
+            _ => Handle::Existing(batch(index)),
+        });
+
+        let mut causes = Vec::new();
+        let forward = |model: &Normalized, batch| loss(model.terms(batch));
+        while let Some(step) = faulty.step(batches.by_ref().take(3), forward).unwrap() {
+            causes.push(step.skipped.map(|cause| (cause.root_cause().to_owned(), cause.rank())));
+        }
+        for indices in [0..3, 6..9] {
+            step(&mut sound, indices.map(batch), Normalized::terms);
+        }
+
+        assert_eq!(causes, [None, Some(("image 17 is truncated".to_owned(), Some(1))), None]);
+        assert_eq!(faulty.steps(), 2);
+        assert_eq!(faulty.weight_digest(), sound.weight_digest());
+        assert_same_bits(&group, &faulty);
+    });
+}
+
+#[test]
+fn a_loader_that_fails_for_ever_ends_training_on_all_ranks() {
+    on_threads(3, |group| {
+        let options = TrainerOptions::default().max_skipped_steps(2);
+        let mut trainer = Trainer::with_options(&group, Net::new(0), sgd(), RATE, options).unwrap();
+        let mut try_step = |fails: bool| {
+            let errors = std::iter::repeat_with(|| Err(std::io::Error::other("disk gone")));
+            let batches: Box<dyn Iterator<Item = _>> = match fails && group.rank() == 2 {
+                true => Box::new(errors),
+                false => Box::new([Ok(Batch::of(0..2))].into_iter()),
+            };
+            trainer.step(batches, |net, batch| loss(net.terms(batch)))
+        };
+        for fails in [true, true, false, true, true] {
+            assert_eq!(try_step(fails).unwrap().unwrap().skipped.is_some(), fails);
+        }
+
+        let error = try_step(true).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::ErroredInput);
+        let expected = "training step 2: more than 2 steps in a row were skipped: disk gone";
+        assert!(error.to_string().starts_with(expected), "{error}");
+    });
+}
+
+#[test]
+fn a_rank_that_leaves_is_named_and_the_others_keep_their_weights() {
+    on_processes(3, |group| {
+        let mut trainer = trainer(&group, Net::new(0), sgd());
+        step(&mut trainer, [Batch::of(0..2)], Net::terms);
+        group.barrier().unwrap();
+        if group.rank() == 1 {
+            return;
+        }
+
+        let before = trainer.weight_digest();
+        let batch = Handle::Existing(Batch::of(0..2));
+        let error = trainer.step([batch], |net, batch| loss(net.terms(batch))).unwrap_err();
+        assert_eq!((error.kind(), error.ranks()), (ErrorKind::RankLost, &[1][..]), "{error}");
+        assert_eq!(trainer.weight_digest(), before);
+    });
+}
