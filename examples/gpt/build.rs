@@ -1,0 +1,19 @@
+//! Gathers the repository's documentation as the default text to learn from. It is built into the
+//! program, which therefore runs in any folder and on any host.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs, io};
+
+fn main() -> io::Result<()> {
+    let mut pages = vec![PathBuf::from("../../README.md")];
+    for entry in fs::read_dir("../../docs")? {
+        pages.push(entry?.path());
+    }
+    pages.retain(|page| page.is_file() && page.extension().is_some_and(|ending| ending == "md"));
+    pages.sort();
+
+    let text = pages.iter().map(fs::read).collect::<io::Result<Vec<_>>>()?.concat();
+    println!("cargo::rerun-if-changed=../../README.md");
+    println!("cargo::rerun-if-changed=../../docs");
+    fs::write(Path::new(&env::var_os("OUT_DIR").expect("set by cargo")).join("docs.txt"), text)
+}
