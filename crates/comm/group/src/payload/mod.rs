@@ -27,12 +27,12 @@ pub use tensor::{pack, unpack};
 /// impl Payload for Histogram {
 ///     type Placement = ();
 ///
-///     fn into_parts(self) -> Result<(TensorData, ()), TensorError> {
-///         self.0.into_parts()
+///     fn into_host(self) -> Result<(TensorData, ()), TensorError> {
+///         self.0.into_host()
 ///     }
 ///
-///     fn from_parts(data: TensorData, placement: ()) -> CommResult<Self> {
-///         Vec::from_parts(data, placement).map(Self)
+///     fn from_host(data: TensorData, placement: ()) -> CommResult<Self> {
+///         Vec::from_host(data, placement).map(Self)
 ///     }
 /// }
 ///
@@ -45,11 +45,11 @@ pub trait Payload: Sized + Send + 'static {
     /// the call's input, or the default if the call has none.
     type Placement: Clone + Default + Send;
 
-    /// Takes the value apart. With an error, the rank enters the call with an `Errored` input.
-    fn into_parts(self) -> Result<(TensorData, Self::Placement), TensorError>;
+    /// Gives the value as data in host memory. With an error, the rank enters the call with an `Errored` input.
+    fn into_host(self) -> Result<(TensorData, Self::Placement), TensorError>;
 
-    /// Puts a result together.
-    fn from_parts(data: TensorData, placement: Self::Placement) -> CommResult<Self>;
+    /// Makes a result of data in host memory.
+    fn from_host(data: TensorData, placement: Self::Placement) -> CommResult<Self>;
 
     /// The result when an input that it depends on was `Errored`.
     fn from_error(error: TensorError) -> CommResult<Self> {
@@ -60,11 +60,11 @@ pub trait Payload: Sized + Send + 'static {
 impl Payload for TensorData {
     type Placement = ();
 
-    fn into_parts(self) -> Result<(TensorData, ()), TensorError> {
+    fn into_host(self) -> Result<(TensorData, ()), TensorError> {
         Ok((self, ()))
     }
 
-    fn from_parts(data: TensorData, (): ()) -> CommResult<Self> {
+    fn from_host(data: TensorData, (): ()) -> CommResult<Self> {
         Ok(data)
     }
 }
@@ -73,12 +73,12 @@ impl Payload for TensorData {
 impl<E: Element> Payload for Vec<E> {
     type Placement = ();
 
-    fn into_parts(self) -> Result<(TensorData, ()), TensorError> {
+    fn into_host(self) -> Result<(TensorData, ()), TensorError> {
         let shape = [self.len()];
         Ok((TensorData::new(self, shape), ()))
     }
 
-    fn from_parts(data: TensorData, (): ()) -> CommResult<Self> {
+    fn from_host(data: TensorData, (): ()) -> CommResult<Self> {
         let (got, wanted) = (data.dtype(), E::dtype());
         data.try_into_vec().map_err(|error| {
             let (got, wanted) = (dtype_name(got), dtype_name(wanted));
@@ -91,12 +91,12 @@ impl<E: Element> Payload for Vec<E> {
 impl<T: Payload> Payload for Handle<T> {
     type Placement = T::Placement;
 
-    fn into_parts(self) -> Result<(TensorData, T::Placement), TensorError> {
-        self.into_result()?.into_parts()
+    fn into_host(self) -> Result<(TensorData, T::Placement), TensorError> {
+        self.into_result()?.into_host()
     }
 
-    fn from_parts(data: TensorData, placement: T::Placement) -> CommResult<Self> {
-        T::from_parts(data, placement).map(Self::Existing)
+    fn from_host(data: TensorData, placement: T::Placement) -> CommResult<Self> {
+        T::from_host(data, placement).map(Self::Existing)
     }
 
     fn from_error(error: TensorError) -> CommResult<Self> {
@@ -109,7 +109,7 @@ pub(crate) type Input = Result<HostTensor, TensorError>;
 
 /// Takes `value` apart on `job_rank`.
 pub(crate) fn take<T: Payload>(value: T, job_rank: usize) -> (Input, Option<T::Placement>) {
-    let (input, placement) = match value.into_parts() {
+    let (input, placement) = match value.into_host() {
         Ok((data, placement)) => (HostTensor::new(data), Some(placement)),
         Err(error) => (Err(error), None),
     };
@@ -119,7 +119,7 @@ pub(crate) fn take<T: Payload>(value: T, job_rank: usize) -> (Input, Option<T::P
 /// Makes the result of an operation, which was skipped if `output` is an error.
 pub(crate) fn give<T: Payload>(output: Input, placement: &Option<T::Placement>) -> CommResult<T> {
     match output {
-        Ok(tensor) => T::from_parts(tensor.into_data()?, placement.clone().unwrap_or_default()),
+        Ok(tensor) => T::from_host(tensor.into_data()?, placement.clone().unwrap_or_default()),
         Err(error) => T::from_error(error.passed_on()),
     }
 }

@@ -20,7 +20,7 @@ where
 {
     type Placement = Device;
 
-    fn into_parts(self) -> Result<(TensorData, Device), TensorError> {
+    fn into_host(self) -> Result<(TensorData, Device), TensorError> {
         let device = self.device();
         let unreadable =
             |error| TensorError::from_error(&error).on_device(format_args!("{device:?}"));
@@ -32,7 +32,7 @@ where
         Ok((data, device))
     }
 
-    fn from_parts(data: TensorData, device: Device) -> CommResult<Self> {
+    fn from_host(data: TensorData, device: Device) -> CommResult<Self> {
         use std::any::TypeId;
 
         let dtype = data.dtype();
@@ -72,7 +72,7 @@ pub fn pack(tensors: Vec<Tensor<1>>) -> CommResult<Box<dyn DeviceBuffer>> {
     let parts: Vec<_> = tensors.iter().map(|tensor| (tensor.dims()[0], tensor.device())).collect();
     let mut bytes = Vec::with_capacity(parts.iter().map(|(len, _)| len * dtype.size()).sum());
     for tensor in tensors {
-        bytes.extend_from_slice(&HostTensor::new(tensor.into_parts()?.0)?.bytes);
+        bytes.extend_from_slice(&HostTensor::new(tensor.into_host()?.0)?.bytes);
     }
     Ok(Box::new(HostBuffer { dtype, bytes, parts }))
 }
@@ -122,7 +122,7 @@ impl DeviceBuffer for HostBuffer {
                 HostTensor::zeroed(Layout { dtype, shape: vec![len].into(), byte_len })?;
             tensor.bytes.copy_from_slice(&rest[..byte_len]);
             rest = &rest[byte_len..];
-            Ok(Box::new(Tensor::<1>::from_parts(tensor.into_data()?, device)?) as AnyTensor)
+            Ok(Box::new(Tensor::<1>::from_host(tensor.into_data()?, device)?) as AnyTensor)
         };
         self.parts.into_iter().map(unpack_one).collect()
     }

@@ -1,0 +1,21 @@
+//! Process groups as their users meet them, on threads and on real processes.
+
+mod conformance;
+mod data;
+mod disagreement;
+mod failures;
+mod harness;
+mod messages;
+mod outside;
+mod pending;
+mod properties;
+mod start;
+mod subgroups;
+
+use burnring_testkit::Ranks;
+
+const TRANSPORTS: &[&str] = if cfg!(target_os = "linux") { &["shm", "tcp"] } else { &["tcp"] };
+
+fn over(transport: &'static str, count: usize) -> Ranks {
+    Ranks::new(count).configure(move |_, settings| settings.transport(transport))
+}

@@ -1,0 +1,74 @@
+use burnring_core::{ErrorKind, ReduceOp};
+use burnring_group::{BackendType, ProcessGroup, Settings, register_transport};
+use burnring_testkit::Ranks;
+
+#[test]
+fn ranks_that_are_tasks_of_one_thread_meet() {
+    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let ranks = [2, 0, 1].map(|rank| {
+        runtime.spawn(async move {
+            let group = ProcessGroup::new(BackendType::Native, rank, 3, "localhost", port).await?;
+            assert_eq!(group.backend().read().unwrap().rank(), rank);
+            group.all_reduce_async(vec![rank as u8], ReduceOp::Sum).await
+        })
+    });
+    assert!(ranks.into_iter().all(|rank| runtime.block_on(rank).unwrap().unwrap() == [3]));
+}
+
+#[test]
+fn with_no_launcher_a_process_is_a_group_of_one() {
+    let group = ProcessGroup::with_settings(&Settings::new().ignore_environment()).unwrap();
+    assert_eq!(
+        (group.rank(), group.world_size(), group.backend_type()),
+        (0, 1, BackendType::Native)
+    );
+}
+
+#[test]
+fn a_name_that_nothing_has_is_refused_before_any_waiting() {
+    let absent_peers = || {
+        Settings::new()
+            .ignore_environment()
+            .rank(1)
+            .world_size(2)
+            .master_addr("127.0.0.1")
+            .master_port(1)
+    };
+    let cases = [
+        (
+            absent_peers().transport("rdma"),
+            "no transport \"rdma\": BURNRING_TRANSPORT takes auto, shm, tcp",
+        ),
+        (absent_peers().backend("ncl"), "no backend \"ncl\": BURNRING_BACKEND takes native"),
+        (absent_peers().backend("NCCL"), "this build has no nccl backend"),
+    ];
+    for (settings, words) in cases {
+        let error = ProcessGroup::with_settings(&settings).unwrap_err();
+        assert!(
+            error.kind() == ErrorKind::InvalidSetting && error.to_string().contains(words),
+            "{error}"
+        );
+    }
+    assert!(register_transport("TCP", |_| unreachable!()).is_err());
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_rank_that_cannot_make_shared_memory_uses_tcp_at_both_ends() {
+    use rustix::process::{Resource, Rlimit, setrlimit};
+
+    let ranks = Ranks::new(3).configure(|rank, settings| {
+        if rank == 2 {
+            setrlimit(Resource::Fsize, Rlimit { current: Some(4096), maximum: None }).unwrap();
+        }
+        settings
+    });
+    ranks.on_processes(|group| {
+        for peer in (0..3).filter(|peer| *peer != group.rank()) {
+            let expected = if peer == 2 || group.rank() == 2 { "tcp" } else { "shm" };
+            assert_eq!(group.transport_to(peer), Some(expected));
+        }
+        burnring_testkit::conformance::check_group(&group);
+    });
+}
