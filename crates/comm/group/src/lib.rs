@@ -11,6 +11,8 @@ mod backend_type;
 mod background;
 mod call;
 mod communicator;
+#[cfg(test)]
+mod fuzz;
 mod group;
 mod native;
 mod node;

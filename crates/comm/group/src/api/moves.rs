@@ -167,10 +167,7 @@ fn scatter<T: Payload>(operation: &Operation, values: Option<Vec<T>>, root: Rank
         inputs.iter().map(|input| input.as_ref().map(|tensor| &tensor.layout)).collect();
     let described =
         broadcast_bytes(operation, postcard::to_stdvec(&layouts).unwrap_or_default(), root)?;
-    let own = postcard::from_bytes::<Vec<Announced>>(&described).ok();
-    let own = own.and_then(|all| all.into_iter().nth(operation.rank())).ok_or_else(|| {
-        CommError::new(ErrorKind::Protocol, format!("rank {root} described its values unreadably"))
-    });
+    let own = announced_to(operation.rank(), &described, root);
     let mut output = make_room(operation, vec![operation.vet(own)?])?.swap_remove(0);
     operation.round(&Terms::default().root(root).detail("pieces".into()), |backend, call| {
         backend.scatter(
@@ -181,6 +178,13 @@ fn scatter<T: Payload>(operation: &Operation, values: Option<Vec<T>>, root: Rank
         )
     })?;
     give(output, &placement)
+}
+
+fn announced_to(rank: Rank, described: &[u8], root: Rank) -> CommResult<Announced> {
+    let all = postcard::from_bytes::<Vec<Announced>>(described).ok();
+    all.and_then(|all| all.into_iter().nth(rank)).ok_or_else(|| {
+        CommError::new(ErrorKind::Protocol, format!("rank {root} described its values unreadably"))
+    })
 }
 
 fn all_to_all<T: Payload>(operation: &Operation, values: Vec<T>) -> CommResult<Vec<T>> {
@@ -278,4 +282,22 @@ fn bytes(input: &Input) -> &[u8] {
 
 fn bytes_mut(input: &mut Input) -> &mut [u8] {
     input.as_mut().map_or(&mut [], |tensor| &mut tensor.bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fuzz::mutations_of;
+
+    #[test]
+    fn no_announcement_causes_a_panic() {
+        let layout = Layout { dtype: burn_std::DType::I16, shape: vec![3, 2].into(), byte_len: 12 };
+        let pieces: Vec<Announced> = vec![Err(TensorError::new("gone")), Ok(layout.clone())];
+        mutations_of(&postcard::to_stdvec(&pieces).unwrap(), |bytes| {
+            HostTensor::zeroed(announced_to(1, bytes, 0)??)
+        });
+        mutations_of(&size_of_piece(&Ok(HostTensor::zeroed(layout.clone()).unwrap())), |bytes| {
+            HostTensor::zeroed(resized(&layout, bytes.first_chunk().unwrap_or(&[0xff; 16])))
+        });
+    }
 }

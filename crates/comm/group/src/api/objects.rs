@@ -160,3 +160,15 @@ pub(super) fn gather<T: DeserializeOwned>(
 fn make_room(operation: &Operation, len: [u8; 8]) -> CommResult<Vec<u8>> {
     operation.vet(zeroed(u64::from_le_bytes(len).try_into().unwrap_or(usize::MAX)))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_object_causes_a_panic() {
+        type Object = (Vec<u64>, Option<String>, std::collections::HashMap<String, f32>);
+        let object: Object = (vec![1, 1 << 40], Some("text".into()), [("rate".into(), 0.1)].into());
+        crate::fuzz::mutations_of(&encode(&object).unwrap(), |bytes| decode::<Object>(bytes, 0));
+    }
+}

@@ -138,3 +138,25 @@ fn mismatch(call: fmt::Arguments, reports: &[Report]) -> String {
     }
     message + ". The group is still usable."
 }
+
+#[cfg(test)]
+mod tests {
+    use burnring_core::ReduceOp;
+
+    use super::*;
+
+    #[test]
+    fn no_report_causes_a_panic() {
+        let report = |terms: Terms| {
+            Report::new(Site::here("reduce"), &terms.op(ReduceOp::Sum).any_rows()).encode()
+        };
+        let sound = report(Terms::of(Layout::of_slice::<f32>(&[6])));
+        let errored = report(Terms::new(Offer::Errored(TensorError::new("gone").on_rank(1))));
+
+        for (fuzzed, other) in [(&sound, &errored), (&errored, &sound)] {
+            crate::fuzz::mutations_of(fuzzed, |bytes| {
+                judge(format_args!("call"), Report::decode_all(&[other.clone(), bytes.to_vec()])?)
+            });
+        }
+    }
+}

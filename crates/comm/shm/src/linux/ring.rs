@@ -167,3 +167,32 @@ impl Drop for Rings {
         let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), COUNTERS_LEN + 2 * self.capacity) };
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_counter_of_the_peer_leads_outside_the_ring() {
+        let file = create_file(4096).unwrap();
+        let peer = Rings::map(&file, true).unwrap();
+        let powers = (0..64).flat_map(|power| [(1 << power) - 1, 1 << power, (1 << power) + 1]);
+        for value in powers.chain([u64::MAX]) {
+            let mut rings = Rings::map(&file, false).unwrap();
+            rings.fill(4096);
+            peer.counters(1).written.0.store(value, Ordering::SeqCst);
+            peer.counters(0).read.0.store(value, Ordering::SeqCst);
+
+            let expected = (value <= 4096).then_some(value as usize);
+            assert_eq!(rings.arrived().map(<[u8]>::len).ok(), expected);
+            assert_eq!(rings.vacant(1).map(|bytes| bytes.len()).ok(), expected);
+        }
+    }
+
+    #[test]
+    fn a_file_that_could_shrink_is_refused() {
+        let file = fs::memfd_create("unsealed", MemfdFlags::ALLOW_SEALING).unwrap();
+        fs::ftruncate(&file, (COUNTERS_LEN + 2 * 4096) as u64).unwrap();
+        assert!(Rings::map(file, true).is_err());
+    }
+}

@@ -128,3 +128,24 @@ fn make_room(label: &[u8], slice: &Option<Slice>) -> CommResult<Arrived> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_label_causes_a_panic() {
+        let quantized = DType::QFloat(Default::default());
+        let labels: [Label; 3] = [
+            Ok(Layout { dtype: DType::F64, shape: vec![2, 3].into(), byte_len: 48 }),
+            Ok(Layout { dtype: quantized, shape: vec![8].into(), byte_len: 12 }),
+            Err(TensorError::new("gone").on_device("gpu")),
+        ];
+        for label in labels {
+            crate::fuzz::mutations_of(&postcard::to_stdvec(&label).unwrap(), |bytes| {
+                let _ = make_room(bytes, &Some((DType::F64, &mut [0; 48])));
+                super::super::deliver::<burnring_ir::Handle<TensorData>>(make_room(bytes, &None)?)
+            });
+        }
+    }
+}
