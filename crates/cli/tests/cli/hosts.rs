@@ -27,7 +27,7 @@ fn on_four_hosts(hosts: &Hosts, command: &str) -> Value {
     let token = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&token, "four hosts\n").unwrap();
     let flags = format!(
-        "-n 2 --nnodes 4 --master-addr {} --ifname {} --port-range 50000-50010",
+        "-n 2 --nnodes 4 --master-addr {} --ifname {} --port-range 50000-50002",
         Hosts::address(0),
         Hosts::SUBNET
     );
