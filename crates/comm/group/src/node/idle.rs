@@ -63,10 +63,12 @@ impl Idler {
             MutexGuard::unlock_fair(links);
             return node.monitor.sleepers.wake_all();
         }
-        let first = self.since.is_none();
+        // One yield often spares a crowded rank its sleep. In the background it would hand a whole
+        // time slice to the thread that computes.
+        let yields_once = self.since.is_none() && !IN_BACKGROUND.get();
         let idle = self.since.get_or_insert_with(Instant::now).elapsed();
         let may_spin = node.pace.may_spin();
-        if !(first || may_spin && idle < STAY_AWAKE) {
+        if !(yields_once || may_spin && idle < STAY_AWAKE) {
             return sleep(node, links, idle);
         }
         MutexGuard::unlock_fair(links);
