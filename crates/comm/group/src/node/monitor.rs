@@ -1,6 +1,6 @@
 //! Collects what the control connections tell of other ranks, for operations to look up.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, RwLock};
 use std::time::Duration;
@@ -18,6 +18,8 @@ pub(crate) struct Monitor {
     departures: Mutex<Vec<(Rank, Departure)>>,
     departed: Condvar,
     groups: Mutex<HashMap<u64, Arc<Health>>>,
+    /// The groups that were last dropped here. Slower members may still ask about them.
+    dropped: Mutex<VecDeque<u64>>,
     troubled: AtomicBool,
     pub(crate) sleepers: Sleepers,
 }
@@ -49,7 +51,14 @@ impl Monitor {
     }
 
     pub(crate) fn forget(&self, group: u64) {
-        self.groups.lock().remove(&group);
+        const REMEMBERED: usize = 1024;
+        let mut dropped = self.dropped.lock();
+        dropped.push_back(group);
+        if dropped.len() > REMEMBERED
+            && let Some(oldest) = dropped.pop_front()
+        {
+            self.groups.lock().remove(&oldest);
+        }
     }
 
     /// False until any rank has departed or any group has failed.
@@ -124,5 +133,30 @@ impl Observer for Monitor {
         let group = question.try_into().map(u64::from_le_bytes).ok();
         let health = group.and_then(|group| self.groups.lock().get(&group).cloned());
         health.map_or(0, |health| health.entered.load(Ordering::SeqCst)).to_le_bytes().into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rank_that_has_finished_with_a_group_is_no_latecomer() {
+        let monitor = Monitor::default();
+        monitor.health(7).entered.store(30, Ordering::SeqCst);
+        monitor.forget(7);
+        assert_eq!(monitor.answer(0, &7_u64.to_le_bytes()), 30_u64.to_le_bytes());
+    }
+
+    #[test]
+    fn no_notice_or_question_causes_a_panic() {
+        let cause = CommError::new(ErrorKind::RankLost, "rank 2 died").about([2]);
+        let notice = postcard::to_stdvec(&Failure { group: 7, from: 3, cause }).unwrap();
+        crate::fuzz::mutations_of(&notice, |bytes| {
+            let monitor = Monitor::default();
+            monitor.notified(1, bytes);
+            monitor.answer(1, bytes);
+            monitor.troubled().then_some(()).ok_or("unreadable")
+        });
     }
 }
