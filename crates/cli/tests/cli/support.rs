@@ -19,6 +19,7 @@ pub(crate) fn burnring(words: &str) -> Command {
 /// Adds `words`, and keeps the settings of whoever runs the tests from the command.
 pub(crate) fn with_words(mut command: Command, words: &str) -> Command {
     command.env_clear().env("PATH", std::env::var_os("PATH").unwrap());
+    command.env("BURNRING_TRACE_DIR", "off");
     command.args(words.split(' '));
     command
 }

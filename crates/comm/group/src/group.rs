@@ -6,6 +6,7 @@ use burnring_control::{Job, Resolved, Settings};
 use burnring_core::{
     Backend, Bootstrap, CommError, CommResult, ErrorKind, LinkCost, Rank, Store, WorldSize,
 };
+use burnring_trace::{Flight, Track};
 
 use crate::BackendType;
 use crate::api::Offspring;
@@ -206,8 +207,9 @@ impl ProcessGroup {
         body: impl FnOnce(&mut Operation) -> CommResult<T>,
     ) -> CommResult<T> {
         let site = Site::here(name);
+        let flight = Flight::collective(&*self.member.track, name, site.location);
         let turn = self.turnstile.enter(|wait| self.node().pace.while_blocked(wait));
-        let (result, refusal) = self.member.call(site, body);
+        let (result, refusal) = self.member.run(flight, site, body);
         if let Some(refusal) = refusal {
             let (member, in_flight) = (self.member.clone(), self.lease.begin());
             turn.hand_over(Box::new(move || {
@@ -226,9 +228,10 @@ impl ProcessGroup {
         body: impl FnOnce(&mut Operation) -> CommResult<T> + Send + 'static,
     ) -> Pending<T> {
         let (site, member, in_flight) = (Site::here(name), self.member.clone(), self.lease.begin());
+        let flight = Flight::collective(member.track.clone(), name, site.location);
         Pending::new(self, |promise| {
             let job = move || {
-                let call = catching(|| member.call(site, body));
+                let call = catching(|| member.run(flight, site, body));
                 let (result, refusal) =
                     call.unwrap_or_else(|panic| (Err(member.scope.fail(panic)), None));
                 promise.fulfil(result);
@@ -242,7 +245,10 @@ impl ProcessGroup {
 
 impl Member {
     fn new(scope: Arc<Scope>, native: Native, backend: Box<dyn Backend>) -> Self {
-        Self { scope, native, backend: Arc::new(RwLock::new(backend)), calls: AtomicU64::new(0) }
+        let recorder = scope.node.monitor.recorder.clone();
+        let track = Arc::new(Track::new(recorder, scope.id, scope.members.clone()));
+        let backend = Arc::new(RwLock::new(backend));
+        Self { scope, native, backend, track, calls: AtomicU64::new(0) }
     }
 }
 

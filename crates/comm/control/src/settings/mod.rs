@@ -1,6 +1,7 @@
 mod environment;
 mod resolved;
 mod token;
+mod trace_dir;
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
@@ -10,6 +11,7 @@ pub(crate) use environment::{Environment, invalid};
 pub use resolved::{MAX_WORLD_SIZE, Resolved};
 use token::Token;
 pub use token::read_token_file;
+pub use trace_dir::trace_dir;
 
 /// How a process finds and joins its job.
 ///
@@ -39,6 +41,7 @@ pub struct Settings {
     connect_timeout: Option<Duration>,
     timeout: Option<Duration>,
     heartbeat_timeout: Option<Duration>,
+    trace_dir: Option<PathBuf>,
     environment: Environment,
 }
 
@@ -131,6 +134,12 @@ impl Settings {
     /// `BURNRING_HEARTBEAT_TIMEOUT`; by default 30 s.
     pub fn heartbeat_timeout(self, timeout: Duration) -> Self {
         Self { heartbeat_timeout: Some(timeout), ..self }
+    }
+
+    /// Where the flight recorder writes its dumps, or `off` for nowhere. `BURNRING_TRACE_DIR`; by
+    /// default `burnring/traces` in the user's state directory, such as `~/.local/state`.
+    pub fn trace_dir(self, path: impl Into<PathBuf>) -> Self {
+        Self { trace_dir: Some(path.into()), ..self }
     }
 
     /// Reads variables through `lookup`, and not from the process's environment.

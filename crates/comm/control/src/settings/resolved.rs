@@ -1,11 +1,12 @@
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use burnring_core::{CommResult, Rank, WorldSize};
 use burnring_tcp::{Address, Key, interface_address};
 
-use super::{Environment, Settings, invalid, read_token_file};
+use super::{Environment, Settings, invalid, read_token_file, trace_dir};
 use crate::launcher::Launch;
 
 /// The most ranks that a job can have.
@@ -34,6 +35,8 @@ pub struct Resolved {
     pub timeout: Duration,
     /// How long a rank may be silent before it counts as lost.
     pub heartbeat_timeout: Duration,
+    /// Where the flight recorder's dumps go, if anywhere.
+    pub trace_dir: Option<PathBuf>,
     /// The innermost launcher that started this process.
     pub launcher: Option<&'static str>,
     /// Whether all ranks are on this host, if the launcher says.
@@ -104,6 +107,7 @@ impl Resolved {
                 settings.heartbeat_timeout,
                 30,
             )?,
+            trace_dir: trace_dir(settings),
             launcher,
             one_host: launch.one_host,
             launch_id,

@@ -8,6 +8,7 @@ mod objects;
 mod reductions;
 mod slices;
 mod subgroups;
+mod trace;
 
 pub use mesh::Mesh;
 pub(crate) use subgroups::Offspring;

@@ -11,12 +11,14 @@ mod terms;
 mod verdict;
 
 use std::cell::Cell;
+use std::ops::Deref;
 use std::panic::Location;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::Duration;
 
 use burnring_core::{Backend, Call, CommError, CommResult, ErrorKind, Rank, WorldSize};
+use burnring_trace::{Flight, Ticket, Track};
 
 pub(crate) use blocks::{all_gather_bytes, even_shares, split, split_mut};
 pub(crate) use reducer::Reducer;
@@ -32,6 +34,7 @@ pub(crate) struct Member {
     pub(crate) scope: Arc<Scope>,
     pub(crate) native: Native,
     pub(crate) backend: Arc<RwLock<Box<dyn Backend>>>,
+    pub(crate) track: Arc<Track>,
     pub(crate) calls: AtomicU64,
 }
 
@@ -57,6 +60,10 @@ pub(crate) struct Operation<'a> {
     pub(crate) timeout: Option<Duration>,
     refusal: Cell<Option<String>>,
     explained: Cell<bool>,
+    /// Taken by the first round, whose terms the recorder keeps.
+    ticket: Cell<Option<Ticket>>,
+    /// For the recorder, since a caller that passed a `Handle` gets no `Err`.
+    fault: Cell<Option<CommError>>,
 }
 
 /// The round that a rank owes the others after it has refused a call.
@@ -69,19 +76,31 @@ pub(crate) struct Refusal {
 const EXPLAINING: u64 = u64::MAX;
 
 impl Member {
-    /// Runs one call. A refusal must be settled before the group's next.
+    /// Records and [runs](Self::run) a call that waits for no turn.
     pub(crate) fn call<T>(
         &self,
         site: Site,
         body: impl FnOnce(&mut Operation) -> CommResult<T>,
     ) -> (CommResult<T>, Option<Refusal>) {
+        self.run(Flight::collective(&*self.track, site.name, site.location), site, body)
+    }
+
+    /// Runs one call. A refusal must be settled before the group's next.
+    pub(crate) fn run<T>(
+        &self,
+        flight: Flight<impl Deref<Target = Track>>,
+        site: Site,
+        body: impl FnOnce(&mut Operation) -> CommResult<T>,
+    ) -> (CommResult<T>, Option<Refusal>) {
         let number = self.calls.fetch_add(1, Ordering::Relaxed) + 1;
         let mut operation = self.operation(site, number);
+        operation.ticket.set(flight.ticket());
         let Site { name, location } = site;
         let result = body(&mut operation).map_err(|error| match operation.explained.get() {
             true => error,
             false => error.context(format_args!("{name} #{number} at {}", place(location))),
         });
+        flight.end(result.as_ref().err().or(operation.fault.take().as_ref()));
         (result, operation.refusal.take().map(|reason| Refusal { site, reason }))
     }
 
@@ -102,6 +121,8 @@ impl Member {
             timeout,
             refusal: Cell::new(None),
             explained: Cell::new(false),
+            ticket: Cell::new(None),
+            fault: Cell::new(None),
         }
     }
 }
@@ -161,7 +182,10 @@ impl Operation<'_> {
         terms: &Terms,
         body: impl FnOnce(&dyn Backend, &Call) -> CommResult<()>,
     ) -> CommResult<Option<Faults>> {
-        let Member { scope, native, backend, .. } = self.member;
+        let Member { scope, native, backend, track, .. } = self.member;
+        if let Some(ticket) = self.ticket.take() {
+            track.begin(ticket, self.number, terms.recorded());
+        }
         let backend = backend.read().unwrap_or_else(PoisonError::into_inner);
         let call = self.call(terms.fingerprint(self.site.name));
         if terms.offer.is_unsound() {
@@ -199,7 +223,9 @@ impl Operation<'_> {
         let reports = reports.and_then(|reports| Report::decode_all(&reports));
         let reports = reports.map_err(|error| self.member.scope.fail(error))?;
         let call = format_args!("{} #{}", self.site.name, self.number);
-        verdict::judge(call, reports).inspect_err(|_| self.explained.set(true))
+        verdict::judge(call, reports)
+            .inspect(|faults| self.fault.set(Some(faults.first.clone().into())))
+            .inspect_err(|_| self.explained.set(true))
     }
 
     fn call(&self, fingerprint: u64) -> Call {

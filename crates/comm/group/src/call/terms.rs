@@ -4,6 +4,7 @@ use std::panic::Location;
 
 use burnring_core::{Rank, ReduceOp};
 use burnring_ir::TensorError;
+use burnring_trace::Arguments;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -68,6 +69,14 @@ impl<'a> Terms<'a> {
 
     pub(crate) fn any_rows(self) -> Self {
         Self { rows_may_differ: true, ..self }
+    }
+
+    pub(super) fn recorded(&self) -> Arguments<'_> {
+        let tensor = match &self.offer {
+            Offer::Tensor(layout) => Some(layout.recorded()),
+            _ => None,
+        };
+        Arguments { tensor, op: self.op, root: self.root }
     }
 
     pub(super) fn fingerprint(&self, name: &str) -> u64 {

@@ -51,6 +51,9 @@ pub(super) fn connect(
         let reached = mutual(&store, "reaches", rank, &remaining, |peer| transport.reaches(peer))?;
         let mut links = transport.connect(&reached)?;
         let agreed = mutual(&store, "has", rank, &reached, |peer| links.contains_key(&peer))?;
+        if !agreed.is_empty() {
+            tracing::info!(target: "burnring", rank, "using {name} to reach {}", RankList(&agreed));
+        }
         for (peer, link) in links.drain().filter(|(peer, _)| agreed.contains(peer)) {
             connected.insert(peer, (Route { transport: name.to_owned(), cost: link.cost() }, link));
         }

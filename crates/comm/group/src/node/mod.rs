@@ -5,6 +5,7 @@ mod connect;
 mod cores;
 mod idle;
 mod monitor;
+pub(crate) mod recording;
 mod sleep;
 
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 use burnring_control::{Job, Observer, Resolved};
 use burnring_core::wire::Links;
 use burnring_core::{Backend, Bootstrap, CommResult, LinkCost, Rank};
+use burnring_trace::Scribe;
 use parking_lot::Mutex;
 
 pub(crate) use bootstrap::View;
@@ -22,6 +24,8 @@ use crate::background::Courier;
 use crate::registry::{self, Opener};
 
 pub(crate) struct Node {
+    /// Dropped first, so that a dump is written before the others hear that this rank has left.
+    pub(crate) scribe: Scribe,
     /// Dropped before `job`, which then sees their last bytes out.
     pub(crate) links: Mutex<Links>,
     pub(crate) job: Arc<Job>,
@@ -49,12 +53,25 @@ impl Node {
         let open_transport = registry::transport(&settings.transport)?;
         let monitor = Arc::new(Monitor::default());
         let job = Arc::new(join(&settings, monitor.clone())?);
+        let (rank, world_size) = (job.rank(), job.world_size());
+        tracing::info!(target: "burnring", rank, world_size, host = job.host_of(rank), "joined the job");
+        let scribe = recording::start(monitor.recorder.clone(), &job, &settings);
 
         let pace = Pace::new(cores::each_rank_has_one(&*job)?);
         let (routes, links) = connect::connect(&job, &settings.transport, open_transport)?;
         let links = Mutex::new(Links::new(job.rank(), links));
         let courier = Courier::default();
-        Ok(Arc::new(Self { links, job, monitor, settings, open_backend, routes, pace, courier }))
+        Ok(Arc::new(Self {
+            scribe,
+            links,
+            job,
+            monitor,
+            settings,
+            open_backend,
+            routes,
+            pace,
+            courier,
+        }))
     }
 
     /// The ranks of the job that run on this host.

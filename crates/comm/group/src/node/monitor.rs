@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use burnring_control::{Departure, Observer};
 use burnring_core::{Backend, CommError, ErrorKind, Rank};
+use burnring_trace::Recorder;
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +23,7 @@ pub(crate) struct Monitor {
     dropped: Mutex<VecDeque<u64>>,
     troubled: AtomicBool,
     pub(crate) sleepers: Sleepers,
+    pub(crate) recorder: Arc<Recorder>,
 }
 
 /// The state of one group on this rank.
@@ -84,6 +86,7 @@ impl Monitor {
         let cause = {
             let (from, mut known) = (failure.from, health.failure.lock());
             let known = known.get_or_insert(failure);
+            self.recorder.group_failed(known.group, &known.cause);
             known.from = known.from.min(from);
             known.cause.clone()
         };
@@ -110,6 +113,7 @@ impl Health {
 
 impl Observer for Monitor {
     fn departed(&self, rank: Rank, how: Departure) {
+        self.recorder.departed(rank, how != Departure::Left, how);
         self.departures.lock().push((rank, how));
         self.departed.notify_all();
         self.raise_alarm();
@@ -130,6 +134,9 @@ impl Observer for Monitor {
 
     /// The question is a group's id, and the answer how many of its collectives this rank has begun.
     fn answer(&self, _from: Rank, question: &[u8]) -> Vec<u8> {
+        if let Some(answer) = super::recording::answer(&self.recorder, question) {
+            return answer;
+        }
         let group = question.try_into().map(u64::from_le_bytes).ok();
         let health = group.and_then(|group| self.groups.lock().get(&group).cloned());
         health.map_or(0, |health| health.entered.load(Ordering::SeqCst)).to_le_bytes().into()

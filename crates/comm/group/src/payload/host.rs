@@ -92,6 +92,10 @@ impl<'a> Layout<'a> {
         Layout { shape: Cow::Borrowed(&self.shape), ..*self }
     }
 
+    pub(crate) fn recorded(&self) -> burnring_trace::Tensor<'_> {
+        burnring_trace::Tensor(self.dtype, &self.shape, self.byte_len)
+    }
+
     /// The length of dimension 0. A scalar counts as one row.
     pub(crate) fn rows(&self) -> usize {
         self.shape.first().copied().unwrap_or(1)

@@ -2,9 +2,14 @@
 
 mod transfers;
 
+use std::ops::Deref;
+use std::sync::Arc;
+
 use burn_std::{Element, TensorData};
 use burnring_core::wire::{Line, LinkError, Links};
 use burnring_core::{CommError, CommResult, ErrorKind, Rank};
+use burnring_trace::dump::Message;
+use burnring_trace::{Flight, Tensor, Track};
 
 use crate::background::{Courier, Delivery, Promise, catching};
 use crate::call::{Site, hash, place};
@@ -72,8 +77,11 @@ impl ProcessGroup {
     #[doc(alias = "isend")]
     pub fn send_to_async<T: Payload>(&self, value: T, to: Rank, tag: u64) -> Pending<()> {
         let (site, parcel) = (Site::here("send_to"), Parcel::Owned(take(value, self.job_rank()).0));
-        self.in_background(site, self.line_to(to, Channel::Tag(tag)), |line, promise, links| {
-            Box::new(Sent { outgoing: Outgoing::new(line, parcel, links), site, promise })
+        let message = Message { to: Some(to), from: None, tag: Some(tag) };
+        let flight = record(self.member.track.clone(), site, message, parcel.recorded());
+        let line = self.line_to(to, Channel::Tag(tag));
+        self.in_background(site, flight, line, |line, flight, promise, links| {
+            Box::new(Sent { outgoing: Outgoing::new(line, parcel, links), site, flight, promise })
         })
     }
 
@@ -82,8 +90,11 @@ impl ProcessGroup {
     #[doc(alias = "irecv")]
     pub fn recv_from_async<T: Payload>(&self, from: Rank, tag: u64) -> Pending<T> {
         let site = Site::here("recv_from");
-        self.in_background(site, self.line(from, Channel::Tag(tag)), |line, promise, links| {
-            Box::new(Received { incoming: Incoming::new(line, None, links), site, promise })
+        let message = Message { to: None, from: Some(from), tag: Some(tag) };
+        let flight = record(self.member.track.clone(), site, message, None);
+        let line = self.line(from, Channel::Tag(tag));
+        self.in_background(site, flight, line, |line, flight, promise, links| {
+            Box::new(Received { incoming: Incoming::new(line, None, links), site, flight, promise })
         })
     }
 
@@ -125,6 +136,13 @@ impl ProcessGroup {
         send: Option<(Rank, Parcel)>,
         receive: Option<(Rank, Option<transfers::Slice>)>,
     ) -> CommResult<transfers::Arrived> {
+        let (to, from) = (send.as_ref().map(|it| it.0), receive.as_ref().map(|it| it.0));
+        let tag = if let Channel::Tag(tag) = channel { Some(tag) } else { None };
+        let slice = receive.as_ref().and_then(|(_, slice)| slice.as_ref());
+        let slice = slice.map(|(dtype, bytes)| (*dtype, [bytes.len() / dtype.size()], bytes.len()));
+        let slice = slice.as_ref().map(|(dtype, shape, bytes)| Tensor(*dtype, shape, *bytes));
+        let tensor = send.as_ref().and_then(|(_, parcel)| parcel.recorded()).or(slice);
+        let flight = record(&*self.member.track, site, Message { to, from, tag }, tensor);
         let run = || {
             let send = send
                 .map(|(to, parcel)| self.line_to(to, channel).map(|line| (line, parcel)))
@@ -152,22 +170,28 @@ impl ProcessGroup {
             scope.node.monitor.sleepers.wake_all();
             outcome.and_then(|()| incoming.map_or(Ok(None), Incoming::into_arrived))
         };
-        run().map_err(|error| about(site, error))
+        let arrived = run();
+        record_arrival(flight, &arrived);
+        arrived.map_err(|error| about(site, error))
     }
 
     fn in_background<T>(
         &self,
         site: Site,
+        flight: Background,
         line: CommResult<Line>,
-        start: impl FnOnce(Line, Promise<T>, &mut Links) -> Box<dyn Delivery>,
+        start: impl FnOnce(Line, Background, Promise<T>, &mut Links) -> Box<dyn Delivery>,
     ) -> Pending<T> {
         Pending::new(self, |promise| {
             match line {
                 Ok(line) => {
-                    let start = |links: &mut Links| start(line, promise, links);
+                    let start = |links: &mut Links| start(line, flight, promise, links);
                     Courier::submit(&self.member.scope, line.peer, self.lease.begin(), start);
                 }
-                Err(error) => promise.fulfil(Err(about(site, error))),
+                Err(error) => {
+                    flight.end(Some(&error));
+                    promise.fulfil(Err(about(site, error)));
+                }
             }
             None
         })
@@ -197,6 +221,29 @@ impl ProcessGroup {
     }
 }
 
+type Background = Flight<Arc<Track>>;
+
+fn record<T>(track: T, site: Site, message: Message, tensor: Option<Tensor>) -> Flight<T>
+where
+    T: Deref<Target = Track>,
+{
+    Flight::message(track, site.name, site.location, message, tensor)
+}
+
+fn record_arrival(
+    flight: Flight<impl Deref<Target = Track>>,
+    arrived: &CommResult<transfers::Arrived>,
+) {
+    match arrived {
+        Ok(Some(Ok(tensor))) => {
+            flight.received(tensor.layout.recorded());
+            flight.end(None);
+        }
+        Ok(Some(Err(error))) => flight.end(Some(&error.clone().into())),
+        _ => flight.end(arrived.as_ref().err()),
+    }
+}
+
 fn about(site: Site, error: CommError) -> CommError {
     error.context(format_args!("{} at {}", site.name, place(site.location)))
 }
@@ -211,6 +258,7 @@ fn deliver<T: Payload>(arrived: transfers::Arrived) -> CommResult<T> {
 struct Sent {
     outgoing: Outgoing<'static>,
     site: Site,
+    flight: Background,
     promise: Promise<()>,
 }
 
@@ -224,6 +272,7 @@ impl Delivery for Sent {
     }
 
     fn complete(self: Box<Self>, outcome: CommResult<()>) {
+        self.flight.end(outcome.as_ref().err());
         self.promise.fulfil(outcome.map_err(|error| about(self.site, error)));
     }
 }
@@ -231,6 +280,7 @@ impl Delivery for Sent {
 struct Received<T> {
     incoming: Incoming<'static>,
     site: Site,
+    flight: Background,
     promise: Promise<T>,
 }
 
@@ -247,8 +297,9 @@ impl<T: Payload> Delivery for Received<T> {
     }
 
     fn complete(self: Box<Self>, outcome: CommResult<()>) {
-        let Self { incoming, site, promise } = *self;
+        let Self { incoming, site, flight, promise } = *self;
         let arrived = outcome.and_then(|()| incoming.into_arrived());
+        record_arrival(flight, &arrived);
         let value = arrived.and_then(|arrived| catching(|| deliver(arrived))?);
         promise.fulfil(value.map_err(|error| about(site, error)));
     }

@@ -4,6 +4,7 @@ use burn_std::{DType, Reader, TensorData};
 use burnring_core::wire::{Line, LinkError, Links, Receiving, Sending};
 use burnring_core::{CommError, CommResult, ErrorKind, Rank, dtype_name};
 use burnring_ir::TensorError;
+use burnring_trace::Tensor;
 
 use crate::payload::{HostTensor, Input, Layout};
 
@@ -23,6 +24,13 @@ impl<'a> Parcel<'a> {
                 Self::Borrowed(Layout { dtype: data.dtype(), shape, byte_len: bytes.len() }, bytes)
             }
             Err(error) => Self::Owned(Err(crate::payload::unreadable(error).on_rank(job_rank))),
+        }
+    }
+
+    pub(super) fn recorded(&self) -> Option<Tensor<'_>> {
+        match self {
+            Self::Owned(input) => Some(input.as_ref().ok()?.layout.recorded()),
+            Self::Borrowed(layout, _) => Some(layout.recorded()),
         }
     }
 

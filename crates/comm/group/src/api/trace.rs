@@ -1,0 +1,67 @@
+//! Dumps of the flight recorder on request.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use burnring_core::{Bootstrap, CommError, CommResult, ErrorKind, Rank, RankList, warn};
+use burnring_trace::Progress;
+
+use crate::ProcessGroup;
+use crate::call::hash;
+use crate::node::{Node, recording};
+
+const LIMIT: Duration = Duration::from_secs(5);
+const ANSWER_WITHIN: Duration = Duration::from_millis(500);
+const PAUSE: Duration = Duration::from_millis(5);
+
+impl ProcessGroup {
+    /// Makes every living rank of the job dump its recent calls, whatever its own threads are doing.
+    /// Returns the folder with this rank's dump, which `burnring trace` reads.
+    ///
+    /// It is no collective: any thread of one rank may call it, also on a group that has failed. It
+    /// waits up to 5 s, and then warns of the ranks that have written nothing. It fails if this rank
+    /// is among them.
+    #[doc(alias = "flight_recorder")]
+    pub fn dump_trace(&self) -> CommResult<PathBuf> {
+        let node = self.node();
+        let own = node.job.rank();
+        let mut failures = request(node);
+        let own_failure = failures.extract_if(.., |(rank, _)| *rank == own).next();
+        for alike in failures.chunk_by(|a, b| a.1 == b.1) {
+            let ranks: Vec<Rank> = alike.iter().map(|(rank, _)| *rank).collect();
+            warn(format_args!("{} left no dump: {}", RankList(&ranks), alike[0].1));
+        }
+        match (own_failure, node.scribe.folder()) {
+            (None, Some(folder)) => Ok(folder.to_owned()),
+            (failure, _) => {
+                let why = failure.map(|(_, why)| why).unwrap_or_default();
+                let message = format!("rank {own} left no dump: {why}");
+                Err(CommError::new(ErrorKind::InvalidSetting, message))
+            }
+        }
+    }
+}
+
+/// Returns the living ranks that wrote no dump, each with the reason.
+fn request(node: &Node) -> Vec<(Rank, String)> {
+    let (own, start) = (node.job.rank(), Instant::now());
+    let id = hash(&(own, std::time::SystemTime::UNIX_EPOCH.elapsed().ok()));
+    let mut awaited: Vec<Rank> = (0..node.job.world_size()).collect();
+    let mut failures = Vec::new();
+    while !awaited.is_empty() && start.elapsed() < LIMIT {
+        let own_progress = node.monitor.recorder.request(id);
+        let answers = recording::ask(&node.job, &awaited, id, ANSWER_WITHIN);
+        for (rank, answer) in std::mem::take(&mut awaited).into_iter().zip(answers) {
+            match if rank == own { Some(own_progress.clone()) } else { answer } {
+                Some(Progress::Written) => {}
+                Some(Progress::Failed(why)) => failures.push((rank, why)),
+                None if !node.monitor.departures_among(&[rank]).is_empty() => {}
+                Some(Progress::Writing) | None => awaited.push(rank),
+            }
+        }
+        std::thread::sleep(PAUSE);
+    }
+    let late = format!("none was written within {LIMIT:?}, so a process or a disk may be frozen");
+    failures.extend(awaited.into_iter().map(|rank| (rank, late.clone())));
+    failures
+}

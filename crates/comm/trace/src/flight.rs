@@ -1,0 +1,187 @@
+//! The recording of calls, which allocates nothing and makes no system call.
+
+use std::ops::Deref;
+use std::panic::Location;
+use std::sync::Arc;
+
+use burn_std::DType;
+use burnring_core::{CommError, ErrorKind, Rank, ReduceOp};
+
+use crate::Recorder;
+use crate::dump::Message;
+use crate::log::{Entry, Group, Layout, MAX_DIMENSIONS};
+
+/// One group's part of a [`Recorder`].
+pub struct Track {
+    recorder: Arc<Recorder>,
+    group: usize,
+}
+
+/// A call that is not over yet. It borrows its [`Track`], or shares it if it runs in the background.
+pub struct Flight<T: Deref<Target = Track>> {
+    track: T,
+    ticket: Option<Ticket>,
+}
+
+/// Names a [`Flight`] to its [`Track`], until the flight ends.
+#[derive(Clone, Copy)]
+pub struct Ticket(usize);
+
+/// What a collective was called with.
+#[derive(Clone, Copy, Default)]
+pub struct Arguments<'a> {
+    /// This rank's input.
+    pub tensor: Option<Tensor<'a>>,
+    /// The reduction.
+    pub op: Option<ReduceOp>,
+    /// The root.
+    pub root: Option<Rank>,
+}
+
+/// A tensor's dtype, shape and size in bytes.
+#[derive(Clone, Copy)]
+pub struct Tensor<'a>(pub DType, pub &'a [usize], pub usize);
+
+impl Track {
+    /// Starts to record the group `id`, whose `members` are ranks of the job.
+    pub fn new(recorder: Arc<Recorder>, id: u64, members: Arc<[Rank]>) -> Self {
+        let group = recorder.log.lock().add_group(Group {
+            id,
+            members,
+            collectives: 0,
+            messages: 0,
+            failure: None,
+            failure_met: false,
+            dropped: false,
+        });
+        Self { recorder, group }
+    }
+
+    /// Notes that a collective turns to the other ranks, as the group's call `number`.
+    #[inline]
+    pub fn begin(&self, ticket: Ticket, number: u64, Arguments { tensor, op, root }: Arguments) {
+        let now = self.recorder.clock.now();
+        let entry = &mut self.recorder.log.lock().entries[ticket.0];
+        (entry.number, entry.began) = (number, Some(now));
+        (entry.tensor, entry.op, entry.root) = (tensor.map(Layout::from), op, root);
+    }
+
+    fn end(&self, ticket: Ticket, error: Option<&CommError>) {
+        let now = self.recorder.clock.now();
+        let mut log = self.recorder.log.lock();
+        log.unfinished -= 1;
+        let entry = &mut log.entries[ticket.0];
+        (entry.ended, entry.error) = (Some(now), error.cloned());
+        let Entry { name, number, location, .. } = *entry;
+        let group = &mut log.groups[self.group];
+        let (id, fatal) = (group.id, group.failure.is_some());
+        let is_news = error.is_some() && !std::mem::replace(&mut group.failure_met, fatal);
+        drop(log);
+
+        tracing::trace!(
+            target: "burnring",
+            rank = self.recorder.identity().map(|identity| identity.rank),
+            group = %format_args!("{id:x}"),
+            number,
+            %location,
+            error = error.map(tracing::field::display),
+            "{name}",
+        );
+        if let Some(error) = error.filter(|_| is_news) {
+            self.recorder.call_failed(error, fatal);
+        }
+    }
+}
+
+impl Drop for Track {
+    fn drop(&mut self) {
+        self.recorder.log.lock().groups[self.group].dropped = true;
+    }
+}
+
+impl<T: Deref<Target = Track>> Flight<T> {
+    /// Records a collective that has yet to [begin](Track::begin).
+    #[inline]
+    pub fn collective(track: T, name: &'static str, location: &'static Location) -> Self {
+        Self::submit(track, name, location, None, None)
+    }
+
+    /// Records a message, which begins at once.
+    #[inline]
+    pub fn message(
+        track: T,
+        name: &'static str,
+        location: &'static Location,
+        message: Message,
+        tensor: Option<Tensor>,
+    ) -> Self {
+        Self::submit(track, name, location, Some(message), tensor)
+    }
+
+    #[inline]
+    fn submit(
+        track: T,
+        name: &'static str,
+        location: &'static Location,
+        message: Option<Message>,
+        tensor: Option<Tensor>,
+    ) -> Self {
+        let now = track.recorder.clock.now();
+        let mut log = track.recorder.log.lock();
+        let group = &mut log.groups[track.group];
+        let count = if message.is_some() { &mut group.messages } else { &mut group.collectives };
+        *count += 1;
+        let entry = Entry {
+            group: track.group,
+            number: *count,
+            name,
+            location,
+            tensor: tensor.map(Layout::from),
+            op: None,
+            root: None,
+            message,
+            submitted: now,
+            began: message.map(|_| now),
+            ended: None,
+            error: None,
+        };
+        let ticket = Some(Ticket(log.insert(entry)));
+        drop(log);
+        Self { track, ticket }
+    }
+
+    /// What [`Track::begin`] takes.
+    pub fn ticket(&self) -> Option<Ticket> {
+        self.ticket
+    }
+
+    /// Notes what a receive got.
+    pub fn received(&self, tensor: Tensor) {
+        if let Some(Ticket(place)) = self.ticket {
+            self.track.recorder.log.lock().entries[place].tensor = Some(tensor.into());
+        }
+    }
+
+    /// Notes the outcome. If that calls for a dump it waits for it, since the process may exit next.
+    #[inline]
+    pub fn end(mut self, error: Option<&CommError>) {
+        self.ticket.take().into_iter().for_each(|ticket| self.track.end(ticket, error));
+    }
+}
+
+impl<T: Deref<Target = Track>> Drop for Flight<T> {
+    fn drop(&mut self) {
+        if let Some(ticket) = self.ticket {
+            self.track.end(ticket, Some(&CommError::new(ErrorKind::Aborted, "the call panicked")));
+        }
+    }
+}
+
+impl From<Tensor<'_>> for Layout {
+    #[inline]
+    fn from(Tensor(dtype, shape, bytes): Tensor) -> Self {
+        let dimensions = shape.len().min(MAX_DIMENSIONS) as u8;
+        let shape = std::array::from_fn(|axis| shape.get(axis).copied().unwrap_or_default());
+        Self { dtype, dimensions, shape, bytes }
+    }
+}

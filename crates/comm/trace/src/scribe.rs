@@ -1,0 +1,209 @@
+//! The thread that writes dumps and looks for requests. No other thread touches the disk, so a slow
+//! one delays no heartbeat and hangs no call.
+
+use std::collections::VecDeque;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use burnring_core::warn;
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use serde::{Deserialize, Serialize};
+
+use crate::{Identity, Recorder, directory};
+
+/// How long leaving a job waits for a dump that is under way.
+const LINGER: Duration = Duration::from_secs(2);
+/// The least time between two lines to the user.
+const QUIET: Duration = Duration::from_secs(60);
+/// How often in a second a whole job looks for a request, at most. The disk may be a shared one.
+const LOOKS_PER_SECOND: usize = 64;
+const REQUESTS_REMEMBERED: usize = 64;
+
+/// Writes a recorder's dumps until it is dropped.
+pub struct Scribe {
+    recorder: Arc<Recorder>,
+    folder: Option<PathBuf>,
+}
+
+/// How far a rank is with a dump that was requested.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Progress {
+    /// Ask again.
+    Writing,
+    /// It is on the disk.
+    Written,
+    /// There will be none, for this reason.
+    Failed(String),
+}
+
+/// Where other threads leave their orders. One dump serves all that are waiting.
+#[derive(Default)]
+pub(crate) struct Desk {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    staffed: bool,
+    closed: bool,
+    ordered: u64,
+    served: u64,
+    /// The reason for the next dump, and whether that is a failure.
+    next: Option<(String, bool)>,
+    last_error: Option<String>,
+    /// The order for each recent request, which may arrive from several ranks and from the disk.
+    requests: VecDeque<(u64, u64)>,
+}
+
+impl Scribe {
+    /// Starts to write under `root`, if there is one. `pass_on` takes the id of a request that was
+    /// found there, for the ranks that see another disk.
+    pub fn start(
+        recorder: Arc<Recorder>,
+        identity: Identity,
+        root: Option<PathBuf>,
+        pass_on: impl Fn(u64) + Send + 'static,
+    ) -> Self {
+        recorder.identity.get_or_init(|| identity);
+        let folder = root.as_ref().map(|root| directory::folder(root, identity.job));
+        if let Some(root) = root {
+            let shared = recorder.clone();
+            let thread = std::thread::Builder::new().name("burnring-trace".to_owned());
+            match thread.spawn(move || work(&shared, &identity, &root, pass_on)) {
+                Ok(_) => recorder.desk.state.lock().staffed = true,
+                Err(error) => warn(format_args!("no thread to write dumps of calls: {error}")),
+            }
+        }
+        Self { recorder, folder }
+    }
+
+    /// The folder of this job's dumps.
+    pub fn folder(&self) -> Option<&Path> {
+        self.folder.as_deref()
+    }
+}
+
+impl Drop for Scribe {
+    fn drop(&mut self) {
+        let desk = &self.recorder.desk;
+        let mut state = desk.state.lock();
+        state.closed = true;
+        desk.changed.notify_all();
+        let is_busy = |state: &mut State| state.staffed && state.served < state.ordered;
+        desk.changed.wait_while_for(&mut state, is_busy, LINGER);
+    }
+}
+
+impl Recorder {
+    /// Has a dump written, unless the request `id` has had one. It does not block.
+    pub fn request(&self, id: u64) -> Progress {
+        let mut state = self.desk.state.lock();
+        let order = state.order_for(id).unwrap_or_else(|| state.accept(id));
+        self.desk.changed.notify_all();
+        match &state.last_error {
+            _ if !state.staffed => {
+                Progress::Failed("it has nowhere to write: set BURNRING_TRACE_DIR".to_owned())
+            }
+            _ if state.served < order => Progress::Writing,
+            Some(error) => Progress::Failed(error.clone()),
+            None => Progress::Written,
+        }
+    }
+}
+
+impl Desk {
+    pub(crate) fn order(&self, reason: String, is_failure: bool) -> u64 {
+        let order = self.state.lock().order(reason, is_failure);
+        self.changed.notify_all();
+        order
+    }
+
+    pub(crate) fn await_written(&self, order: u64, limit: Duration) {
+        let mut state = self.state.lock();
+        let is_open = |state: &mut State| state.staffed && !state.closed && state.served < order;
+        if self.changed.wait_while_for(&mut state, is_open, limit).timed_out() {
+            drop(state);
+            warn(format_args!("the dump of recent calls is still not written after {limit:?}"));
+        }
+    }
+}
+
+impl State {
+    fn order(&mut self, reason: String, is_failure: bool) -> u64 {
+        if is_failure || self.next.is_none() {
+            self.next = Some((reason, is_failure));
+        }
+        self.ordered += 1;
+        self.ordered
+    }
+
+    fn order_for(&self, request: u64) -> Option<u64> {
+        self.requests.iter().find(|(id, _)| *id == request).map(|(_, order)| *order)
+    }
+
+    fn accept(&mut self, request: u64) -> u64 {
+        let order = self.order("requested".to_owned(), false);
+        self.requests.truncate(REQUESTS_REMEMBERED - 1);
+        self.requests.push_front((request, order));
+        order
+    }
+}
+
+fn work(recorder: &Recorder, identity: &Identity, root: &Path, pass_on: impl Fn(u64)) {
+    let Identity { rank, world_size, .. } = *identity;
+    let interval = Duration::from_secs(world_size.div_ceil(LOOKS_PER_SECOND) as u64);
+    let mut next_look = Instant::now() + interval * (rank + 1) as u32 / world_size as u32;
+    let mut last_told = None;
+    let mut state = recorder.desk.state.lock();
+    loop {
+        if let Some((reason, is_failure)) = state.next.take() {
+            let order = state.ordered;
+            state.last_error = MutexGuard::unlocked(&mut state, || {
+                write(recorder, identity, root, reason, is_failure, &mut last_told).err()
+            });
+            state.served = order;
+            recorder.desk.changed.notify_all();
+        } else if state.closed {
+            return;
+        } else if recorder.desk.changed.wait_until(&mut state, next_look).timed_out() {
+            let found = MutexGuard::unlocked(&mut state, || directory::open_request(root));
+            if let Some(id) = found.filter(|id| !state.closed && state.order_for(*id).is_none()) {
+                // With an order open, whoever leaves the job waits until `pass_on` has let go of it.
+                state.accept(id);
+                MutexGuard::unlocked(&mut state, || pass_on(id));
+            }
+            next_look = Instant::now() + interval;
+        }
+    }
+}
+
+fn write(
+    recorder: &Recorder,
+    identity: &Identity,
+    root: &Path,
+    reason: String,
+    is_failure: bool,
+    last_told: &mut Option<Instant>,
+) -> Result<(), String> {
+    let (rank, folder) = (identity.rank, directory::folder(root, identity.job));
+    let outcome = directory::write(&folder, &recorder.dump(identity, reason)).map_err(|error| {
+        format!("cannot write in {folder:?}: {error}; BURNRING_TRACE_DIR chooses another place")
+    });
+    if outcome.is_ok() {
+        tracing::info!(target: "burnring", rank, ?folder, "dumped the recent calls");
+    }
+    if (is_failure || outcome.is_err()) && last_told.is_none_or(|told| told.elapsed() >= QUIET) {
+        *last_told = Some(Instant::now());
+        let path = folder.to_string_lossy();
+        let path = shlex::try_quote(&path).unwrap_or_default();
+        match &outcome {
+            Ok(()) => warn(format_args!(
+                "rank {rank} dumped its recent calls; read them with: burnring trace {path}"
+            )),
+            Err(why) => warn(format_args!("rank {rank} left no dump of its recent calls: {why}")),
+        }
+    }
+    outcome
+}
