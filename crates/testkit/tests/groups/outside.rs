@@ -88,9 +88,11 @@ struct Mailboxes {
     aborted: Mutex<Option<CommError>>,
 }
 
+type Letters = VecDeque<Vec<u8>>;
+
 #[derive(Default)]
 struct Office {
-    boxes: Mutex<HashMap<(Rank, Rank), VecDeque<Vec<u8>>>>,
+    boxes: Mutex<HashMap<(Rank, Rank), Letters>>,
     news: Condvar,
 }
 
