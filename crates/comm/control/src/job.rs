@@ -87,11 +87,14 @@ impl Job {
         self.formed.mesh.ask(ranks, question, within)
     }
 
-    /// The error to report if another rank gave up on this one, because it was stopped or cut off.
-    ///
-    /// Such a peer is not at fault. This is set before the observer hears that it `Left`.
-    pub fn expelled(&self) -> Option<CommError> {
-        self.formed.mesh.expelled()
+    /// Gives up on `rank`, because a data link to it is broken. Each end sees the other depart.
+    pub fn sever(&self, rank: Rank) {
+        self.formed.mesh.sever(rank);
+    }
+
+    /// Cuts this rank off from `ranks`, in a way that they do not take for its exit.
+    pub fn resign(&self, ranks: &[Rank]) {
+        self.formed.mesh.resign(ranks);
     }
 
     fn start(

@@ -14,7 +14,7 @@ mod system;
 
 pub use burnring_tcp::{Interface, interface_address, interfaces};
 pub use job::Job;
-pub use mesh::{Departure, MAX_NOTICE_BYTES, Observer};
+pub use mesh::{Departure, Liveness, MAX_NOTICE_BYTES, Observer};
 pub use settings::{MAX_WORLD_SIZE, Resolved, Settings, read_token_file, trace_dir};
 
 /// One entry point for each decoder of bytes from the wire. None may panic.

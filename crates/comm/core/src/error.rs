@@ -47,6 +47,8 @@ pub enum ErrorKind {
     Backend,
     /// The group was aborted.
     Aborted,
+    /// This rank is not among those that may go on after a failure.
+    NoQuorum,
 }
 
 impl CommError {

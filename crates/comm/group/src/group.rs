@@ -102,6 +102,13 @@ impl ProcessGroup {
         Ok(Self { lease, member, turnstile: Arc::default(), offspring: Arc::default() })
     }
 
+    /// A handle to a group that has failed before it formed. It can only be shrunk.
+    pub(crate) fn broken(scope: Arc<Scope>, lease: Arc<Lease>) -> Self {
+        let native = Native::new(scope.clone(), LinkCost::SOCKET);
+        let member = Arc::new(Member::new(scope, native.clone(), Box::new(native)));
+        Self { lease, member, turnstile: Arc::default(), offspring: Arc::default() }
+    }
+
     /// Plans depend on it, so the members find it in a passing group whose plans do not.
     fn dearest_link(scope: &Scope, site: Site) -> CommResult<LinkCost> {
         let Scope { node, members, rank, .. } = scope;

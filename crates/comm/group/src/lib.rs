@@ -14,6 +14,8 @@ mod communicator;
 #[cfg(test)]
 mod fuzz;
 mod group;
+#[doc(hidden)]
+pub mod logic;
 mod native;
 mod node;
 mod payload;

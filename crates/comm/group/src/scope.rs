@@ -1,24 +1,20 @@
-//! One group's share of a node: who is in it, and why an operation of it cannot finish.
-//!
-//! A rank that has gone is not yet a failure, since it may have finished its part first. An
-//! operation fails when it is certain not to finish, and then all members are told the cause.
+//! One group's share of a node: who is in it, and how its operations wait and fail.
 
-use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use burnring_control::Departure;
 use burnring_core::wire::{LinkError, Links};
-use burnring_core::{CommError, CommResult, ErrorKind, Rank, RankList};
+use burnring_core::{CommError, CommResult, Rank};
 
-use crate::node::{Failure, Health, Idler, Node, View};
+pub(crate) use crate::logic::Watch;
+use crate::logic::{self, Failure, Roster, Verdict, Witness};
+use crate::node::{Health, Idler, Node, Notice, Question, View};
 
-/// How long an operation stalls, after a member has gone, before it asks whether it can still end.
-const ROLL_CALL_AFTER: Duration = Duration::from_millis(50);
 const ROLL_CALL_LIMIT: Duration = Duration::from_secs(2);
-/// How long the last bytes of a rank that has gone, or the news that it has, may take to arrive.
-const LAST_WORDS: Duration = Duration::from_secs(3);
+/// An audit that goes unanswered is made again, and other news should not wait behind it.
+const AUDIT_LIMIT: Duration = Duration::from_millis(200);
 
 pub(crate) struct Scope {
     pub(crate) node: Arc<Node>,
@@ -27,21 +23,6 @@ pub(crate) struct Scope {
     pub(crate) members: Arc<[Rank]>,
     pub(crate) rank: Rank,
     pub(crate) health: Arc<Health>,
-}
-
-/// One operation's wait.
-pub(crate) struct Watch {
-    /// The collective's number, or `None` for a message.
-    sequence: Option<u64>,
-    timeout: Option<Duration>,
-    stalled_since: Option<Instant>,
-    roll_called: bool,
-}
-
-impl Watch {
-    pub(crate) fn new(sequence: Option<u64>, timeout: Option<Duration>) -> Self {
-        Self { sequence, timeout, stalled_since: None, roll_called: false }
-    }
 }
 
 impl Scope {
@@ -57,14 +38,7 @@ impl Scope {
 
     /// Fails if the group has, or if one of `needed` (ranks of the job) has gone.
     pub(crate) fn check_before(&self, needed: &[Rank]) -> CommResult<()> {
-        if !self.node.monitor.troubled() {
-            return Ok(());
-        }
-        self.check_failure(None)?;
-        match self.node.monitor.departures_among(needed).first() {
-            Some((rank, _)) => Err(self.fail(self.loss(*rank))),
-            None => Ok(()),
-        }
+        logic::before_start(self, needed).map_or(Ok(()), |verdict| Err(self.enforce(None, verdict)))
     }
 
     /// Calls `advance` on this thread until it has a result, or cannot get one.
@@ -85,7 +59,7 @@ impl Scope {
                 return result.map_err(|error| self.link_failed(error, &watch));
             }
             awaited.clear();
-            if node.monitor.troubled() {
+            if !moved {
                 awaited.extend(links.awaited());
             }
             idler.end_turn(node, links, moved);
@@ -100,61 +74,13 @@ impl Scope {
         moved: bool,
         awaited: &[Rank],
     ) -> CommResult<()> {
-        let stall = if moved {
-            watch.stalled_since = None;
-            Duration::ZERO
-        } else {
-            watch.stalled_since.get_or_insert_with(Instant::now).elapsed()
-        };
-        if self.node.monitor.troubled() {
-            self.check_failure(watch.sequence)?;
-            if let Some(rank) = self.fatal_departure(watch, stall, awaited) {
-                return Err(self.fail_from(watch.sequence, self.loss(rank)));
-            }
-        }
-        match watch.timeout {
-            Some(limit) if stall >= limit => {
-                Err(self.fail_from(watch.sequence, self.timed_out(watch, limit)))
-            }
-            _ => Ok(()),
-        }
+        let verdict = watch.judge(self, moved, awaited);
+        verdict.map_or(Ok(()), |verdict| Err(self.enforce(watch.sequence(), verdict)))
     }
 
-    fn fatal_departure(
-        &self,
-        watch: &mut Watch,
-        stall: Duration,
-        awaited: &[Rank],
-    ) -> Option<Rank> {
-        let departures = self.node.monitor.departures_among(&self.members);
-        let is_fatal = |(rank, how): &&(Rank, Departure)| {
-            let frozen = matches!(how, Departure::Silent(_)) || self.node.job.expelled().is_some();
-            frozen || stall >= LAST_WORDS && awaited.contains(rank)
-        };
-        if let Some((rank, _)) = departures.iter().find(is_fatal) {
-            return Some(*rank);
-        }
-        // No rank finishes a collective before all have begun it.
-        let ((first, _), sequence) = departures.first().zip(watch.sequence)?;
-        let due = stall >= ROLL_CALL_AFTER && !std::mem::replace(&mut watch.roll_called, true);
-        (due && !self.latecomers(sequence).is_empty()).then_some(*first)
-    }
-
-    /// The living members that have not begun collective `sequence`.
-    fn latecomers(&self, sequence: u64) -> Vec<Rank> {
-        let answers = self.node.job.ask(&self.members, &self.id.to_le_bytes(), ROLL_CALL_LIMIT);
-        let entered = |answer: Option<Vec<u8>>| answer?.try_into().map(u64::from_le_bytes).ok();
-        let counts = answers.into_iter().map(entered).enumerate();
-        counts.filter_map(|(rank, count)| (count? <= sequence).then_some(rank)).collect()
-    }
-
-    fn check_failure(&self, sequence: Option<u64>) -> CommResult<()> {
-        match &*self.health.failure.lock() {
-            Some(failure) if sequence.is_none_or(|own| own >= failure.from) => {
-                Err(failure.cause.clone())
-            }
-            _ => Ok(()),
-        }
+    pub(crate) fn link_failed(&self, error: LinkError, watch: &Watch) -> CommError {
+        let await_news = |limit| self.node.monitor.await_departure(error.peer, limit);
+        self.enforce(watch.sequence(), logic::link_failure(self, &error, await_news))
     }
 
     /// Ends the group on all ranks, unless it has ended already. Returns the cause that stands.
@@ -162,91 +88,84 @@ impl Scope {
         self.fail_from(None, cause)
     }
 
-    fn fail_from(&self, sequence: Option<u64>, cause: CommError) -> CommError {
-        let from = sequence.unwrap_or_else(|| self.health.entered.load(Ordering::SeqCst));
-        let mut failure = Failure { group: self.id, from, cause };
-        failure.cause = self.node.monitor.record(failure.clone());
-        if let Ok(notice) = postcard::to_stdvec(&failure) {
-            self.node.job.notify(&self.members, &notice);
-        }
-        failure.cause
-    }
-
-    pub(crate) fn link_failed(
-        &self,
-        LinkError { peer, error }: LinkError,
-        watch: &Watch,
-    ) -> CommError {
-        let (own, other) = (self.name(self.members[self.rank]), self.name(peer));
-        let about_peer =
-            |kind, message: String| CommError::new(kind, message).about(self.rank_of(peer));
-        let cause = match error.kind() {
-            io::ErrorKind::InvalidData => about_peer(
-                ErrorKind::Protocol,
-                format!("{other} broke the protocol with {own}: {error}"),
-            ),
-            io::ErrorKind::QuotaExceeded => {
-                let advice = "receive them sooner, or in the order sent";
-                let message =
-                    format!("too many messages of {other} wait on {own}: {error}; {advice}");
-                about_peer(ErrorKind::Limit, message)
-            }
-            _ => {
-                // If the peer left over a failure of its own, its notice comes before its goodbye.
-                self.node.monitor.await_departure(peer, LAST_WORDS);
-                if self.node.monitor.departures_among(&[peer]).is_empty() {
-                    let message = format!("the link from {own} to {other} failed: {error}");
-                    about_peer(ErrorKind::Backend, message)
-                } else {
-                    self.loss(peer)
-                }
-            }
-        };
-        self.fail_from(watch.sequence, cause)
-    }
-
-    /// The error for missing `rank`. If a member died before it, that is the more likely root.
-    fn loss(&self, rank: Rank) -> CommError {
-        if let Some(expelled) = self.node.job.expelled() {
-            return expelled;
-        }
-        let departures = self.node.monitor.departures_among(&self.members);
-        let died = departures.iter().find(|(_, how)| !matches!(how, Departure::Left));
-        let (rank, how) = died.or(departures.first()).copied().unwrap_or((rank, Departure::Died));
-        CommError::new(ErrorKind::RankLost, format!("{} {how}", self.name(rank)))
-            .about(self.rank_of(rank))
-    }
-
     /// The loss that explains why a blind backend failed, if there is one.
     pub(crate) fn explain(&self, error: CommError) -> CommError {
         self.check_before(&self.members).err().unwrap_or_else(|| self.fail(error))
     }
 
-    fn timed_out(&self, watch: &Watch, limit: Duration) -> CommError {
-        let late = watch.sequence.map_or_else(Vec::new, |sequence| self.latecomers(sequence));
-        let reason = match (watch.sequence, late.len()) {
-            (None, _) => "the other end did not make the matching call".to_owned(),
-            (Some(_), 0) => {
-                "every rank made the call, so a link between them has stalled".to_owned()
+    fn enforce(&self, sequence: Option<u64>, verdict: Verdict) -> CommError {
+        match verdict {
+            Verdict::Known(cause) => cause,
+            Verdict::New(cause) => self.fail_from(sequence, cause),
+            Verdict::Cut(peer, cause) => {
+                let cause = self.fail_from(sequence, cause);
+                self.node.job.sever(peer);
+                cause
             }
-            (Some(_), _) => format!("{} did not make the call, though alive", RankList(&late)),
-        };
-        let own = self.name(self.members[self.rank]);
-        let message = format!(
-            "{own} waited {limit:?}, and {reason}; if that is normal, raise BURNRING_TIMEOUT"
-        );
-        CommError::new(ErrorKind::Timeout, message).about(late)
-    }
-
-    fn rank_of(&self, job_rank: Rank) -> Option<Rank> {
-        self.members.iter().position(|member| *member == job_rank)
-    }
-
-    fn name(&self, job_rank: Rank) -> String {
-        match self.rank_of(job_rank) {
-            Some(rank) if rank != job_rank => format!("rank {rank} (rank {job_rank} of the job)"),
-            _ => format!("rank {job_rank}"),
         }
+    }
+
+    fn fail_from(&self, sequence: Option<u64>, cause: CommError) -> CommError {
+        let from = sequence.unwrap_or_else(|| self.health.entered.load(Ordering::SeqCst));
+        let cause = self.node.monitor.record(self.id, Failure { from, cause });
+        self.tell(&self.members, &Notice::Failed(self.id, Failure { from, cause: cause.clone() }));
+        cause
+    }
+
+    /// Sends `notice` to `ranks` of the job.
+    pub(crate) fn tell(&self, ranks: &[Rank], notice: &Notice) {
+        if let Ok(notice) = postcard::to_stdvec(notice) {
+            self.node.job.notify(ranks, &notice);
+        }
+    }
+
+    fn ask(&self, ranks: &[Rank], question: &Question, limit: Duration) -> Vec<Option<u64>> {
+        let question = postcard::to_stdvec(question).unwrap_or_default();
+        let number = |answer: Option<Vec<u8>>| answer?.try_into().map(u64::from_le_bytes).ok();
+        self.node.job.ask(ranks, &question, limit).into_iter().map(number).collect()
+    }
+}
+
+/// While all is well, looking for trouble takes no lock.
+impl Witness for Scope {
+    fn roster(&self) -> Roster<'_> {
+        Roster { members: &self.members, rank: self.rank }
+    }
+
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    fn heartbeat_timeout(&self) -> Duration {
+        self.node.settings.heartbeat_timeout
+    }
+
+    fn failure(&self) -> Option<Failure> {
+        self.node.monitor.troubled().then(|| self.health.failure.lock().clone())?
+    }
+
+    fn departures(&self) -> Vec<(Rank, Departure)> {
+        match self.node.monitor.troubled() {
+            true => self.node.monitor.departures_among(&self.members),
+            false => Vec::new(),
+        }
+    }
+
+    fn roll_call(&self) -> Vec<Option<u64>> {
+        self.ask(&self.members, &Question::Entered(self.id), ROLL_CALL_LIMIT)
+    }
+
+    fn undelivered(&self, peers: &[Rank]) -> Vec<(Rank, u64)> {
+        let sent = self.ask(peers, &Question::Sent, AUDIT_LIMIT);
+        let mut links = self.node.links.lock();
+        let short = |(&peer, sent): (&Rank, Option<u64>)| {
+            let (sent, arrived) = (sent?, links.drained_from(peer)?);
+            (arrived < sent).then_some((peer, arrived))
+        };
+        let found = peers.iter().zip(sent).filter_map(short).collect();
+        // Looking at a link may have taken what another thread sleeps on.
+        self.node.monitor.sleepers.wake_all();
+        found
     }
 }
 

@@ -7,8 +7,12 @@ mod failures;
 mod harness;
 mod messages;
 mod outside;
+#[cfg(target_os = "linux")]
+mod partitions;
 mod pending;
 mod properties;
+#[cfg(unix)]
+mod shrink;
 mod start;
 mod subgroups;
 

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use burnring_core::{Rank, warn};
@@ -37,6 +37,10 @@ pub(super) enum Message<'a> {
     Question(u64, #[serde(with = "serde_bytes")] &'a [u8]),
     Answer(u64, #[serde(borrow, with = "serde_bytes")] Option<&'a [u8]>),
     Set(&'a str, #[serde(with = "serde_bytes")] &'a [u8]),
+    /// The sender has found a data link to the receiver broken.
+    Severed,
+    /// The sender has found no quorum.
+    Resigned,
 }
 
 /// An encoded message, shared by the queues of all who are to get it.
@@ -63,6 +67,7 @@ impl Frame {
 pub(super) struct Outbox {
     frames: mpsc::UnboundedSender<Arc<Frame>>,
     queued: Arc<AtomicUsize>,
+    dismissed: Arc<AtomicBool>,
     _open: oneshot::Sender<()>,
 }
 
@@ -75,6 +80,12 @@ impl Outbox {
             // A frame is lost, so none may follow it.
             self.queued.store(usize::MAX / 2, Ordering::Relaxed);
         }
+    }
+
+    /// Queues the last frame for a peer that this rank gives up on.
+    pub(super) fn dismiss(&self, frame: &Arc<Frame>) {
+        self.dismissed.store(true, Ordering::SeqCst);
+        self.push(frame);
     }
 
     pub(super) fn has_overflowed(&self) -> bool {
@@ -91,14 +102,26 @@ pub(super) fn open(
     let (frames, queue) = mpsc::unbounded_channel();
     let (_open, closing) = oneshot::channel();
     let queued = Arc::<AtomicUsize>::default();
-    let outbox = Outbox { frames, queued: Arc::clone(&queued), _open };
+    let dismissed = Arc::<AtomicBool>::default();
+    let outbox = Outbox { frames, queued: queued.clone(), dismissed: dismissed.clone(), _open };
     let serving = async move {
-        let (reader, writer) = stream.split();
+        let (reader, mut writer) = stream.split();
+        let writing = async {
+            write(&mut writer, queue, &queued).await;
+            if !dismissed.load(Ordering::SeqCst) {
+                let _ = writer.shutdown().await;
+            }
+            sleep(CLOSE_TIMEOUT).await;
+        };
         tokio::select! {
             // Only reading tells of a departure, so that it comes after all that the peer sent.
             how = read(reader, &mesh, peer) => mesh.depart(peer, how),
-            () = write(writer, queue, &queued) => {}
+            () = writing => {}
             () = async { let _ = closing.await; sleep(FLUSH_TIMEOUT).await } => {}
+        }
+        // The last frame may not have fitted, and the peer would then take a close for an exit.
+        if dismissed.load(Ordering::SeqCst) {
+            tokio::spawn(async move { tokio::io::copy(&mut stream, &mut tokio::io::sink()).await });
         }
     };
     (outbox, serving)
@@ -114,6 +137,9 @@ async fn read(reader: impl AsyncRead + Unpin, mesh: &Mesh, peer: Rank) -> Depart
             Err(error) => {
                 if error.kind() == io::ErrorKind::InvalidData {
                     warn(format_args!("rank {peer} sent {error}, and now counts as lost"));
+                    mesh.sever(peer);
+                    // The writer ends the connection, once it has told the peer.
+                    std::future::pending::<()>().await;
                 }
                 return Departure::Died;
             }
@@ -131,6 +157,4 @@ async fn write(
         broken = broken || writer.write_all(&frame.bytes).await.is_err();
         queued.fetch_sub(frame.cost(), Ordering::Relaxed);
     }
-    let _ = writer.shutdown().await;
-    sleep(CLOSE_TIMEOUT).await;
 }

@@ -6,25 +6,29 @@ use burnring_core::Rank;
 ///
 /// Silence is counted only while this rank is itself running. A rank that was stopped or starved
 /// has not been listening, so on waking it holds that time against nobody.
-pub(super) struct Liveness {
+pub struct Liveness {
     timeout: Duration,
     beat_interval: Duration,
     /// How long each rank has been silent, or `None` if it is not watched.
     silence: Vec<Option<Duration>>,
     last_tick: Instant,
     next_beat: Instant,
+    /// When this rank last ran again after a long stop.
+    woke: Option<Instant>,
 }
 
+/// What is due at one tick.
 #[derive(Debug, PartialEq)]
-pub(super) struct Verdict {
-    pub(super) send_heartbeat: bool,
+pub struct Verdict {
+    /// To every peer.
+    pub send_heartbeat: bool,
     /// Each is reported once.
-    pub(super) silent: Vec<Rank>,
+    pub silent: Vec<Rank>,
 }
 
 impl Liveness {
     /// `shortest` is the shortest timeout of any rank, which this rank's heartbeats must satisfy.
-    pub(super) fn new(
+    pub fn new(
         watched: impl IntoIterator<Item = bool>,
         timeout: Duration,
         shortest: Duration,
@@ -32,23 +36,39 @@ impl Liveness {
     ) -> Self {
         let silence = watched.into_iter().map(|it| it.then_some(Duration::ZERO)).collect();
         let beat_interval = (shortest.min(timeout) / 10).max(Duration::from_millis(1));
-        Self { timeout, beat_interval, silence, last_tick: now, next_beat: now }
+        Self { timeout, beat_interval, silence, last_tick: now, next_beat: now, woke: None }
     }
 
     /// How often to call [`tick`](Self::tick).
-    pub(super) fn tick_interval(&self) -> Duration {
+    pub fn tick_interval(&self) -> Duration {
         self.beat_interval.min(Duration::from_millis(250))
     }
 
-    pub(super) fn heard(&mut self, rank: Rank) {
+    /// Notes that anything came from `rank`.
+    pub fn heard(&mut self, rank: Rank) {
         self.silence[rank] = self.silence[rank].and(Some(Duration::ZERO));
     }
 
-    pub(super) fn forget(&mut self, rank: Rank) {
+    /// Stops watching `rank`.
+    pub fn forget(&mut self, rank: Rank) {
         self.silence[rank] = None;
     }
 
-    pub(super) fn tick(&mut self, now: Instant) -> Verdict {
+    /// Whether this rank was lately stopped for so long that a peer may have given up on it.
+    pub fn was_stopped(&self, now: Instant) -> bool {
+        self.has_gap(now) || self.woke.is_some_and(|woke| now - woke < self.timeout)
+    }
+
+    /// Half of the shortest timeout has passed with no tick.
+    fn has_gap(&self, now: Instant) -> bool {
+        now - self.last_tick >= 5 * self.beat_interval
+    }
+
+    /// Lets time pass.
+    pub fn tick(&mut self, now: Instant) -> Verdict {
+        if self.has_gap(now) {
+            self.woke = Some(now);
+        }
         let listened = now.duration_since(self.last_tick).min(2 * self.tick_interval());
         self.last_tick = now;
         let mut silent = Vec::new();
@@ -96,7 +116,9 @@ mod tests {
     fn a_rank_that_was_stopped_blames_nobody_on_waking() {
         let mut now = Instant::now();
         let mut liveness = Liveness::new([false, true, true], TIMEOUT, TIMEOUT, now);
+        assert!(!liveness.was_stopped(now));
         now += 100 * TIMEOUT;
+        assert!(liveness.was_stopped(now));
         assert_eq!(liveness.tick(now), Verdict { send_heartbeat: true, silent: vec![] });
         assert_eq!(run(&mut liveness, &mut now, TIMEOUT - Duration::from_secs(1)), []);
     }

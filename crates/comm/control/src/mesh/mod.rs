@@ -1,13 +1,13 @@
 //! The control connections of a running job: heartbeats, notices, questions and the store.
 
 mod connection;
+mod departure;
 mod liveness;
 mod store;
 
 use std::collections::HashMap;
-use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use burnring_core::{CommError, CommResult, ErrorKind, Rank, StoreEntries, warn};
@@ -18,7 +18,8 @@ use tokio::task::JoinSet;
 
 use crate::{Resolved, frame};
 use connection::{Frame, Message, Outbox};
-use liveness::Liveness;
+pub use departure::Departure;
+pub use liveness::Liveness;
 use store::Replica;
 
 /// The most bytes in a notice, a question or an answer.
@@ -27,7 +28,7 @@ pub const MAX_NOTICE_BYTES: usize = 64 << 10;
 /// How long a write to the store waits for its entry to leave this process.
 const SET_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Hears from the other ranks. It is called on the control thread, and must not block for long.
+/// Hears from the other ranks. It is mostly called on the control thread, and must not block for long.
 pub trait Observer: Send + Sync {
     /// `rank` is gone. This comes once for each rank, after every notice that it sent.
     fn departed(&self, rank: Rank, how: Departure);
@@ -37,27 +38,6 @@ pub trait Observer: Send + Sync {
 
     /// Answers what `from` passed to [`Job::ask`](crate::Job::ask).
     fn answer(&self, from: Rank, question: &[u8]) -> Vec<u8>;
-}
-
-/// How a rank went. It is shown as what follows the rank's name in a sentence.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Departure {
-    /// It said goodbye.
-    Left,
-    /// Its connection closed with no goodbye.
-    Died,
-    /// Nothing came from it for this long, the heartbeat timeout.
-    Silent(Duration),
-}
-
-impl fmt::Display for Departure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Left => f.write_str("left the job"),
-            Self::Died => f.write_str("died"),
-            Self::Silent(time) => write!(f, "was silent for {time:?}, so it is frozen or cut off"),
-        }
-    }
 }
 
 /// What the control thread shares with the program's threads.
@@ -72,7 +52,6 @@ pub(crate) struct Mesh {
     liveness: Mutex<Liveness>,
     store: Replica,
     next_question: AtomicU64,
-    expelled: OnceLock<CommError>,
 }
 
 struct Peer {
@@ -102,7 +81,6 @@ impl Mesh {
             liveness: Mutex::new(liveness),
             store: Replica::new(world_size),
             next_question: AtomicU64::new(0),
-            expelled: OnceLock::new(),
         })
     }
 
@@ -129,8 +107,8 @@ impl Mesh {
                 self.peers[rank].lock().as_ref().is_some_and(|peer| peer.outbox.has_overflowed())
             }));
             for rank in verdict.silent {
-                self.send([rank], &Frame::new(&Message::Expelled(self.heartbeat_timeout), None));
-                self.depart(rank, Departure::Silent(self.heartbeat_timeout));
+                let silence = self.heartbeat_timeout;
+                self.give_up_on(rank, &Message::Expelled(silence), Departure::Silent(silence));
             }
             tokio::time::sleep(interval).await;
         }
@@ -183,8 +161,19 @@ impl Mesh {
         answers
     }
 
-    pub(crate) fn expelled(&self) -> Option<CommError> {
-        self.expelled.get().cloned()
+    pub(crate) fn sever(&self, rank: Rank) {
+        self.give_up_on(rank, &Message::Severed, Departure::Severed);
+    }
+
+    pub(crate) fn resign(&self, ranks: &[Rank]) {
+        for &rank in ranks {
+            self.give_up_on(rank, &Message::Resigned, Departure::Severed);
+        }
+    }
+
+    fn give_up_on(&self, rank: Rank, last_words: &Message, how: Departure) {
+        self.with_peer(rank, |peer| peer.outbox.dismiss(&Frame::new(last_words, None)));
+        self.depart(rank, how);
     }
 
     /// Acts on a message. Returns how the peer went, if this was its last.
@@ -195,14 +184,11 @@ impl Mesh {
             Message::Heartbeat => {}
             Message::Goodbye => return Some(Departure::Left),
             Message::Expelled(silence) => {
-                let me = self.rank;
-                let message = format!(
-                    "rank {me} was stopped or cut off for over {silence:?}, so rank {from} gave up \
-                     on it; BURNRING_HEARTBEAT_TIMEOUT sets that time"
-                );
-                let _ = self.expelled.set(CommError::new(ErrorKind::RankLost, message).about([me]));
-                return Some(Departure::Left);
+                let stopped = self.liveness.lock().was_stopped(Instant::now());
+                return Some(Departure::Expelled { silence, stopped });
             }
+            Message::Severed => return Some(Departure::Severed),
+            Message::Resigned => return Some(Departure::Resigned),
             Message::Notice(notice) => self.observer.notified(from, notice),
             Message::Question(id, question) => {
                 let answer = self.observer.answer(from, question);
@@ -222,9 +208,9 @@ impl Mesh {
         // Kept to the end, so that a question to it is settled only after the observer knows.
         let Some(_peer) = self.peers[rank].lock().take() else { return };
         self.liveness.lock().forget(rank);
-        let error = self.expelled().unwrap_or_else(|| {
-            CommError::new(ErrorKind::RankLost, format!("rank {rank} {how}")).about([rank])
-        });
+        let message = how.describe(format_args!("rank {rank}"), format_args!("rank {}", self.rank));
+        let culprit = if how.is_own_fault() { self.rank } else { rank };
+        let error = CommError::new(ErrorKind::RankLost, message).about([culprit]);
         tracing::debug!(target: "burnring", "rank {} saw that {error}", self.rank);
         self.observer.departed(rank, how);
         self.store.give_up_on(rank, error.clone());

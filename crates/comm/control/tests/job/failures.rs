@@ -38,7 +38,7 @@ fn survivors_name_a_killed_rank_0_and_go_on() {
     ranks[0].signal(Signal::KILL);
     for (survivor, other) in [(1, 2), (2, 1)] {
         assert_eq!(ranks[survivor].next("departed"), "rank 0 died");
-        assert_eq!(ranks[survivor].roll_call(), format!("[{other}], expelled None"));
+        assert_eq!(ranks[survivor].roll_call(), format!("[{other}]"));
     }
 }
 
@@ -48,7 +48,7 @@ fn a_short_stall_passes() {
     ranks[1].signal(Signal::STOP);
     sleep(Duration::from_millis(500));
     ranks[1].signal(Signal::CONT);
-    assert_eq!(ranks[0].roll_call(), "[1, 2], expelled None");
+    assert_eq!(ranks[0].roll_call(), "[1, 2]");
 }
 
 #[test]
@@ -58,14 +58,14 @@ fn a_frozen_rank_is_named_and_blames_itself_on_waking() {
     for survivor in [0, 2] {
         assert!(ranks[survivor].next("departed").starts_with("rank 1 was silent for 3s"));
     }
-    assert_eq!(ranks[0].roll_call(), "[2], expelled None");
+    assert_eq!(ranks[0].roll_call(), "[2]");
     // Long enough for the survivors to have closed their ends.
     sleep(Duration::from_secs(1));
     ranks[1].signal(Signal::CONT);
     for _ in 0..2 {
-        assert!(ranks[1].next("departed").ends_with("left the job"));
+        assert!(ranks[1].next("departed").ends_with("gave up on this stopped rank"));
     }
-    assert!(ranks[1].roll_call().contains("rank 1 was stopped or cut off for over 3s"));
+    assert_eq!(ranks[1].roll_call(), "[]");
 }
 
 #[test]
@@ -77,7 +77,7 @@ fn a_job_that_is_suspended_as_a_whole_goes_on() {
         process.signal(Signal::CONT);
         sleep(Duration::from_millis(100));
     }
-    assert_eq!(ranks[0].roll_call(), "[1, 2], expelled None");
+    assert_eq!(ranks[0].roll_call(), "[1, 2]");
 }
 
 #[test]

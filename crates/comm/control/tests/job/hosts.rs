@@ -139,7 +139,7 @@ fn a_cut_link_is_named_on_both_sides() {
         assert!(process.next("departed").starts_with("rank 2 was silent"));
     }
     assert!(ranks[2].next("departed").contains("was silent"));
-    assert_eq!(ranks[0].roll_call(), "[1], expelled None");
+    assert_eq!(ranks[0].roll_call(), "[1]");
 }
 
 #[test]

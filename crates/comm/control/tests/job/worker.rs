@@ -52,7 +52,7 @@ fn work() -> CommResult<()> {
     for _ in io::stdin().lines() {
         let answers = job.ask(&ranks, b"", DEADLINE);
         let answered = Vec::from_iter(ranks.iter().filter(|rank| answers[**rank].is_some()));
-        report(format!("answered {answered:?}, expelled {:?}", job.expelled()));
+        report(format!("answered {answered:?}"));
     }
     Ok(())
 }

@@ -29,6 +29,8 @@ pub(super) struct Inbox {
     pub(super) from_self: bool,
     /// Whether bytes were taken from the link since this was last cleared.
     pub(super) moved: bool,
+    /// How many bytes were ever taken from the link.
+    pub(super) total: u64,
 }
 
 impl Inbox {
@@ -45,6 +47,7 @@ impl Inbox {
                 self.header[self.header_len..][..count].copy_from_slice(&bytes[..count]);
                 link.consume(count);
                 self.header_len += count;
+                self.total += count as u64;
                 self.moved = true;
             }
             let header = Header::decode(&self.header)?;
@@ -143,6 +146,7 @@ impl Inbox {
     fn advance_current(&mut self, count: usize) {
         self.current = self.current.map(|(stream, left)| (stream, left - count));
         self.current.take_if(|(_, left)| *left == 0);
+        self.total += count as u64;
         self.moved = true;
     }
 

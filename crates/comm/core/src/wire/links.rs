@@ -75,6 +75,18 @@ impl Links {
         self.peers[peer].link.after_wakeup();
     }
 
+    /// How many bytes the link to `peer` has ever taken.
+    pub fn sent_to(&self, peer: Rank) -> Option<u64> {
+        self.peers.get(peer).map(|peer| peer.outbox.total)
+    }
+
+    /// How many bytes have ever come from `peer`, unless some of them still wait on the link.
+    pub fn drained_from(&mut self, peer: Rank) -> Option<u64> {
+        let Peer { link, inbox, .. } = &mut self.peers[peer];
+        let is_empty = link.peek(1).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
+        is_empty.then_some(inbox.total)
+    }
+
     pub(super) fn note_progress(&mut self) {
         self.moved = true;
     }

@@ -16,6 +16,8 @@ pub(super) struct Outbox {
     backlog_start: i64,
     /// Whether the link took bytes since this was last cleared.
     pub(super) moved: bool,
+    /// How many bytes the link has ever taken.
+    pub(super) total: u64,
 }
 
 /// A place in a backlog.
@@ -51,6 +53,7 @@ impl Outbox {
             let count = progress(link.send(&[IoSlice::new(front), IoSlice::new(back)])?)?;
             self.backlog.drain(..count);
             self.backlog_start += count as i64;
+            self.total += count as u64;
             self.moved = true;
         }
         Ok(())
@@ -98,7 +101,9 @@ impl Outbox {
     ) -> io::Result<()> {
         while *sent < HEADER_LEN + payload.len() {
             let parts = rest(header, payload, *sent).map(IoSlice::new);
-            *sent += progress(link.send(&parts[usize::from(parts[0].is_empty())..])?)?;
+            let count = progress(link.send(&parts[usize::from(parts[0].is_empty())..])?)?;
+            *sent += count;
+            self.total += count as u64;
             self.moved = true;
         }
         Ok(())

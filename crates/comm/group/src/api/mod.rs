@@ -6,6 +6,7 @@ mod messages;
 mod moves;
 mod objects;
 mod reductions;
+mod shrink;
 mod slices;
 mod subgroups;
 mod trace;

@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 
 pub(crate) use bootstrap::View;
 pub(crate) use idle::{Idler, Pace};
-pub(crate) use monitor::{Failure, Health, Monitor};
+pub(crate) use monitor::{Health, Monitor, Notice, Question};
 
 use crate::background::Courier;
 use crate::registry::{self, Opener};
@@ -27,7 +27,7 @@ pub(crate) struct Node {
     /// Dropped first, so that a dump is written before the others hear that this rank has left.
     pub(crate) scribe: Scribe,
     /// Dropped before `job`, which then sees their last bytes out.
-    pub(crate) links: Mutex<Links>,
+    pub(crate) links: Arc<Mutex<Links>>,
     pub(crate) job: Arc<Job>,
     pub(crate) monitor: Arc<Monitor>,
     pub(crate) settings: Resolved,
@@ -59,7 +59,8 @@ impl Node {
 
         let pace = Pace::new(cores::each_rank_has_one(&*job)?);
         let (routes, links) = connect::connect(&job, &settings.transport, open_transport)?;
-        let links = Mutex::new(Links::new(job.rank(), links));
+        let links = Arc::new(Mutex::new(Links::new(job.rank(), links)));
+        monitor.meter(&links);
         let courier = Courier::default();
         Ok(Arc::new(Self {
             scribe,

@@ -2,22 +2,26 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, RwLock};
+use std::sync::{Arc, RwLock, Weak};
 use std::time::Duration;
 
 use burnring_control::{Departure, Observer};
-use burnring_core::{Backend, CommError, ErrorKind, Rank};
+use burnring_core::wire::Links;
+use burnring_core::{Backend, CommError, ErrorKind, Rank, warn};
 use burnring_trace::Recorder;
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
 use super::sleep::Sleepers;
+use crate::logic::{Failure, Report};
 
 #[derive(Default)]
 pub(crate) struct Monitor {
     /// In the order in which they were seen.
     departures: Mutex<Vec<(Rank, Departure)>>,
-    departed: Condvar,
+    news: Mutex<u64>,
+    more_news: Condvar,
+    links: Mutex<Weak<Mutex<Links>>>,
     groups: Mutex<HashMap<u64, Arc<Health>>>,
     /// The groups that were last dropped here. Slower members may still ask about them.
     dropped: Mutex<VecDeque<u64>>,
@@ -32,20 +36,34 @@ pub(crate) struct Health {
     /// How many native collectives this rank has begun.
     pub(crate) entered: AtomicU64,
     pub(crate) failure: Mutex<Option<Failure>>,
+    /// Whether this rank has called `shrink`.
+    pub(crate) shrunk: AtomicBool,
+    /// The last report of each rank of the job that has.
+    pub(crate) reports: Mutex<HashMap<Rank, Report>>,
     /// Set during a call to a backend that cannot watch the other ranks itself.
     pub(crate) blind_call: Mutex<Option<BlindCall>>,
 }
 
 type BlindCall = (Arc<[Rank]>, Arc<RwLock<Box<dyn Backend>>>);
 
-/// The end of a group, which a rank that meets it tells all others.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Failure {
-    pub(crate) group: u64,
-    /// The first collective that cannot finish. A slower rank may still finish earlier ones.
-    pub(crate) from: u64,
-    pub(crate) cause: CommError,
+/// What one rank tells others, about the group with this id.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Notice {
+    Failed(u64, Failure),
+    Shrinking(u64, Report),
 }
+
+/// What one rank asks another. The answer is a number.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Question {
+    /// How many collectives of the group with this id have you begun?
+    Entered(u64),
+    /// How many bytes has your data link to me taken?
+    Sent,
+}
+
+/// How long the control thread waits for an operation to end its turn on the links.
+const TURN: Duration = Duration::from_millis(20);
 
 impl Monitor {
     pub(crate) fn health(&self, group: u64) -> Arc<Health> {
@@ -73,22 +91,37 @@ impl Monitor {
         departures.iter().copied().filter(|(rank, _)| ranks.contains(rank)).collect()
     }
 
+    pub(super) fn meter(&self, links: &Arc<Mutex<Links>>) {
+        *self.links.lock() = Arc::downgrade(links);
+    }
+
     pub(crate) fn await_departure(&self, rank: Rank, limit: Duration) {
-        let mut departures = self.departures.lock();
-        let present =
-            |departures: &mut Vec<(Rank, _)>| departures.iter().all(|gone| gone.0 != rank);
-        self.departed.wait_while_for(&mut departures, present, limit);
+        let present = |_: &mut u64| self.departures_among(&[rank]).is_empty();
+        self.more_news.wait_while_for(&mut self.news.lock(), present, limit);
+    }
+
+    /// A number that grows with each departure and each report.
+    pub(crate) fn news(&self) -> u64 {
+        *self.news.lock()
+    }
+
+    pub(crate) fn await_news(&self, seen: u64, limit: Duration) {
+        self.more_news.wait_while_for(&mut self.news.lock(), |news| *news == seen, limit);
+    }
+
+    fn announce(&self) {
+        *self.news.lock() += 1;
+        self.more_news.notify_all();
     }
 
     /// Ends a group. The first cause stands, and is returned.
-    pub(crate) fn record(&self, failure: Failure) -> CommError {
-        let health = self.health(failure.group);
+    pub(crate) fn record(&self, group: u64, failure: Failure) -> CommError {
+        let health = self.health(group);
         let cause = {
-            let (from, mut known) = (failure.from, health.failure.lock());
-            let known = known.get_or_insert(failure);
-            self.recorder.group_failed(known.group, &known.cause);
-            known.from = known.from.min(from);
-            known.cause.clone()
+            let mut known = health.failure.lock();
+            let cause = failure.merge_into(&mut known);
+            self.recorder.group_failed(group, &cause);
+            cause
         };
         self.raise_alarm();
         health.abort_blind_call(|_| Some(cause.clone()));
@@ -115,7 +148,7 @@ impl Observer for Monitor {
     fn departed(&self, rank: Rank, how: Departure) {
         self.recorder.departed(rank, how != Departure::Left, how);
         self.departures.lock().push((rank, how));
-        self.departed.notify_all();
+        self.announce();
         self.raise_alarm();
         // A native round follows each blind call, so no member can have finished with this one.
         for health in self.groups.lock().values() {
@@ -126,20 +159,35 @@ impl Observer for Monitor {
         }
     }
 
-    fn notified(&self, _from: Rank, notice: &[u8]) {
-        if let Ok(failure) = postcard::from_bytes(notice) {
-            self.record(failure);
+    fn notified(&self, from: Rank, notice: &[u8]) {
+        match postcard::from_bytes(notice) {
+            Ok(Notice::Failed(group, failure)) => drop(self.record(group, failure)),
+            Ok(Notice::Shrinking(group, report)) => {
+                self.health(group).reports.lock().insert(from, report);
+                self.announce();
+            }
+            Err(error) => {
+                warn(format_args!("rank {from} sent a notice that is not valid: {error}"))
+            }
         }
     }
 
-    /// The question is a group's id, and the answer how many of its collectives this rank has begun.
-    fn answer(&self, _from: Rank, question: &[u8]) -> Vec<u8> {
+    fn answer(&self, from: Rank, question: &[u8]) -> Vec<u8> {
         if let Some(answer) = super::recording::answer(&self.recorder, question) {
             return answer;
         }
-        let group = question.try_into().map(u64::from_le_bytes).ok();
-        let health = group.and_then(|group| self.groups.lock().get(&group).cloned());
-        health.map_or(0, |health| health.entered.load(Ordering::SeqCst)).to_le_bytes().into()
+        let answer = match postcard::from_bytes(question) {
+            Ok(Question::Entered(group)) => {
+                let health = self.groups.lock().get(&group).cloned();
+                Some(health.map_or(0, |health| health.entered.load(Ordering::SeqCst)))
+            }
+            Ok(Question::Sent) => {
+                let links = self.links.lock().upgrade();
+                links.and_then(|links| links.try_lock_for(TURN)?.sent_to(from))
+            }
+            Err(_) => None,
+        };
+        answer.map_or_else(Vec::new, |number| number.to_le_bytes().into())
     }
 }
 
@@ -152,13 +200,14 @@ mod tests {
         let monitor = Monitor::default();
         monitor.health(7).entered.store(30, Ordering::SeqCst);
         monitor.forget(7);
-        assert_eq!(monitor.answer(0, &7_u64.to_le_bytes()), 30_u64.to_le_bytes());
+        let question = postcard::to_stdvec(&Question::Entered(7)).unwrap();
+        assert_eq!(monitor.answer(0, &question), 30_u64.to_le_bytes());
     }
 
     #[test]
     fn no_notice_or_question_causes_a_panic() {
         let cause = CommError::new(ErrorKind::RankLost, "rank 2 died").about([2]);
-        let notice = postcard::to_stdvec(&Failure { group: 7, from: 3, cause }).unwrap();
+        let notice = postcard::to_stdvec(&Notice::Failed(7, Failure { from: 3, cause })).unwrap();
         crate::fuzz::mutations_of(&notice, |bytes| {
             let monitor = Monitor::default();
             monitor.notified(1, bytes);

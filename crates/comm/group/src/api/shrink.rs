@@ -1,0 +1,84 @@
+//! Going on without the ranks that are lost.
+
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use burnring_core::{Bootstrap, CommError, CommResult, ErrorKind, Rank};
+
+use crate::ProcessGroup;
+use crate::call::{Site, hash, place};
+use crate::logic::{Agreement, Witness, on_shrink};
+use crate::node::Notice;
+use crate::scope::Scope;
+
+/// The longest sleep, after which deadlines are looked at.
+const TICK: Duration = Duration::from_millis(100);
+
+impl ProcessGroup {
+    /// Ends this group, failed or whole, and makes a group of its survivors, renumbered in order.
+    ///
+    /// Every survivor calls it, and they wait for each other until the timeout. After a second
+    /// failure the result may be broken already: its next call fails, and it is shrunk in turn.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::NoQuorum`], unless this rank's side has more than half of the members that may
+    /// still be running, or exactly half with the lowest of them. So at most one side of a partition
+    /// goes on. A rank that gets this error is cut off from all members for good.
+    ///
+    /// [`ErrorKind::InvalidCall`], if this group has been shrunk before.
+    #[track_caller]
+    pub fn shrink(&self) -> CommResult<ProcessGroup> {
+        let (site, old) = (Site::here("shrink"), &*self.member.scope);
+        let in_call =
+            |error: CommError| error.context(format_args!("shrink at {}", place(site.location)));
+        if old.health.shrunk.swap(true, Ordering::SeqCst) {
+            let message = "this group was shrunk before; go on with what that call returned";
+            return Err(in_call(CommError::new(ErrorKind::InvalidCall, message)));
+        }
+        old.fail(on_shrink(old));
+        let survivors = self.node().pace.while_blocked(|| agree(old)).map_err(|error| {
+            old.node.job.resign(&old.members);
+            in_call(error)
+        })?;
+
+        let members = survivors.iter().map(|rank| old.members[*rank]).collect();
+        let rank = survivors.partition_point(|rank| *rank < old.rank);
+        let new = Scope::new(old.node.clone(), hash(&(old.id, "shrunk")), members, rank);
+        Self::form(new.clone(), self.lease.clone(), site).or_else(|error| {
+            // Others may have this group already, so it is the one that counts from here on.
+            let error = new.fail(error);
+            match error.kind() {
+                ErrorKind::Backend => Err(error),
+                _ => Ok(Self::broken(new, self.lease.clone())),
+            }
+        })
+    }
+}
+
+/// Returns the survivors' ranks in the old group.
+fn agree(scope: &Scope) -> CommResult<Vec<Rank>> {
+    let (node, start) = (&*scope.node, Instant::now());
+    let (timeout, heartbeat_timeout) = (node.settings.timeout, node.settings.heartbeat_timeout);
+    let hosts = scope.members.iter().map(|rank| node.job.host_of(*rank)).collect();
+    let mut agreement = Agreement::new(scope.rank, hosts, timeout, heartbeat_timeout);
+    loop {
+        let seen = node.monitor.news();
+        let departures = renumbered(scope, node.monitor.departures_among(&scope.members));
+        let reports = renumbered(scope, scope.health.reports.lock().clone());
+        let step = agreement.step(start.elapsed(), &departures, &reports.into_iter().collect());
+        if let Some((ranks, report)) = step.report {
+            let ranks: Vec<Rank> = ranks.iter().map(|rank| scope.members[*rank]).collect();
+            scope.tell(&ranks, &Notice::Shrinking(scope.id, report));
+        }
+        if let Some(outcome) = step.outcome {
+            return outcome;
+        }
+        node.monitor.await_news(seen, TICK);
+    }
+}
+
+fn renumbered<T>(scope: &Scope, items: impl IntoIterator<Item = (Rank, T)>) -> Vec<(Rank, T)> {
+    let roster = scope.roster();
+    items.into_iter().filter_map(|(rank, item)| Some((roster.rank_of(rank)?, item))).collect()
+}

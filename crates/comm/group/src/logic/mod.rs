@@ -1,0 +1,11 @@
+//! The decisions about failures, with no socket, thread or clock in them. A group feeds them from
+//! the control connections, and the test kit from a simulated network.
+
+mod agreement;
+mod judgement;
+mod roster;
+
+pub use agreement::{Agreement, Ballot, Report, Step};
+pub use burnring_control::{Departure, Liveness};
+pub use judgement::{Failure, Verdict, Watch, Witness, before_start, link_failure, on_shrink};
+pub use roster::Roster;
