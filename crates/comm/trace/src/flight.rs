@@ -87,8 +87,12 @@ impl Track {
             error = error.map(tracing::field::display),
             "{name}",
         );
-        if let Some(error) = error.filter(|_| is_news) {
-            self.recorder.call_failed(error, fatal);
+        if let Some(error) = error {
+            if is_news {
+                self.recorder.call_failed(error, fatal);
+            }
+            // The dump may be that of another thread's call, which this one's caller would cut short.
+            self.recorder.desk.await_written();
         }
     }
 }

@@ -11,9 +11,6 @@ use crate::dump::{self, Dump};
 use crate::log::{Log, cause};
 use crate::scribe::Desk;
 
-/// How long a call that has failed waits for its dump, so that a dead disk cannot hang it.
-const PATIENCE: Duration = Duration::from_secs(2);
-
 /// One rank's recent calls in one job.
 pub struct Recorder {
     pub(crate) clock: Clock,
@@ -68,7 +65,7 @@ impl Recorder {
         let (rank, group) = (self.identity().map(|it| it.rank), format_args!("{id:x}"));
         tracing::error!(target: "burnring", rank, %group, "the group has failed: {error}");
         if self.fatal.lock().take(Instant::now()) {
-            self.desk.order(cause(error), true);
+            self.desk.order(cause(error));
         }
     }
 
@@ -81,7 +78,7 @@ impl Recorder {
         if allowance.lock().take(Instant::now()) {
             let rank = self.identity().map(|identity| identity.rank);
             tracing::warn!(target: "burnring", rank, "a call has failed: {error}");
-            self.desk.await_written(self.desk.order(cause(error), true), PATIENCE);
+            self.desk.order(cause(error));
         }
     }
 

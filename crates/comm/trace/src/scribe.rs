@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Identity, Recorder, directory};
 
-/// How long leaving a job waits for a dump that is under way.
-const LINGER: Duration = Duration::from_secs(2);
+/// How long a dump holds up failed calls and the end of the job, so that a dead disk hangs neither.
+const PATIENCE: Duration = Duration::from_secs(2);
 /// The least time between two lines to the user.
 const QUIET: Duration = Duration::from_secs(60);
 /// How often in a second a whole job looks for a request, at most. The disk may be a shared one.
@@ -50,6 +50,8 @@ struct State {
     closed: bool,
     ordered: u64,
     served: u64,
+    /// Until when the latest order is waited for.
+    due: Option<Instant>,
     /// The reason for the next dump, and whether that is a failure.
     next: Option<(String, bool)>,
     last_error: Option<String>,
@@ -88,11 +90,9 @@ impl Scribe {
 impl Drop for Scribe {
     fn drop(&mut self) {
         let desk = &self.recorder.desk;
-        let mut state = desk.state.lock();
-        state.closed = true;
+        desk.state.lock().closed = true;
         desk.changed.notify_all();
-        let is_busy = |state: &mut State| state.staffed && state.served < state.ordered;
-        desk.changed.wait_while_for(&mut state, is_busy, LINGER);
+        desk.await_written();
     }
 }
 
@@ -114,18 +114,21 @@ impl Recorder {
 }
 
 impl Desk {
-    pub(crate) fn order(&self, reason: String, is_failure: bool) -> u64 {
-        let order = self.state.lock().order(reason, is_failure);
+    /// Orders a dump because of a failure.
+    pub(crate) fn order(&self, cause: String) {
+        self.state.lock().order(cause, true);
         self.changed.notify_all();
-        order
     }
 
-    pub(crate) fn await_written(&self, order: u64, limit: Duration) {
+    /// Waits for the dumps that have been ordered, unless they are overdue.
+    pub(crate) fn await_written(&self) {
         let mut state = self.state.lock();
-        let is_open = |state: &mut State| state.staffed && !state.closed && state.served < order;
-        if self.changed.wait_while_for(&mut state, is_open, limit).timed_out() {
+        let (Some(due), order) = (state.due, state.ordered) else { return };
+        let is_open = |state: &mut State| state.staffed && state.served < order;
+        self.changed.wait_while_until(&mut state, is_open, due);
+        if is_open(&mut state) && state.due.take().is_some() {
             drop(state);
-            warn(format_args!("the dump of recent calls is still not written after {limit:?}"));
+            warn(format_args!("a dump of recent calls is still not written after {PATIENCE:?}"));
         }
     }
 }
@@ -135,6 +138,7 @@ impl State {
         if is_failure || self.next.is_none() {
             self.next = Some((reason, is_failure));
         }
+        self.due = Some(Instant::now() + PATIENCE);
         self.ordered += 1;
         self.ordered
     }
@@ -166,6 +170,7 @@ fn work(recorder: &Recorder, identity: &Identity, root: &Path, pass_on: impl Fn(
             state.served = order;
             recorder.desk.changed.notify_all();
         } else if state.closed {
+            state.staffed = false;
             return;
         } else if recorder.desk.changed.wait_until(&mut state, next_look).timed_out() {
             let found = MutexGuard::unlocked(&mut state, || directory::open_request(root));
