@@ -4,6 +4,7 @@ mod bench;
 mod doctor;
 mod own_ranks;
 mod run;
+mod trace;
 mod usage;
 
 use std::fmt::Display;
@@ -22,6 +23,8 @@ enum Command {
     Bench(bench::Options),
     /// Show what this machine offers, and test the connection between every pair of ranks
     Doctor(doctor::Options),
+    /// Read the ranks' dumps of their recent calls: who waited for whom, and who is slow
+    Trace(trace::Options),
 }
 
 fn main() -> ExitCode {
@@ -29,6 +32,7 @@ fn main() -> ExitCode {
         Ok(Command::Run(options)) => run::run(*options),
         Ok(Command::Bench(options)) => bench::run(&options),
         Ok(Command::Doctor(options)) => doctor::run(&options),
+        Ok(Command::Trace(options)) => trace::run(options),
         Err(error) => return usage::report(&error),
     };
     outcome.unwrap_or_else(|error| {

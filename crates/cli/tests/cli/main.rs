@@ -9,3 +9,5 @@ mod hosts;
 mod output;
 mod start;
 mod support;
+mod trace_files;
+mod trace_jobs;
