@@ -12,9 +12,9 @@ use burnring_tcp::{Address, TcpTransport};
 use tokio::sync::oneshot;
 
 use crate::mesh::Mesh;
-use crate::rendezvous::{self, Connected, Layout, random_job_id, startup};
+use crate::rendezvous::{self, Connected, Layout, Whereabouts, random_job_id, startup};
 use crate::settings::invalid;
-use crate::{Observer, Resolved, system};
+use crate::{Observer, Place, Reception, Resolved, system};
 
 /// How long leaving waits for peers to take what was sent on TCP links that are already dropped.
 const LINK_FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
@@ -37,7 +37,19 @@ struct Formed {
 impl Job {
     /// Meets the other ranks at the master address, and blocks until all are connected.
     pub fn join(settings: &Resolved, observer: Arc<dyn Observer>) -> CommResult<Self> {
-        Self::start(settings, None, observer)
+        Self::start(settings, Whereabouts::Master, observer)
+    }
+
+    /// Like [`join`](Self::join), for ranks that have agreed on a `place`, and that allow each step
+    /// only `patience`. Rank 0 brings the place's `reception`.
+    pub fn meet_at(
+        place: Place,
+        reception: Option<Reception>,
+        patience: Duration,
+        settings: &Resolved,
+        observer: Arc<dyn Observer>,
+    ) -> CommResult<Self> {
+        Self::start(settings, Whereabouts::Agreed(place, reception, patience), observer)
     }
 
     /// Like [`join`](Self::join), for a job whose rank `i` listens at `addresses[i]`.
@@ -62,7 +74,7 @@ impl Job {
             }
             parsed.push(address);
         }
-        Self::start(settings, Some(parsed), observer)
+        Self::start(settings, Whereabouts::Fixed(parsed), observer)
     }
 
     /// A transport that connects ranks over TCP, through the job's own listeners.
@@ -99,7 +111,7 @@ impl Job {
 
     fn start(
         settings: &Resolved,
-        addresses: Option<Vec<Address>>,
+        whereabouts: Whereabouts,
         observer: Arc<dyn Observer>,
     ) -> CommResult<Self> {
         let settings = settings.clone();
@@ -113,7 +125,7 @@ impl Job {
         system::reserve_descriptors(settings.world_size)?;
         let (stay, leave) = oneshot::channel();
         let (report, outcome) = mpsc::channel();
-        let serving = serve(settings.clone(), addresses, observer, report.clone(), leave);
+        let serving = serve(settings.clone(), whereabouts, observer, report.clone(), leave);
         let run = move || match tokio::runtime::Builder::new_current_thread().enable_all().build() {
             Ok(runtime) => {
                 runtime.block_on(serving);
@@ -138,13 +150,13 @@ impl Job {
 /// All that the control thread does.
 async fn serve(
     settings: Resolved,
-    addresses: Option<Vec<Address>>,
+    whereabouts: Whereabouts,
     observer: Arc<dyn Observer>,
     report: mpsc::Sender<CommResult<Formed>>,
     leave: oneshot::Receiver<()>,
 ) {
     let Connected { layout, endpoint, addresses, local_address, streams } =
-        match rendezvous::connect(&settings, addresses).await {
+        match rendezvous::connect(&settings, whereabouts).await {
             Ok(connected) => connected,
             Err(error) => return drop(report.send(Err(error))),
         };

@@ -2,8 +2,10 @@
 //!
 //! [`Settings`] and the environment become [`Resolved`], with which a process joins a [`Job`]. The
 //! ranks meet at rank 0 once. From then on each has a control connection to every other, served by
-//! a thread of its own, and rank 0 is no longer special.
+//! a thread of its own, and rank 0 is no longer special. An elastic job also keeps a [`Door`] open,
+//! at which new processes wait to be let in.
 
+mod door;
 mod frame;
 mod job;
 mod launcher;
@@ -13,13 +15,16 @@ mod settings;
 mod system;
 
 pub use burnring_tcp::{Interface, interface_address, interfaces};
+pub use door::{Door, Guest, Invitation, Visit};
 pub use job::Job;
 pub use mesh::{Departure, Liveness, MAX_NOTICE_BYTES, Observer};
+pub use rendezvous::{Place, Reception};
 pub use settings::{MAX_WORLD_SIZE, Resolved, Settings, read_token_file, trace_dir};
 
 /// One entry point for each decoder of bytes from the wire. None may panic.
 #[doc(hidden)]
 pub mod fuzz {
+    pub use crate::door::fuzz_door_stream as door_stream;
     pub use crate::mesh::fuzz_control_stream as control_stream;
     pub use crate::rendezvous::fuzz_rendezvous_stream as rendezvous_stream;
 }

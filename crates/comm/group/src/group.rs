@@ -2,7 +2,7 @@ use std::fmt;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, RwLock};
 
-use burnring_control::{Job, Resolved, Settings};
+use burnring_control::{Door, Job, Resolved, Settings};
 use burnring_core::{
     Backend, Bootstrap, CommError, CommResult, ErrorKind, LinkCost, Rank, Store, WorldSize,
 };
@@ -31,6 +31,7 @@ pub struct ProcessGroup {
     pub(crate) member: Arc<Member>,
     pub(crate) turnstile: Arc<Turnstile>,
     pub(crate) offspring: Arc<Offspring>,
+    pub(crate) is_newcomer: bool,
 }
 
 impl ProcessGroup {
@@ -69,14 +70,23 @@ impl ProcessGroup {
     }
 
     /// Joins the job that a launcher describes in the environment. With no launcher, this process is
-    /// a group of one.
+    /// a group of one. With `BURNRING_JOIN=1` it waits until a running job [grows](Self::grow).
     pub fn from_env() -> CommResult<Self> {
         Self::with_settings(&Settings::new())
     }
 
     /// Joins a job, with the environment filling in what `settings` leave open.
     pub fn with_settings(settings: &Settings) -> CommResult<Self> {
-        Self::of_job(Node::start(Resolved::new(settings)?, Job::join)?)
+        let settings = Resolved::new(settings)?;
+        if settings.join_running {
+            return Self::join_running(&settings);
+        }
+        let node = Node::start(settings, Job::join)?;
+        if node.settings.min_ranks.is_some() {
+            let door = Door::open(&node.settings, node.job.local_address())?;
+            node.door.get_or_init(|| Arc::new(door));
+        }
+        Self::of_job(node)
     }
 
     pub(crate) fn of_job(node: Arc<Node>) -> CommResult<Self> {
@@ -99,14 +109,26 @@ impl ProcessGroup {
             None => Box::new(native.clone()),
         };
         let member = Arc::new(Member::new(scope, native, backend));
-        Ok(Self { lease, member, turnstile: Arc::default(), offspring: Arc::default() })
+        Ok(Self {
+            lease,
+            member,
+            turnstile: Arc::default(),
+            offspring: Arc::default(),
+            is_newcomer: false,
+        })
     }
 
     /// A handle to a group that has failed before it formed. It can only be shrunk.
     pub(crate) fn broken(scope: Arc<Scope>, lease: Arc<Lease>) -> Self {
         let native = Native::new(scope.clone(), LinkCost::SOCKET);
         let member = Arc::new(Member::new(scope, native.clone(), Box::new(native)));
-        Self { lease, member, turnstile: Arc::default(), offspring: Arc::default() }
+        Self {
+            lease,
+            member,
+            turnstile: Arc::default(),
+            offspring: Arc::default(),
+            is_newcomer: false,
+        }
     }
 
     /// Plans depend on it, so the members find it in a passing group whose plans do not.
@@ -146,9 +168,7 @@ impl ProcessGroup {
     /// This process's number among the job's ranks on its host, the same in every subgroup. Use it to
     /// pick a GPU.
     pub fn local_rank(&self) -> usize {
-        let node = self.node();
-        let counted = || node.neighbours().take_while(|rank| *rank != node.job.rank()).count();
-        node.settings.local_rank.unwrap_or_else(counted)
+        self.node().local_rank
     }
 
     /// The number of the job's ranks on this host.

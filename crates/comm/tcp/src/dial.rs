@@ -65,6 +65,35 @@ pub async fn dial(
     Err(CommError::new(ErrorKind::Startup, message).about([to]))
 }
 
+/// Why [`dial_once`] did not connect. Each text is about the other end.
+#[derive(Debug)]
+pub enum Miss {
+    /// It has another token or protocol version, so calling again is of no use.
+    Incompatible(String),
+    /// Nothing listens there, or something else does.
+    Absent(String),
+    /// It did not see the handshake through.
+    Silent(String),
+}
+
+/// One attempt of [`dial`], of at most `limit`, for a caller that decides by itself when to stop.
+pub async fn dial_once(
+    me: &Credentials,
+    to: Rank,
+    address: &Address,
+    purpose: Purpose,
+    limit: Duration,
+) -> Result<TcpStream, Miss> {
+    let outcome = timeout(limit, try_each_address(me, to, address, purpose)).await;
+    outcome.unwrap_or_else(|elapsed| Err(Failure::Io(elapsed.into()))).map_err(|failure| {
+        match (is_final(&failure, false), is_final(&failure, true)) {
+            (true, _) => Miss::Incompatible(failure.to_string()),
+            (_, true) => Miss::Absent(failure.to_string()),
+            _ => Miss::Silent(failure.to_string()),
+        }
+    })
+}
+
 fn is_final(failure: &Failure, peer_is_up: bool) -> bool {
     use io::ErrorKind::{ConnectionRefused, HostUnreachable, NetworkUnreachable};
     match failure {

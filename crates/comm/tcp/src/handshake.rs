@@ -89,6 +89,8 @@ pub enum Purpose {
     Control = 1,
     /// A link of the TCP transport.
     Data = 2,
+    /// Asking to be let into a running job.
+    Join = 3,
 }
 
 /// What a caller says of itself.
@@ -257,7 +259,7 @@ fn encode_hello(job: &JobId, call: Call, to: Rank, nonce: &[u8; 32]) -> [u8; HEL
 fn decode_hello(hello: &[u8; HELLO], me: &Credentials) -> Result<Call, Failure> {
     let (job, rest) = hello[PREAMBLE..].split_at(size_of::<JobId>());
     let [from, to] = [0, 1].map(|index| u32::from_le_bytes(rest.as_chunks().0[index]) as Rank);
-    let purpose = [Purpose::Rendezvous, Purpose::Control, Purpose::Data]
+    let purpose = [Purpose::Rendezvous, Purpose::Control, Purpose::Data, Purpose::Join]
         .into_iter()
         .find(|purpose| *purpose as u8 == rest[8])
         .ok_or(Failure::Stranger)?;

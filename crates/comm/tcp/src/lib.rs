@@ -15,7 +15,7 @@ mod listener;
 mod transport;
 
 pub use address::Address;
-pub use dial::{Patience, dial};
+pub use dial::{Miss, Patience, dial, dial_once};
 pub use endpoint::Endpoint;
 pub use handshake::{Call, Credentials, JobId, Key, PROTOCOL_VERSION, Purpose};
 pub use interface::{Interface, interface_address, interfaces, is_local};

@@ -45,11 +45,25 @@ impl Listener {
     ///
     /// The unspecified IPv6 address stands for every interface, with or without IPv6.
     pub fn bind(ip: IpAddr, ports: impl IntoIterator<Item = u16>) -> io::Result<Self> {
+        Self::bind_first(ip, ports, false)
+    }
+
+    /// Listens at a port together with this user's other processes that do the same. The system
+    /// gives each caller to one of them. Only Unix can share a port.
+    pub fn bind_shared(ip: IpAddr, port: u16) -> io::Result<Self> {
+        Self::bind_first(ip, [port], true)
+    }
+
+    fn bind_first(
+        ip: IpAddr,
+        ports: impl IntoIterator<Item = u16>,
+        shared: bool,
+    ) -> io::Result<Self> {
         let mut outcome = Err(io::ErrorKind::AddrInUse.into());
         for port in ports {
-            outcome = Self::bind_one(SocketAddr::new(ip, port));
+            outcome = Self::bind_one(SocketAddr::new(ip, port), shared);
             if outcome.is_err() && !is_taken(&outcome) && ip.is_unspecified() {
-                outcome = Self::bind_one(SocketAddr::from(([0; 4], port)));
+                outcome = Self::bind_one(SocketAddr::from(([0; 4], port)), shared);
             }
             if !is_taken(&outcome) {
                 break;
@@ -58,10 +72,14 @@ impl Listener {
         outcome
     }
 
-    fn bind_one(address: SocketAddr) -> io::Result<Self> {
+    fn bind_one(address: SocketAddr, shared: bool) -> io::Result<Self> {
         let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
         // Lets a job restart on its old port at once. On Windows it would let a port be stolen.
         socket.set_reuse_address(cfg!(unix))?;
+        if shared {
+            #[cfg(unix)]
+            socket.set_reuse_port(true)?;
+        }
         if address.is_ipv6() && address.ip().is_unspecified() {
             socket.set_only_v6(false)?;
         }

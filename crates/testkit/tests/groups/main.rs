@@ -4,6 +4,8 @@ mod conformance;
 mod data;
 mod disagreement;
 mod failures;
+#[cfg(target_os = "linux")]
+mod grow;
 mod harness;
 mod messages;
 mod outside;

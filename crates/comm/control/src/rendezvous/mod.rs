@@ -7,6 +7,7 @@
 //! A failure at any step reaches all ranks, so either all of them have a job or none has.
 
 mod meeting;
+mod place;
 mod reception;
 mod registration;
 mod venue;
@@ -14,14 +15,16 @@ mod venue;
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use burnring_core::{CommError, CommResult, ErrorKind, Rank};
 use burnring_tcp::{Address, Credentials, Endpoint, Purpose};
 use tokio::net::TcpStream;
 
 pub use meeting::fuzz_rendezvous_stream;
+pub use place::{Place, Reception};
 pub(crate) use registration::{Layout, random_job_id};
-use venue::Venue;
+pub(crate) use venue::{Venue, is_this_host};
 
 use crate::Resolved;
 
@@ -34,22 +37,41 @@ pub(crate) struct Connected {
     pub(crate) streams: HashMap<Rank, TcpStream>,
 }
 
-/// Meets the other ranks at the master address, or at the first of `fixed` if all addresses are given.
+/// Where the ranks meet.
+pub(crate) enum Whereabouts {
+    /// At the master address.
+    Master,
+    /// At the first of these, which are the addresses of all ranks.
+    Fixed(Vec<Address>),
+    /// At a place where rank 0, which brings the reception, listens already. Each step has this long.
+    Agreed(Place, Option<Reception>, Duration),
+}
+
 pub(crate) async fn connect(
     settings: &Resolved,
-    fixed: Option<Vec<Address>>,
+    whereabouts: Whereabouts,
 ) -> CommResult<Connected> {
-    let Resolved { rank, world_size, connect_timeout, .. } = *settings;
-    let (venue, fixed) = match fixed {
-        Some(given) => {
-            let (venue, listener, addresses) = Venue::among(&given, settings).await?;
-            (venue, Some((listener, addresses)))
+    let settings = &match whereabouts {
+        Whereabouts::Agreed(.., connect_timeout) => {
+            Resolved { connect_timeout, ..settings.clone() }
         }
-        None => (Venue::of_master(settings).await?, None),
+        _ => settings.clone(),
+    };
+    let Resolved { rank, world_size, connect_timeout, .. } = *settings;
+    let (venue, fixed, opened) = match whereabouts {
+        Whereabouts::Fixed(given) => {
+            let (venue, listener, addresses) = Venue::among(&given, settings).await?;
+            (venue, Some((listener, addresses)), None)
+        }
+        Whereabouts::Master => (Venue::of_master(settings).await?, None, None),
+        Whereabouts::Agreed(place, reception, _) => (place.into(), None, reception),
     };
     let (mut meeting, layout) = match (rank, &fixed) {
         (0, Some((listener, _))) => reception::receive(listener, &venue, settings).await?,
-        (0, None) => reception::receive(&venue.listen()?, &venue, settings).await?,
+        (0, None) => {
+            let listener = opened.map_or_else(|| venue.listen(), |it| Ok(it.listener))?;
+            reception::receive(&listener, &venue, settings).await?
+        }
         _ => reception::register(&venue, settings).await?,
     };
 

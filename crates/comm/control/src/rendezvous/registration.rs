@@ -15,6 +15,7 @@ pub(super) struct Registration {
     world_size: WorldSize,
     backend: String,
     transport: String,
+    min_ranks: Option<usize>,
     heartbeat_timeout: Duration,
     host: String,
     /// Which process this is, in words.
@@ -27,6 +28,7 @@ impl Registration {
             world_size: settings.world_size,
             backend: settings.backend.clone(),
             transport: settings.transport.clone(),
+            min_ranks: settings.min_ranks,
             heartbeat_timeout: settings.heartbeat_timeout,
             host: system::host_identity(),
             process: format!("process {} on {}", std::process::id(), system::host_name()),
@@ -37,10 +39,13 @@ impl Registration {
     pub(super) fn check(present: &[Option<Self>], rank: Rank, new: &Self) -> CommResult<()> {
         let first = present[0].as_ref().expect("rank 0 registers first");
         let sizes = [first, new].map(|it| it.world_size.to_string());
+        let least =
+            [first, new].map(|it| it.min_ranks.map_or("none".to_owned(), |it| it.to_string()));
         for (what, variable, ours, theirs) in [
             ("world size", "WORLD_SIZE", &sizes[0], &sizes[1]),
             ("backend", "BURNRING_BACKEND", &first.backend, &new.backend),
             ("transport", "BURNRING_TRANSPORT", &first.transport, &new.transport),
+            ("fewest ranks", "BURNRING_MIN_RANKS", &least[0], &least[1]),
         ] {
             if ours != theirs {
                 let message = format!(

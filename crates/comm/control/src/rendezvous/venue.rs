@@ -23,19 +23,19 @@ const DERIVED_PORT_COUNT: usize = 8;
 
 /// Where rank 0 receives the others.
 #[derive(Debug)]
-pub(super) struct Venue {
+pub(crate) struct Venue {
     /// The host that the others call.
-    pub(super) host: String,
+    pub(crate) host: String,
     /// Rank 0 takes the first that is free, and the others try them all.
-    pub(super) ports: Vec<u16>,
+    pub(crate) ports: Vec<u16>,
     /// Stands in for the job's id until there is one.
     pub(super) id: JobId,
     /// The address that rank 0 listens on.
-    pub(super) ip: IpAddr,
+    pub(crate) ip: IpAddr,
 }
 
 impl Venue {
-    pub(super) async fn of_master(settings: &Resolved) -> CommResult<Self> {
+    pub(crate) async fn of_master(settings: &Resolved) -> CommResult<Self> {
         let id = digest(settings.launch_id.as_deref().unwrap_or_default());
         let ports = match (settings.master_port, &settings.launch_id) {
             (Some(port), _) => vec![port],
@@ -111,15 +111,6 @@ pub(super) fn listen_as_rank(
     layout: &Layout,
     route: IpAddr,
 ) -> CommResult<(Address, Listener)> {
-    let mut ports: Vec<_> = match &settings.port_range {
-        // Each rank starts at a different port, so that those of one host seldom collide.
-        Some(range) => {
-            range.clone().cycle().skip(settings.rank % range.len()).take(range.len()).collect()
-        }
-        None => vec![0],
-    };
-    // The same processes may meet there again, for a second job.
-    ports.sort_by_key(|port| Some(*port) == settings.master_port);
     let (ip, host) = if layout.master_ip.is_none() {
         let ip = if route == Ipv6Addr::LOCALHOST { route } else { LOOPBACK };
         (ip, ip.to_string())
@@ -133,9 +124,23 @@ pub(super) fn listen_as_rank(
         (ip, ip.to_string())
     };
     let advice = "each rank of a host needs a port, so widen BURNRING_PORT_RANGE";
-    let listener = bind(settings.rank, ip, &ports, advice)?;
+    let listener = bind(settings.rank, ip, &own_ports(settings), advice)?;
     let port = listener.address().port();
     Ok((Address { host, port }, listener))
+}
+
+/// The ports that this rank may take, in the order to try them.
+pub(super) fn own_ports(settings: &Resolved) -> Vec<u16> {
+    let mut ports: Vec<_> = match &settings.port_range {
+        // Each rank starts at a different port, so that those of one host seldom collide.
+        Some(range) => {
+            range.clone().cycle().skip(settings.rank % range.len()).take(range.len()).collect()
+        }
+        None => vec![0],
+    };
+    // The same processes may meet there again, for a second job.
+    ports.sort_by_key(|port| Some(*port) == settings.master_port);
+    ports
 }
 
 /// For a process at `address` that only this host need reach: what to call it, and where it listens.
@@ -155,7 +160,7 @@ async fn reachable(address: &Address, settings: &Resolved) -> (String, IpAddr) {
 }
 
 /// A name that also has an address beyond loopback is judged by that one.
-async fn is_this_host(address: &Address) -> bool {
+pub(crate) async fn is_this_host(address: &Address) -> bool {
     if address.is_loopback() {
         return true;
     }
@@ -165,7 +170,7 @@ async fn is_this_host(address: &Address) -> bool {
     outward.peek().is_none() || outward.any(is_local)
 }
 
-fn bind(rank: Rank, ip: IpAddr, ports: &[u16], advice: &str) -> CommResult<Listener> {
+pub(super) fn bind(rank: Rank, ip: IpAddr, ports: &[u16], advice: &str) -> CommResult<Listener> {
     Listener::bind(ip, ports.iter().copied()).map_err(|error| {
         let place = match (ports.iter().min(), ports.iter().max()) {
             (Some(low), Some(high)) if low < high => format!("ports {low}-{high} of {ip}"),

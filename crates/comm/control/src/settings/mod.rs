@@ -42,6 +42,8 @@ pub struct Settings {
     timeout: Option<Duration>,
     heartbeat_timeout: Option<Duration>,
     trace_dir: Option<PathBuf>,
+    min_ranks: Option<usize>,
+    join_running: Option<bool>,
     environment: Environment,
 }
 
@@ -140,6 +142,17 @@ impl Settings {
     /// default `burnring/traces` in the user's state directory, such as `~/.local/state`.
     pub fn trace_dir(self, path: impl Into<PathBuf>) -> Self {
         Self { trace_dir: Some(path.into()), ..self }
+    }
+
+    /// Makes the job elastic: it takes newcomers, and is meant to go on while it has this many
+    /// ranks. `BURNRING_MIN_RANKS`.
+    pub fn min_ranks(self, min_ranks: usize) -> Self {
+        Self { min_ranks: Some(min_ranks), ..self }
+    }
+
+    /// Joins an elastic job that already runs, which gives this process its rank. `BURNRING_JOIN`.
+    pub fn join_running(self, join: bool) -> Self {
+        Self { join_running: Some(join), ..self }
     }
 
     /// Reads variables through `lookup`, and not from the process's environment.

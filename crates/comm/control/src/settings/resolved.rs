@@ -54,15 +54,26 @@ pub struct Resolved {
     pub(crate) advertised_host: Option<String>,
     /// The ports that may be listened on.
     pub port_range: Option<RangeInclusive<u16>>,
+    /// The fewest ranks that the job goes on with, if it is elastic.
+    pub min_ranks: Option<usize>,
+    /// Whether this process is to join a running job. If so, `rank` and `world_size` mean nothing.
+    pub join_running: bool,
+    /// The file that a newcomer creates to tell its launcher that it was admitted.
+    pub join_receipt: Option<PathBuf>,
 }
 
 impl Resolved {
     /// Completes and checks `settings`. With no launcher, the process is rank 0 of 1.
     pub fn new(settings: &Settings) -> CommResult<Self> {
         let env = &settings.environment;
-        let mut launch = Launch::detect(env, settings.rank.is_some())?;
+        let join_running =
+            setting(env, "BURNRING_JOIN", &settings.join_running, parse_flag)? == Some(true);
+        let mut launch = Launch::detect(env, settings.rank.is_some() || join_running)?;
         let launcher = launch.launcher;
-        let (rank, world_size) = place(settings, &launch)?;
+        let (rank, world_size) = match place(settings, &launch) {
+            Err(_) if join_running => (0, 1),
+            place => place?,
+        };
         if launch.world_size != Some(world_size) {
             // The program forms a job of its own, which the launcher knows nothing about.
             launch = Launch { agent_port: launch.agent_port, ..Launch::default() };
@@ -79,6 +90,16 @@ impl Resolved {
         let mut launch_id = launch.id.filter(|_| settings.rank.is_none() || master_port.is_none());
         if let Some(port) = master_port.take_if(|port| Some(*port) == launch.agent_port) {
             launch_id = Some(format!("torchrun at {port}"));
+        }
+
+        let min_ranks = setting(env, "BURNRING_MIN_RANKS", &settings.min_ranks, parse_count)?;
+        if let Some(least) = min_ranks.filter(|least| *least > world_size && !join_running) {
+            return Err(invalid(format!(
+                "BURNRING_MIN_RANKS is {least}, but the job starts with a world of {world_size}"
+            )));
+        }
+        if join_running && launch.local_rank.is_none() {
+            launch.local_rank = env.number("LOCAL_RANK")?;
         }
 
         let token = token(settings)?;
@@ -118,6 +139,9 @@ impl Resolved {
             interface: interface.as_deref().map(interface_address).transpose()?,
             advertised_host: setting(env, "BURNRING_ADVERTISE_ADDR", advertised, parse_host)?,
             port_range: setting(env, "BURNRING_PORT_RANGE", &ports, parse_port_range)?,
+            min_ranks,
+            join_running,
+            join_receipt: env.get("BURNRING_JOIN_RECEIPT").map(PathBuf::from),
         })
     }
 }
@@ -177,6 +201,10 @@ fn token(settings: &Settings) -> CommResult<Option<String>> {
             (token, _) => Ok(token),
         },
     }
+}
+
+fn parse_count(text: &str) -> Result<usize, &'static str> {
+    text.parse().ok().filter(|count| *count != 0).ok_or("expected a whole number, 1 or more")
 }
 
 fn parse_port(text: &str) -> Result<u16, &'static str> {

@@ -39,6 +39,7 @@ impl ProcessGroup {
         old.fail(on_shrink(old));
         let survivors = self.node().pace.while_blocked(|| agree(old)).map_err(|error| {
             old.node.job.resign(&old.members);
+            old.node.door.get().inspect(|door| door.close());
             in_call(error)
         })?;
 

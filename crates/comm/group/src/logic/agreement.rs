@@ -276,7 +276,7 @@ impl Report {
 }
 
 /// More than half of the ranks that may still be running, or exactly half with the lowest of them.
-fn is_quorum(side: &Ranks, size: usize, exited: &Ranks) -> bool {
+pub(crate) fn is_quorum(side: &Ranks, size: usize, exited: &Ranks) -> bool {
     let voters = || (0..size).filter(|rank| !exited.contains(rank));
     let has_lowest = voters().next().is_some_and(|lowest| side.contains(&lowest));
     2 * side.len() + usize::from(has_lowest) > voters().count()

@@ -5,6 +5,7 @@ mod agreement;
 mod judgement;
 mod roster;
 
+pub(crate) use agreement::is_quorum;
 pub use agreement::{Agreement, Ballot, Report, Step};
 pub use burnring_control::{Departure, Liveness};
 pub use judgement::{Failure, Verdict, Watch, Witness, before_start, link_failure, on_shrink};

@@ -8,9 +8,9 @@ mod monitor;
 pub(crate) mod recording;
 mod sleep;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use burnring_control::{Job, Observer, Resolved};
+use burnring_control::{Door, Job, Observer, Resolved};
 use burnring_core::wire::Links;
 use burnring_core::{Backend, Bootstrap, CommResult, LinkCost, Rank};
 use burnring_trace::Scribe;
@@ -36,6 +36,9 @@ pub(crate) struct Node {
     pub(crate) routes: Vec<Option<Route>>,
     pub(crate) pace: Pace,
     pub(crate) courier: Courier,
+    pub(crate) local_rank: usize,
+    /// Set if the job is elastic. A job that grows gets a new node, which takes the door over.
+    pub(crate) door: OnceLock<Arc<Door>>,
 }
 
 pub(crate) struct Route {
@@ -57,6 +60,7 @@ impl Node {
         tracing::info!(target: "burnring", rank, world_size, host = job.host_of(rank), "joined the job");
         let scribe = recording::start(monitor.recorder.clone(), &job, &settings);
 
+        let local_rank = cores::local_rank(&*job, settings.local_rank)?;
         let pace = Pace::new(cores::each_rank_has_one(&*job)?);
         let (routes, links) = connect::connect(&job, &settings.transport, open_transport)?;
         let links = Arc::new(Mutex::new(Links::new(job.rank(), links)));
@@ -72,6 +76,8 @@ impl Node {
             routes,
             pace,
             courier,
+            local_rank,
+            door: OnceLock::new(),
         }))
     }
 

@@ -1,0 +1,69 @@
+use std::sync::Arc;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use burnring_control::{Door, Resolved, Visit};
+use burnring_core::{Bootstrap, CommResult, warn};
+
+use super::attempt::{Attempt, POLL_INTERVAL, failed};
+use crate::{ProcessGroup, registry};
+
+/// A newcomer that cannot connect holds up the members each time, so it does not try for ever.
+const MAX_ATTEMPTS: u32 = 8;
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
+
+impl ProcessGroup {
+    /// Waits at the door of a running job until its members let this process in.
+    pub(crate) fn join_running(settings: &Resolved) -> CommResult<Self> {
+        // A misspelt name is reported before the job is troubled.
+        registry::backend(&settings.backend)?;
+        registry::transport(&settings.transport)?;
+        let mut attempts = 0;
+        let group = loop {
+            let visit = Visit::await_invitation(settings, attempts > 0)?;
+            attempts += 1;
+            match follow(visit, settings) {
+                Ok(group) => break group,
+                Err(error) if attempts == MAX_ATTEMPTS => {
+                    return Err(error.context(format!("cannot join the job in {attempts} tries")));
+                }
+                Err(_) => sleep(FIRST_PAUSE * (1 << attempts)),
+            }
+        };
+        if let Some(receipt) = &settings.join_receipt
+            && let Err(error) = std::fs::File::create_new(receipt)
+        {
+            warn(format_args!(
+                "cannot create {receipt:?} to tell the launcher of joining: {error}"
+            ));
+        }
+        let node = group.node();
+        let door = Door::open(settings, node.job.local_address())?;
+        node.door.get_or_init(|| Arc::new(door));
+        Ok(Self { is_newcomer: true, ..group })
+    }
+}
+
+/// Connects to the members, and waits for their decision. Giving up is safe at any point: to members
+/// that have decided for the new group, it is the loss of a rank.
+fn follow(visit: Visit, settings: &Resolved) -> CommResult<ProcessGroup> {
+    let is_admitted = || match visit.verdict() {
+        Some(false) => Err(failed("the members gave up on connecting; see their output")),
+        verdict => Ok(verdict.is_some()),
+    };
+    let attempt = Attempt::begin(settings.clone(), visit.invitation.clone(), None)?;
+    let group = attempt.finish(|| is_admitted().map(drop))?;
+    let (scope, start) = (&group.member.scope, Instant::now());
+    loop {
+        // Looked at first, since a member may admit this process and leave at once.
+        let health = scope.check_before(&scope.members);
+        if is_admitted()? {
+            return Ok(group);
+        }
+        health?;
+        if start.elapsed() > settings.connect_timeout {
+            return Err(failed("the members did not decide within the connect timeout"));
+        }
+        sleep(POLL_INTERVAL);
+    }
+}
