@@ -8,24 +8,31 @@ use anyhow::{Context, Result};
 use crate::{cargo, hosts};
 
 const USAGE: &str = "\
-Usage: cargo xtask demo [--ranks N] [--hosts N] [the example's options]
+Usage: cargo xtask demo [--ranks N] [--hosts N] [OPTIONS] [the example's options]
 
-      --ranks <N>  Processes to train on [default: 2]
-      --hosts <N>  Divide them among network namespaces, so that they use TCP (needs root)
+      --ranks <N>         Processes to train on [default: 2]
+      --hosts <N>         Divide them among network namespaces, so that they use TCP (needs root)
+      --min-ranks <M>     Go on after a rank fails, while this many remain
+      --max-restarts <K>  Replace failed ranks, this many times on each host
 ";
 
 #[derive(clap::Args)]
 #[command(disable_help_flag = true)]
 pub(crate) struct Options {
-    /// `--ranks N` and `--hosts N`, anywhere among the example's own flags
+    /// `--ranks`, `--hosts`, `--min-ranks` and `--max-restarts`, anywhere among the example's own flags
     #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
     flags: Vec<OsString>,
 }
 
 pub(crate) fn run(Options { mut flags }: Options) -> Result<ExitCode> {
-    let ranks = take_count(&mut flags, "--ranks")?.unwrap_or(2);
-    let host_count = take_count(&mut flags, "--hosts")?.unwrap_or(1);
+    let ranks = take_count(&mut flags, "--ranks", 1)?.unwrap_or(2);
+    let host_count = take_count(&mut flags, "--hosts", 1)?.unwrap_or(1);
     anyhow::ensure!(ranks % host_count == 0, "--ranks {ranks} is not a multiple of --hosts");
+    let mut launcher_flags = vec!["--quiet".to_owned()];
+    for (flag, least) in [("--min-ranks", 1), ("--max-restarts", 0)] {
+        let count = take_count(&mut flags, flag, least)?;
+        launcher_flags.extend(count.map(|count| format!("{flag}={count}")));
+    }
     let [burnring, example] =
         cargo::build(&["burnring-gpt", "burnring-cli"], ["burnring", "burnring-gpt"])?;
 
@@ -35,10 +42,11 @@ pub(crate) fn run(Options { mut flags }: Options) -> Result<ExitCode> {
     }
     flags.insert(0, example.into());
     if host_count > 1 {
-        return hosts::launch(&burnring, host_count, ranks / host_count, &flags);
+        return hosts::launch(&burnring, host_count, ranks / host_count, &launcher_flags, &flags);
     }
     let mut launcher = Command::new(burnring);
-    launcher.args(["run", "-n", &ranks.to_string(), "--no-prefix", "--"]).args(flags);
+    launcher.args(["run", "-n", &ranks.to_string(), "--no-prefix"]).args(launcher_flags);
+    launcher.arg("--").args(flags);
     // Becoming the launcher lets a signal that is meant for the demo reach it.
     #[cfg(unix)]
     let status = Err(std::os::unix::process::CommandExt::exec(&mut launcher));
@@ -48,7 +56,7 @@ pub(crate) fn run(Options { mut flags }: Options) -> Result<ExitCode> {
 }
 
 /// Removes every `flag N` and `flag=N`, and returns the last number.
-fn take_count(flags: &mut Vec<OsString>, flag: &str) -> Result<Option<usize>> {
+fn take_count(flags: &mut Vec<OsString>, flag: &str, least: usize) -> Result<Option<usize>> {
     let mut count = None;
     let mut words = std::mem::take(flags).into_iter();
     while let Some(word) = words.next() {
@@ -60,9 +68,10 @@ fn take_count(flags: &mut Vec<OsString>, flag: &str) -> Result<Option<usize>> {
                 continue;
             }
         };
-        let number = value.trim().parse().ok().filter(|&number| number > 0);
-        count =
-            Some(number.with_context(|| format!("{flag} needs a number from 1, not {value:?}"))?);
+        let number = value.trim().parse().ok().filter(|&number| number >= least);
+        count = Some(
+            number.with_context(|| format!("{flag} needs a number from {least}, not {value:?}"))?,
+        );
     }
     Ok(count)
 }
@@ -77,11 +86,11 @@ mod tests {
         for line in ["--ranks 3 --steps 5", "--steps 5 --ranks=3", "--ranks 1 --steps 5 --ranks 3"]
         {
             let mut flags = words(line);
-            assert_eq!(take_count(&mut flags, "--ranks").unwrap(), Some(3));
+            assert_eq!(take_count(&mut flags, "--ranks", 1).unwrap(), Some(3));
             assert_eq!(flags, words("--steps 5"));
         }
         for line in ["--ranks", "--ranks 0", "--ranks --json"] {
-            assert!(take_count(&mut words(line), "--ranks").is_err());
+            assert!(take_count(&mut words(line), "--ranks", 1).is_err());
         }
     }
 }

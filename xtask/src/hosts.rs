@@ -30,7 +30,7 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
     if command[0] == "burnring" {
         command[0] = burnring.clone().into();
     }
-    launch(&burnring, options.hosts, options.ranks_per_host, &command)
+    launch(&burnring, options.hosts, options.ranks_per_host, &[], &command)
 }
 
 /// Runs `burnring run` on each of `count` new hosts. Of the hosts that fail, the lowest gives the
@@ -39,6 +39,7 @@ pub(crate) fn launch(
     burnring: &Path,
     count: usize,
     ranks_per_host: usize,
+    launcher_flags: &[String],
     command: &[OsString],
 ) -> Result<ExitCode> {
     let hosts = Hosts::new(count)?;
@@ -48,7 +49,7 @@ pub(crate) fn launch(
         let mut launcher = hosts.command(host, burnring);
         // The hosts share this machine's cores, which no single launcher knows.
         let flags = format!(
-            "run --no-prefix --no-bind -n {ranks_per_host} --nnodes {count} --node-rank {host} --master-addr {} --",
+            "run --no-prefix --no-bind -n {ranks_per_host} --nnodes {count} --node-rank {host} --master-addr {}",
             Hosts::address(0)
         );
         for name in ["RAYON_NUM_THREADS", "OMP_NUM_THREADS"] {
@@ -56,7 +57,8 @@ pub(crate) fn launch(
         }
         // Nothing but these hosts is on their network, so the token need not be secret.
         launcher.env("BURNRING_TOKEN", "hosts-on-one-machine").env_remove("BURNRING_IFNAME");
-        launcher.args(flags.split(' ')).args(command).spawn().context("cannot start a launcher")
+        launcher.args(flags.split(' ')).args(launcher_flags).arg("--");
+        launcher.args(command).spawn().context("cannot start a launcher")
     };
     let launchers: Vec<Child> = (0..count).map(start).collect::<Result<_>>()?;
     let mut code = ExitCode::SUCCESS;

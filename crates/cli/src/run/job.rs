@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::ops::Range;
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -28,6 +29,8 @@ impl Job {
             options.nnodes
         );
         let settings = settings(&options)?;
+        let (least, all) = (options.min_ranks.unwrap_or(1), settings.world_size);
+        ensure!(least <= all, "--min-ranks is {least}, but the job starts with {all}: raise -n");
         let meeting = Meeting::new(&options, &settings)?;
         let token = token::choose(&options, &settings, meeting.node)?;
         let core_shares =
@@ -49,12 +52,31 @@ impl Job {
         self.options.grace
     }
 
+    /// The fewest ranks to go on with, if the job is elastic.
+    pub(super) fn min_ranks(&self) -> Option<usize> {
+        let all = (self.max_restarts() > 0).then_some(self.world_size());
+        self.options.min_ranks.or(self.settings.min_ranks).or(all)
+    }
+
+    pub(super) fn max_restarts(&self) -> usize {
+        self.options.max_restarts
+    }
+
+    pub(super) fn pid_file(&self) -> Option<&Path> {
+        self.options.pid_file.as_deref()
+    }
+
+    pub(super) fn is_quiet(&self) -> bool {
+        self.options.quiet
+    }
+
     /// The cores that `rank` is bound to, if it is bound.
     pub(super) fn cores(&self, rank: usize) -> Option<&[usize]> {
         self.core_shares.get(rank - self.ranks().start).map(Vec::as_slice)
     }
 
-    pub(super) fn command(&self, rank: usize) -> Command {
+    /// With a `receipt`, the process joins the running job and then creates that file.
+    pub(super) fn command(&self, rank: usize, receipt: Option<&Path>) -> Command {
         let options = &self.options;
         let mut command = Command::new(&options.command[0]);
         command.args(&options.command[1..]);
@@ -75,6 +97,17 @@ impl Job {
             ("BURNRING_PORT_RANGE", &options.port_range),
         ];
         command.envs(settings.iter().filter_map(|(name, value)| Some((name, value.as_ref()?))));
+
+        command.envs(self.min_ranks().map(|least| ("BURNRING_MIN_RANKS", least.to_string())));
+        match receipt {
+            Some(receipt) => {
+                command.env("BURNRING_JOIN", "1").env("BURNRING_JOIN_RECEIPT", receipt)
+            }
+            None => command.env_remove("BURNRING_JOIN_RECEIPT"),
+        };
+        if receipt.is_none() && options.nnodes == 1 {
+            command.env_remove("BURNRING_JOIN");
+        }
 
         // Each rank gets the same number even if its share has a core more, because the order of a
         // parallel sum can depend on it.
@@ -115,6 +148,9 @@ impl Job {
         if let Some(ports) = &self.settings.port_range {
             line += &format!(" --port-range {}-{}", ports.start(), ports.end());
         }
+        if let Some(least) = self.min_ranks() {
+            line += &format!(" --min-ranks {least} --max-restarts {}", self.max_restarts());
+        }
         let first = match &options.token_file {
             Some(file) => {
                 line += &format!(" --token-file {}", quote(file));
@@ -139,10 +175,12 @@ impl Job {
 fn settings(options: &Options) -> Result<Resolved> {
     let (ifname, ports) = (options.ifname.clone(), options.port_range.clone());
     let inherits_token = options.nnodes > 1 && options.token_file.is_none();
+    let inherits_min_ranks = options.min_ranks.is_none();
     let lookup = move |name: &str| match name {
         "BURNRING_IFNAME" if ifname.is_some() => ifname.clone(),
         "BURNRING_PORT_RANGE" if ports.is_some() => ports.clone(),
         "BURNRING_TOKEN_FILE" if !inherits_token => None,
+        "BURNRING_MIN_RANKS" if !inherits_min_ranks => None,
         _ => variable(name).filter(|_| name.starts_with("BURNRING_")),
     };
     let world_size = options.nnodes * options.ranks_per_host;

@@ -10,6 +10,8 @@ mod options;
 mod token;
 
 #[cfg(unix)]
+mod crew;
+#[cfg(unix)]
 mod guard;
 #[cfg(unix)]
 mod outcome;

@@ -8,6 +8,7 @@ use burnring_control::MAX_WORLD_SIZE;
 
 use super::cores::usable_cores;
 
+const ELASTIC: &str = "Elastic jobs";
 const SEVERAL_HOSTS: &str = "Several hosts";
 
 #[derive(clap::Parser)]
@@ -28,6 +29,24 @@ pub(crate) struct Options {
     /// How long a rank has to exit after a signal, before it is killed
     #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = seconds)]
     pub(super) grace: Duration,
+
+    /// Add no summary when ranks fail with an exit code, since they have said why themselves
+    #[arg(long)]
+    pub(super) quiet: bool,
+
+    /// Keep a line in this file for each running rank, with its number and its process id
+    #[arg(long, alias = "pid_file", value_name = "FILE")]
+    pub(super) pid_file: Option<PathBuf>,
+
+    /// Go on after a rank fails, while this many remain [default: $BURNRING_MIN_RANKS, or all]
+    #[arg(long, alias = "min_ranks", value_name = "M", value_parser = count)]
+    #[arg(help_heading = ELASTIC)]
+    pub(super) min_ranks: Option<usize>,
+
+    /// Replace this host's failed ranks with processes that join the job, this many times in all
+    #[arg(long, alias = "max_restarts", value_name = "K", default_value = "0")]
+    #[arg(help_heading = ELASTIC)]
+    pub(super) max_restarts: usize,
 
     /// Hosts in the job
     #[arg(long, value_name = "N", default_value = "1", value_parser = hosts)]
@@ -88,9 +107,6 @@ pub(super) struct Torchrun {
 
     #[arg(long = "no-python", alias = "no_python", hide = true)]
     _no_python: bool,
-
-    #[arg(long = "max-restarts", alias = "max_restarts", hide = true, value_parser = no_restarts)]
-    _max_restarts: Option<()>,
 }
 
 /// Says what to do instead, if `flag` is one of torchrun's that has no counterpart here.
@@ -125,7 +141,7 @@ fn hosts(text: &str) -> Result<usize, String> {
     match text.split_once(':') {
         None => count(text),
         Some((least, most)) if least == most => count(least),
-        Some(_) => Err("the number of hosts is fixed: give one number".into()),
+        Some(_) => Err("the number of hosts is fixed: give one number, and see --min-ranks".into()),
     }
 }
 
@@ -138,8 +154,4 @@ fn seconds(text: &str) -> Result<Duration, String> {
     let number = text.trim().trim_end_matches('s').parse().ok();
     let number = number.filter(|number| (0.0..=86_400.0).contains(number));
     number.map(Duration::from_secs_f64).ok_or_else(|| "give seconds from 0 to 86400".into())
-}
-
-fn no_restarts(text: &str) -> Result<(), String> {
-    if text.trim() == "0" { Ok(()) } else { Err("failed ranks are not restarted".into()) }
 }

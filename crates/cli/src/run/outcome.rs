@@ -11,6 +11,9 @@ use rustix::process::WaitStatus;
 /// A death by signal this soon after the first failure is taken to be the cause.
 const OVERTAKEN_WITHIN: Duration = Duration::from_millis(250);
 
+/// The exit code of a rank that stopped by agreement, and can be resumed: `EX_TEMPFAIL`.
+pub(super) const PREEMPTED: u8 = 75;
+
 #[derive(Default)]
 pub(super) struct Outcome {
     /// Ranks that failed by themselves, with the cause first.
@@ -19,6 +22,9 @@ pub(super) struct Outcome {
     interruption: Option<c_int>,
     /// Ranks that did not exit when asked to.
     killed: Vec<usize>,
+    was_preempted: bool,
+    /// Why an elastic job could not go on without the rank that failed first.
+    shortfall: Option<String>,
 }
 
 impl Outcome {
@@ -35,6 +41,14 @@ impl Outcome {
         self.interruption.get_or_insert(signal);
     }
 
+    pub(super) fn preempted(&mut self) {
+        self.was_preempted = true;
+    }
+
+    pub(super) fn fell_short(&mut self, why: String) {
+        self.shortfall = Some(why);
+    }
+
     pub(super) fn killed(&mut self, ranks: impl Iterator<Item = usize>) {
         self.killed.extend(ranks);
         self.killed.sort_unstable();
@@ -46,13 +60,30 @@ impl Outcome {
 
     pub(super) fn code(&self) -> u8 {
         let failure = self.failures.first().map(|&(_, ending, _)| ending);
-        failure.or(self.interruption.map(Ending::Signal)).map_or(0, Ending::code)
+        let preemption = self.stopped_in_order().then_some(Ending::Code(PREEMPTED));
+        failure.or(preemption).or(self.interruption.map(Ending::Signal)).map_or(0, Ending::code)
+    }
+
+    /// Whether the ranks that failed all had the chance to say why.
+    pub(super) fn speaks_for_itself(&self) -> bool {
+        let spoke = |&(_, ending, _): &(_, Ending, _)| matches!(ending, Ending::Code(_));
+        !self.failures.is_empty() && self.failures.iter().all(spoke) && self.killed.is_empty()
+    }
+
+    fn stopped_in_order(&self) -> bool {
+        self.was_preempted && self.failures.is_empty() && self.killed.is_empty()
     }
 
     /// What to tell the user, unless all went well.
     pub(super) fn summary(&self) -> Option<String> {
+        if self.stopped_in_order() {
+            return Some(format!("pre-empted: the ranks stopped with exit code {PREEMPTED}"));
+        }
         let mut parts = vec![match self.failures.first() {
-            Some((rank, ending, _)) => format!("rank {rank} failed first: it {ending}"),
+            Some((rank, ending, _)) => match &self.shortfall {
+                Some(why) => format!("rank {rank} {ending}, and {why}"),
+                None => format!("rank {rank} failed first: it {ending}"),
+            },
             None => format!("stopped by {}", signal_name(self.interruption?)),
         }];
         let mut later: Vec<_> =

@@ -2,7 +2,7 @@
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::process::Child;
-use std::sync::Mutex;
+use std::sync::{Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 
 /// A longer line is broken, so that a rank that never ends its line cannot use up memory.
@@ -11,18 +11,37 @@ const MAX_LINE_BYTES: usize = 16 << 20;
 /// One lock for both streams, because they often lead to one file, where long writes would mix.
 static WRITING: Mutex<()> = Mutex::new(());
 
-/// A thread for each piped stream of each rank.
+/// A thread for each piped stream of each rank, and one for the launcher's own lines.
 pub(super) struct Relays {
     rank_width: usize,
     threads: Vec<JoinHandle<io::Result<()>>>,
+    news: mpsc::Sender<String>,
+    loss: Option<io::Error>,
 }
 
 impl Relays {
-    pub(super) fn new(world_size: usize) -> Self {
-        Self { rank_width: (world_size - 1).to_string().len(), threads: Vec::new() }
+    pub(super) fn new(world_size: usize) -> io::Result<Self> {
+        let (news, lines) = mpsc::channel();
+        let herald = thread::Builder::new().spawn(|| {
+            for line in lines {
+                let _turn = WRITING.lock();
+                crate::say(line);
+            }
+            Ok(())
+        })?;
+        let rank_width = (world_size - 1).to_string().len();
+        Ok(Self { rank_width, threads: vec![herald], news, loss: None })
+    }
+
+    /// Writes a line of the launcher's own, without waiting for whoever reads it.
+    pub(super) fn announce(&self, line: String) {
+        let _ = self.news.send(line);
     }
 
     pub(super) fn add(&mut self, rank: usize, child: &mut Child) -> io::Result<()> {
+        // Those of ranks that were replaced would otherwise pile up.
+        let ended = self.threads.extract_if(.., |thread| thread.is_finished());
+        self.loss = last_loss(ended).or(self.loss.take());
         let prefix = format!("[{rank:>width$}] ", width = self.rank_width);
         if let (Some(stdout), Some(stderr)) = (child.stdout.take(), child.stderr.take()) {
             let (out, err) = (Lines::new(&prefix), Lines::new(&prefix));
@@ -34,11 +53,16 @@ impl Relays {
 
     /// Waits until all output has been written or refused.
     pub(super) fn finish(self) {
-        let errors = self.threads.into_iter().filter_map(|thread| thread.join().ok()?.err());
-        if let Some(error) = errors.filter(|e| e.kind() != io::ErrorKind::BrokenPipe).last() {
+        drop(self.news);
+        if let Some(error) = last_loss(self.threads.into_iter()).or(self.loss) {
             crate::say(format_args!("some of the ranks' output was lost: {error}"));
         }
     }
+}
+
+fn last_loss(threads: impl Iterator<Item = JoinHandle<io::Result<()>>>) -> Option<io::Error> {
+    let errors = threads.filter_map(|thread| thread.join().ok()?.err());
+    errors.filter(|error| error.kind() != io::ErrorKind::BrokenPipe).last()
 }
 
 /// When `to` is closed this closes `from`, so the rank meets what it would with no launcher.

@@ -60,11 +60,18 @@ pub(super) fn signal(process: Pid, signal: c_int) {
     }
 }
 
-/// Signals the process groups of `ranks` and of adopted orphans, each once.
-pub(super) fn signal_groups(ranks: impl Iterator<Item = Pid>, signal: c_int) {
+/// Signals the process groups of `ranks` and of adopted orphans, each once, but for `spared`.
+pub(super) fn signal_groups(
+    ranks: impl Iterator<Item = Pid>,
+    spared: impl IntoIterator<Item = Pid>,
+    signal: c_int,
+) {
     let Some(signal) = Signal::from_named_raw(signal) else { return };
     let adopted = children().into_iter().filter_map(|pid| rustix::process::getpgid(Some(pid)).ok());
-    let groups: std::collections::HashSet<Pid> = ranks.chain(adopted).collect();
+    let mut groups: std::collections::HashSet<Pid> = ranks.chain(adopted).collect();
+    for group in spared {
+        groups.remove(&group);
+    }
     for group in groups {
         let _ = rustix::process::kill_process_group(group, signal);
     }

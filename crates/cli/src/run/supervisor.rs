@@ -1,8 +1,8 @@
 //! Starts the ranks, and decides when and how they end.
 
-use std::collections::HashMap;
 use std::ffi::c_int;
 use std::io;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -11,8 +11,9 @@ use anyhow::{Context, Result};
 use rustix::process::{Pid, WaitOptions};
 use signal_hook::consts::*;
 
+use super::crew::{Crew, Remedy};
 use super::guard::{Event, Events};
-use super::outcome::{Ending, Outcome};
+use super::outcome::{Ending, Outcome, PREEMPTED};
 use super::output::Relays;
 use super::{Job, processes};
 
@@ -27,12 +28,13 @@ const ECHO: Duration = Duration::from_millis(200);
 pub(super) fn supervise(job: &Job, events: &Events) -> Result<ExitCode> {
     let mut supervisor = Supervisor {
         job,
-        running: HashMap::new(),
+        crew: Crew::new(job)?,
+        is_suspended: false,
         phase: Phase::Running,
         outcome: Outcome::default(),
-        relays: Relays::new(job.world_size()),
+        relays: Relays::new(job.world_size()).context("cannot start a thread to relay output")?,
     };
-    let started = job.ranks().try_for_each(|rank| supervisor.start(rank));
+    let started = job.ranks().try_for_each(|rank| supervisor.start(rank, None));
     if started.is_ok() {
         supervisor.watch(events);
     }
@@ -44,7 +46,9 @@ pub(super) fn supervise(job: &Job, events: &Events) -> Result<ExitCode> {
 
 struct Supervisor<'a> {
     job: &'a Job,
-    running: HashMap<Pid, usize>,
+    crew: Crew<'a>,
+    /// Whether the ranks are stopped because the whole job is.
+    is_suspended: bool,
     phase: Phase,
     outcome: Outcome,
     relays: Relays,
@@ -61,21 +65,22 @@ enum Phase {
 }
 
 impl Supervisor<'_> {
-    fn start(&mut self, rank: usize) -> Result<()> {
-        let mut command = self.job.command(rank);
+    fn start(&mut self, rank: usize, receipt: Option<PathBuf>) -> Result<()> {
+        let mut command = self.job.command(rank, receipt.as_deref());
         let mut child = processes::spawn(&mut command, self.job.cores(rank))
             .map_err(|error| explain(error, command.get_program()))?;
-        self.running.insert(Pid::from_child(&child), rank);
+        self.crew.add(Pid::from_child(&child), rank, receipt);
         self.relays.add(rank, &mut child).context("cannot start a thread to relay output")
     }
 
     fn watch(&mut self, events: &Events) {
         while self.reap() {
+            self.take_stock();
             let event = match self.phase {
                 Phase::Running => events.receiver.recv().ok(),
                 Phase::Lingering(since) => next_event(events, since + LINGER),
                 Phase::Stopping(since) => next_event(events, since + self.job.grace()),
-                Phase::Killing => return self.outcome.killed(self.running.values().copied()),
+                Phase::Killing => return self.outcome.killed(self.crew.ranks()),
             };
             match (event, self.phase) {
                 (Some(Event::Signal(signal)), _) => self.on_signal(signal),
@@ -92,10 +97,14 @@ impl Supervisor<'_> {
 
     /// Waits for every child that has exited, and says whether any is left.
     fn reap(&mut self) -> bool {
+        let changes = WaitOptions::NOHANG | WaitOptions::UNTRACED | WaitOptions::CONTINUED;
         loop {
-            match rustix::process::wait(WaitOptions::NOHANG) {
+            match rustix::process::wait(changes) {
+                Ok(Some((pid, status))) if status.stopped() || status.continued() => {
+                    self.crew.set_stopped(pid, status.stopped());
+                }
                 Ok(Some((pid, status))) => {
-                    if let Some(rank) = self.running.remove(&pid) {
+                    if let Some(rank) = self.crew.remove(pid) {
                         self.on_exit(rank, status.into());
                     }
                 }
@@ -105,14 +114,55 @@ impl Supervisor<'_> {
         }
     }
 
-    /// The policy for failures: one failed rank ends the job.
     fn on_exit(&mut self, rank: usize, ending: Ending) {
-        let failed = ending != Ending::Code(0);
-        if failed && matches!(self.phase, Phase::Running | Phase::Lingering(_)) {
-            self.outcome.failed(rank, ending, Instant::now());
+        match (ending, self.phase) {
+            (Ending::Code(0), _) => self.crew.count_finished(),
+            (Ending::Code(PREEMPTED), _) => {
+                self.crew.count_finished();
+                self.outcome.preempted();
+            }
+            (_, Phase::Running) => self.on_failure(rank, ending),
+            (_, Phase::Lingering(_)) => self.outcome.failed(rank, ending, Instant::now()),
+            _ => {}
         }
-        if self.phase == Phase::Running && (failed || self.running.is_empty()) {
+    }
+
+    fn on_failure(&mut self, rank: usize, ending: Ending) {
+        match self.crew.remedy() {
+            Remedy::Replace { restart, receipt } => {
+                let allowed = self.job.max_restarts();
+                self.relays.announce(format!(
+                    "rank {rank} {ending}; starting a replacement ({restart} of {allowed})"
+                ));
+                if let Err(error) = self.start(rank, Some(receipt)) {
+                    self.relays.announce(format!("{error:#}"));
+                    self.crew.stop_replacing();
+                    self.on_failure(rank, ending);
+                }
+            }
+            Remedy::GoOn { remaining } => {
+                let line = format!("rank {rank} {ending}; the job goes on with {remaining}");
+                self.relays.announce(line);
+            }
+            Remedy::End { shortfall } => {
+                self.outcome.failed(rank, ending, Instant::now());
+                shortfall.into_iter().for_each(|why| self.outcome.fell_short(why));
+                self.phase = Phase::Lingering(Instant::now());
+            }
+        }
+    }
+
+    /// Acts on what the exits so far add up to.
+    fn take_stock(&mut self) {
+        let is_ending = self.phase != Phase::Running || self.crew.has_finishers();
+        if is_ending && !self.is_suspended {
+            self.crew.dismiss_leftovers();
+        }
+        if self.phase == Phase::Running && self.crew.ranks().next().is_none() {
             self.phase = Phase::Lingering(Instant::now());
+        }
+        if let Err(error) = self.crew.publish() {
+            self.relays.announce(format!("{error:#}"));
         }
     }
 
@@ -120,7 +170,16 @@ impl Supervisor<'_> {
         match (signal, self.phase) {
             (SIGCHLD, _) => {}
             // With no terminal, a rank would not stop for SIGTSTP.
-            (SIGTSTP, _) => self.signal(SIGSTOP),
+            (SIGTSTP, _) => {
+                self.is_suspended = true;
+                self.signal(SIGSTOP);
+            }
+            (SIGCONT, _) => {
+                self.is_suspended = false;
+                self.signal(SIGCONT);
+            }
+            // It is for those who train, and would kill a replacement that has no handler yet.
+            (SIGUSR1, _) => processes::signal_groups(self.crew.pids(), self.crew.waiting(), signal),
             _ if !asks_to_stop(signal) => self.signal(signal),
             (_, Phase::Running | Phase::Lingering(_)) => {
                 self.outcome.interrupted(signal);
@@ -137,18 +196,22 @@ impl Supervisor<'_> {
         self.signal(signal);
         // A suspended rank cannot act on it.
         self.signal(SIGCONT);
+        self.is_suspended = false;
         self.phase = Phase::Stopping(Instant::now());
     }
 
     fn signal(&self, signal: c_int) {
-        processes::signal_groups(self.running.keys().copied(), signal);
+        processes::signal_groups(self.crew.pids(), [], signal);
     }
 
     /// Writes the last of the output and then the verdict. Another thread does it, because a reader
     /// such as a pager may take for ever, and signals must still work.
     fn report(self, events: &Events) -> Result<ExitCode> {
-        let Self { outcome, relays, .. } = self;
-        let (summary, on_flush) = (outcome.summary(), events.sender.clone());
+        let Self { job, crew, outcome, relays, .. } = self;
+        drop(crew);
+        let summary =
+            outcome.summary().filter(|_| !(job.is_quiet() && outcome.speaks_for_itself()));
+        let on_flush = events.sender.clone();
         thread::Builder::new().spawn(move || {
             relays.finish();
             summary.inspect(|summary| crate::say(summary));

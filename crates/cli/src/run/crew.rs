@@ -1,0 +1,165 @@
+//! The running processes of this host's ranks, and what is to be done when one fails.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use rustix::process::{Pid, Signal};
+use tempfile::TempDir;
+
+use super::Job;
+
+pub(super) struct Crew<'a> {
+    job: &'a Job,
+    running: HashMap<Pid, Process>,
+    /// How many ranks have ended well. From the first on, the job is ending.
+    finished: usize,
+    restarts: usize,
+    /// Where replacements say that they were admitted. Without it, none is started.
+    receipts: Option<TempDir>,
+    may_replace: bool,
+    /// What the pid file holds.
+    published: String,
+}
+
+struct Process {
+    /// The rank that it was started as, or in place of. The job may have renumbered it since.
+    rank: usize,
+    /// The file that a replacement creates when it is admitted.
+    receipt: Option<PathBuf>,
+    is_stopped: bool,
+}
+
+pub(super) enum Remedy {
+    Replace { restart: usize, receipt: PathBuf },
+    GoOn { remaining: usize },
+    End { shortfall: Option<String> },
+}
+
+impl<'a> Crew<'a> {
+    pub(super) fn new(job: &'a Job) -> Result<Self> {
+        let receipts = (job.max_restarts() > 0).then(|| TempDir::with_prefix("burnring-"));
+        let receipts = receipts.transpose().context("cannot make a folder in TMPDIR")?;
+        let (running, published) = Default::default();
+        let crew =
+            Self { job, running, finished: 0, restarts: 0, receipts, may_replace: true, published };
+        crew.write_pid_file().map(|()| crew)
+    }
+
+    pub(super) fn add(&mut self, pid: Pid, rank: usize, receipt: Option<PathBuf>) {
+        self.running.insert(pid, Process { rank, receipt, is_stopped: false });
+    }
+
+    /// Returns the rank of a process that has exited, if its exit matters.
+    pub(super) fn remove(&mut self, pid: Pid) -> Option<usize> {
+        let process = self.running.remove(&pid)?;
+        (!(self.has_finishers() && process.is_waiting())).then_some(process.rank)
+    }
+
+    pub(super) fn set_stopped(&mut self, pid: Pid, is_stopped: bool) {
+        self.running.entry(pid).and_modify(|process| process.is_stopped = is_stopped);
+    }
+
+    pub(super) fn count_finished(&mut self) {
+        self.finished += 1;
+    }
+
+    pub(super) fn has_finishers(&self) -> bool {
+        self.finished > 0
+    }
+
+    pub(super) fn stop_replacing(&mut self) {
+        self.may_replace = false;
+    }
+
+    pub(super) fn pids(&self) -> impl Iterator<Item = Pid> {
+        self.running.keys().copied()
+    }
+
+    pub(super) fn ranks(&self) -> impl Iterator<Item = usize> {
+        self.running.values().map(|process| process.rank)
+    }
+
+    /// The replacements that the job has not admitted yet.
+    pub(super) fn waiting(&self) -> impl Iterator<Item = Pid> {
+        self.running.iter().filter(|(_, process)| process.is_waiting()).map(|(pid, _)| *pid)
+    }
+
+    /// The policy for a rank that has failed. Ranks of other hosts cannot be seen, and count as alive.
+    pub(super) fn remedy(&mut self) -> Remedy {
+        let end = |why: String| Remedy::End { shortfall: Some(why) };
+        let Some(least) = self.job.min_ranks() else { return Remedy::End { shortfall: None } };
+        let elsewhere = self.job.world_size() - self.job.ranks().len();
+        let waiting = self.waiting().count();
+        let members = elsewhere + self.finished + self.running.len() - waiting;
+        if members == 0 {
+            return end("no rank is left to go on or to be joined".to_owned());
+        }
+        let may_replace =
+            self.may_replace && !self.has_finishers() && self.restarts < self.job.max_restarts();
+        if let Some(receipts) = self.receipts.as_ref().filter(|_| may_replace) {
+            self.restarts += 1;
+            let receipt = receipts.path().join(self.restarts.to_string());
+            return Remedy::Replace { restart: self.restarts, receipt };
+        }
+        let remaining = if self.has_finishers() { members } else { members + waiting };
+        if remaining < least {
+            end(format!("that leaves {remaining} of the {least} that --min-ranks asks for"))
+        } else if remaining == elsewhere {
+            end("no rank is left on this host".to_owned())
+        } else {
+            Remedy::GoOn { remaining }
+        }
+    }
+
+    /// Kills and forgets what an elastic job has left behind, once nothing else of it runs here.
+    pub(super) fn dismiss_leftovers(&mut self) {
+        let is_leftover = |process: &Process| process.is_stopped || process.is_waiting();
+        if self.job.min_ranks().is_some() && self.running.values().all(is_leftover) {
+            for (pid, _) in self.running.drain() {
+                let _ = rustix::process::kill_process_group(pid, Signal::KILL);
+            }
+        }
+    }
+
+    /// Brings the pid file up to date.
+    pub(super) fn publish(&mut self) -> Result<()> {
+        let mut all: Vec<_> =
+            self.running.iter().map(|(pid, it)| (it.rank, pid.as_raw_nonzero())).collect();
+        all.sort_unstable();
+        let text: String = all.iter().map(|(rank, pid)| format!("{rank} {pid}\n")).collect();
+        if text == self.published {
+            return Ok(());
+        }
+        self.published = text;
+        self.write_pid_file()
+    }
+
+    /// By renaming, so that a reader never sees half a list.
+    fn write_pid_file(&self) -> Result<()> {
+        let Some(path) = self.job.pid_file() else { return Ok(()) };
+        let write = || -> Result<()> {
+            let is_special = path.symlink_metadata().is_ok_and(|found| !found.is_file());
+            anyhow::ensure!(!is_special, "it is not a plain file");
+            let folder = std::path::absolute(path)?.with_file_name("");
+            let draft = tempfile::NamedTempFile::new_in(folder)?;
+            std::fs::write(&draft, &self.published)?;
+            Ok(draft.persist(path).map(drop)?)
+        };
+        write().with_context(|| format!("cannot write the pid file {path:?}"))
+    }
+}
+
+/// Ids that outlive their processes could come to mean others.
+impl Drop for Crew<'_> {
+    fn drop(&mut self) {
+        self.published.clear();
+        let _ = self.write_pid_file();
+    }
+}
+
+impl Process {
+    fn is_waiting(&self) -> bool {
+        self.receipt.as_ref().is_some_and(|receipt| !receipt.exists())
+    }
+}
