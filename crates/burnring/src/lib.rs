@@ -26,7 +26,7 @@
 pub mod train;
 
 pub use burnring_core::{
-    Backend, CommError, CommResult, ErrorKind, Rank, ReduceOp, Store, Transport, WorldSize,
+    Backend, CommError, CommResult, DeviceBuffer, ErrorKind, Rank, ReduceOp, Store, WorldSize,
 };
 pub use burnring_group::{
     BackendType, Communicator, DType, Element, Mesh, Payload, Pending, ProcessGroup, Settings,

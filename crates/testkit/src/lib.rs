@@ -15,4 +15,5 @@ mod skip;
 mod threads;
 
 pub use ranks::{Ranks, on_processes, on_threads};
+#[doc(hidden)]
 pub use skip::{skip, skip_unavailable};

@@ -1,4 +1,5 @@
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, RwLock};
 
@@ -13,7 +14,7 @@ use crate::api::Offspring;
 use crate::background::{Lease, Pending, Turnstile, catching};
 use crate::call::{Member, Operation, Site, Terms, brief, hash};
 use crate::native::Native;
-use crate::node::Node;
+use crate::node::{Node, WHOLE_JOB};
 use crate::scope::Scope;
 
 /// The ranks of a job, or some of them, and the collectives between them.
@@ -92,7 +93,7 @@ impl ProcessGroup {
     pub(crate) fn of_job(node: Arc<Node>) -> CommResult<Self> {
         let (rank, size) = (node.job.rank(), node.job.world_size());
         Self::form(
-            Scope::new(node, 0, (0..size).collect(), rank),
+            Scope::new(node, WHOLE_JOB, (0..size).collect(), rank),
             Arc::default(),
             Site::here("join"),
         )
@@ -236,7 +237,14 @@ impl ProcessGroup {
         let site = Site::here(name);
         let flight = Flight::collective(&*self.member.track, name, site.location);
         let turn = self.turnstile.enter(|wait| self.node().pace.while_blocked(wait));
-        let (result, refusal) = self.member.run(flight, site, body);
+        // A panic may be caught, and the next call must not then pass for this one.
+        let (result, refusal) =
+            catch_unwind(AssertUnwindSafe(|| self.member.run(flight, site, body))).unwrap_or_else(
+                |panic| {
+                    self.abort(format_args!("it panicked in {name}"));
+                    resume_unwind(panic)
+                },
+            );
         if let Some(refusal) = refusal {
             let (member, in_flight) = (self.member.clone(), self.lease.begin());
             turn.hand_over(Box::new(move || {
@@ -275,7 +283,7 @@ impl Member {
         let recorder = scope.node.monitor.recorder.clone();
         let track = Arc::new(Track::new(recorder, scope.id, scope.members.clone()));
         let backend = Arc::new(RwLock::new(backend));
-        Self { scope, native, backend, track, calls: AtomicU64::new(0) }
+        Self { scope, native, backend, track, calls: AtomicU64::new(0), next_sender: 0.into() }
     }
 }
 

@@ -78,7 +78,11 @@ impl Native {
 
         let watch = Watch::new(Some(sequence), call.timeout);
         let result = scope.drive(watch, |links| execution.advance(plan, &mut blocks, links));
-        result.inspect_err(|_| execution.abandon(plan, &blocks, &mut scope.node.links.lock()))
+        match result {
+            Ok(_) => scope.health.finished.store(sequence + 1, Ordering::Release),
+            Err(_) => execution.abandon(plan, &blocks, &mut scope.node.links.lock()),
+        }
+        result
     }
 }
 

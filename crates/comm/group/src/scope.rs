@@ -8,6 +8,7 @@ use burnring_control::Departure;
 use burnring_core::wire::{LinkError, Links};
 use burnring_core::{CommError, CommResult, Rank};
 
+use crate::call::hash;
 pub(crate) use crate::logic::Watch;
 use crate::logic::{self, Failure, Roster, Verdict, Witness};
 use crate::node::{Health, Idler, Node, Notice, Question, View};
@@ -36,6 +37,11 @@ impl Scope {
         View { job: self.node.job.clone(), members: self.members.clone(), rank: self.rank, name }
     }
 
+    /// What marks the messages of the group as a [`Communicator`](crate::Communicator).
+    pub(crate) fn ring_id(&self) -> u64 {
+        hash(&(self.id, "ring"))
+    }
+
     /// Fails if the group has, or if one of `needed` (ranks of the job) has gone.
     pub(crate) fn check_before(&self, needed: &[Rank]) -> CommResult<()> {
         logic::before_start(self, needed).map_or(Ok(()), |verdict| Err(self.enforce(None, verdict)))
@@ -52,18 +58,18 @@ impl Scope {
             let mut links = node.links.lock();
             links.begin_turn();
             let result = advance(&mut links);
-            let moved = links.take_moved();
+            let (moved, advanced) = (links.take_moved(), links.take_advanced());
             if let Some(result) = result.transpose() {
                 drop(links);
                 node.monitor.sleepers.wake_all();
                 return result.map_err(|error| self.link_failed(error, &watch));
             }
             awaited.clear();
-            if !moved {
+            if !advanced {
                 awaited.extend(links.awaited());
             }
             idler.end_turn(node, links, moved);
-            self.check_during(&mut watch, moved, &awaited)?;
+            self.check_during(&mut watch, advanced, &awaited)?;
         }
     }
 
@@ -106,7 +112,7 @@ impl Scope {
     }
 
     fn fail_from(&self, sequence: Option<u64>, cause: CommError) -> CommError {
-        let from = sequence.unwrap_or_else(|| self.health.entered.load(Ordering::SeqCst));
+        let from = sequence.unwrap_or_else(|| self.health.finished.load(Ordering::SeqCst));
         let cause = self.node.monitor.record(self.id, Failure { from, cause });
         self.tell(&self.members, &Notice::Failed(self.id, Failure { from, cause: cause.clone() }));
         cause
@@ -172,5 +178,7 @@ impl Witness for Scope {
 impl Drop for Scope {
     fn drop(&mut self) {
         self.node.monitor.forget(self.id);
+        let mut links = self.node.links.lock();
+        [self.id, self.ring_id()].into_iter().for_each(|id| links.close(id));
     }
 }

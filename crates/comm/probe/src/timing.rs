@@ -33,9 +33,9 @@ pub(crate) fn round_trip<E: Element>(
 ) -> CommResult<()> {
     if group.rank() < peer {
         group.send_slice(input, peer, TAG)?;
-        group.recv_into(output, peer, TAG)
+        group.recv_slice(output, peer, TAG)
     } else {
-        group.recv_into(output, peer, TAG)?;
+        group.recv_slice(output, peer, TAG)?;
         group.send_slice(input, peer, TAG)
     }
 }

@@ -28,7 +28,7 @@ pub(super) fn any_order(group: &ProcessGroup) {
             &what,
         );
         let mut second = vec![0_u32; lens[tag]];
-        group.recv_into(&mut second, from, tag as u64).unwrap();
+        group.recv_slice(&mut second, from, tag as u64).unwrap();
         assert_same(&second, &message(from, rank, tag, 1), &what);
     }
     sends.into_iter().for_each(|send| send.wait().unwrap());

@@ -43,7 +43,7 @@ fn values_are_right_on_both_sides_of_four_gibibytes() {
                 PLACES.into_iter().for_each(|place| values[place] += 100);
                 group.send_slice(&values, 1, 0).unwrap();
             } else {
-                group.recv_into(&mut values, 0, 0).unwrap();
+                group.recv_slice(&mut values, 0, 0).unwrap();
             }
             assert_eq!(PLACES.map(|place| values[place]), [118, 120, 122, 124, 126, 128, 130]);
             PLACES.into_iter().for_each(|place| values[place] = 0);
@@ -159,6 +159,7 @@ fn any_serde_value_travels() {
     on_threads(3, |group| {
         let (rank, all) = (group.rank(), [0, 1, 2].map(config).to_vec());
         assert!(group.broadcast_object((rank == 2).then_some(&all[2]), 2).unwrap() == all[2]);
+        assert!(group.scatter_object(Some(&all), 1).unwrap() == all[rank]);
         assert!(group.all_gather_object_async(&all[rank]).wait().unwrap() == all);
         assert!(group.gather_object(&all[rank], 1).unwrap() == (rank == 1).then_some(all));
 

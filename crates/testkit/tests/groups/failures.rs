@@ -133,10 +133,10 @@ fn a_timeout_names_the_rank_that_never_called() {
 #[test]
 fn the_others_outwait_the_timeout_for_the_main_rank() {
     let order = std::sync::Mutex::new(Vec::new());
-    Ranks::new(3).configure(|_, settings| settings.timeout(Duration::from_millis(200))).on_threads(
+    Ranks::new(3).configure(|_, settings| settings.timeout(Duration::from_secs(2))).on_threads(
         |group| {
             let slowly = || {
-                std::thread::sleep(Duration::from_millis(600 * u64::from(group.rank() == 0)));
+                std::thread::sleep(Duration::from_millis(2500 * u64::from(group.rank() == 0)));
                 order.lock().unwrap().push(group.rank().min(1));
             };
             assert_eq!(group.on_main(slowly).unwrap().is_some(), group.rank() == 0);
@@ -187,5 +187,64 @@ fn a_subgroup_numbers_a_lost_rank_both_ways_and_outlives_a_stranger() {
                 "rank 0 (rank 3 of the job)",
             );
         }
+    });
+}
+
+#[test]
+fn a_program_may_end_with_long_work_on_the_main_rank() {
+    for transport in TRANSPORTS {
+        over(transport, 9).on_threads(|group| {
+            group.on_main(|| std::thread::sleep(Duration::from_millis(3200))).unwrap();
+        });
+    }
+}
+
+#[test]
+fn the_main_rank_does_not_wait_for_ever_for_a_rank_that_never_calls() {
+    let done = std::sync::Barrier::new(3);
+    Ranks::new(3).configure(|_, settings| settings.timeout(Duration::from_secs(1))).on_threads(
+        |group| {
+            if group.rank() != 2 {
+                assert_names(&group.on_main(|| ()).unwrap_err(), ErrorKind::Timeout, 2, "on_main");
+            }
+            done.wait();
+        },
+    );
+}
+
+#[test]
+fn other_traffic_does_not_put_a_timeout_off() {
+    Ranks::new(2).configure(|_, settings| settings.timeout(Duration::from_secs(1))).on_threads(
+        |group| {
+            let side = group.duplicate().unwrap();
+            if group.rank() == 0 {
+                return assert_names(
+                    &group.recv_from::<Vec<u8>>(1, 0).unwrap_err(),
+                    ErrorKind::Timeout,
+                    1,
+                    "rank 1 did not",
+                );
+            }
+            let chatter = (0..6000).find(|_| {
+                std::thread::sleep(Duration::from_millis(10));
+                side.send_to(vec![0_u8], 0, 0).is_err()
+            });
+            assert!(chatter.is_some(), "rank 0 waited for as long as anything arrived");
+        },
+    );
+}
+
+#[test]
+fn an_abort_frees_the_call_that_is_under_way_on_its_own_rank() {
+    let done = std::sync::Barrier::new(2);
+    on_threads(2, |group| {
+        if group.rank() == 0 {
+            let stuck = group.barrier_async();
+            assert!(!stuck.wait_for(Duration::from_millis(200)));
+            group.abort("the watchdog barked");
+            assert!(stuck.wait_for(Duration::from_secs(60)));
+            assert_names(&stuck.wait().unwrap_err(), ErrorKind::Aborted, 0, "the watchdog barked");
+        }
+        done.wait();
     });
 }

@@ -1,9 +1,10 @@
 use std::net::TcpListener;
+use std::time::Duration;
 
 use burn_std::TensorData;
 use burnring_core::{ErrorKind, ReduceOp};
 use burnring_group::{Communicator, Settings, TcpComm};
-use burnring_testkit::on_threads;
+use burnring_testkit::{Ranks, on_threads};
 
 use crate::{TRANSPORTS, over};
 
@@ -88,7 +89,7 @@ fn a_message_that_does_not_fit_stays_for_the_next_receive() {
                 group.send_to(vec![7_i32; len], 1, 5).unwrap();
                 continue;
             }
-            let error = group.recv_into(&mut vec![0.0_f32; len], 0, 5).unwrap_err();
+            let error = group.recv_slice(&mut vec![0.0_f32; len], 0, 5).unwrap_err();
             assert!(
                 error.to_string().contains(&format!("has i32 [{len}], and the slice f32 [{len}]")),
                 "{error}"
@@ -106,7 +107,7 @@ fn what_a_rank_sent_before_it_left_still_arrives() {
             if group.rank() == 0 {
                 return group.send_to(vec![4_u8; 1000], 1, 9).unwrap();
             }
-            std::thread::sleep(std::time::Duration::from_millis(300));
+            std::thread::sleep(Duration::from_millis(300));
             assert_eq!(group.recv_from::<Vec<u8>>(0, 9).unwrap(), [4; 1000]);
             assert_eq!(group.recv_from::<Vec<u8>>(0, 9).unwrap_err().kind(), ErrorKind::RankLost);
         });
@@ -114,13 +115,70 @@ fn what_a_rank_sent_before_it_left_still_arrives() {
 }
 
 #[test]
-fn a_flood_of_messages_that_nobody_receives_is_refused() {
+fn a_sender_that_runs_far_ahead_waits_and_harms_no_other_call() {
     on_threads(2, |group| {
-        let error = match group.rank() {
-            0 => (0..10_000).find_map(|_| group.send_slice(&[0_u8; 60_000], 1, 1).err()).unwrap(),
-            _ => group.recv_from::<Vec<u8>>(0, 2).unwrap_err(),
-        };
-        assert_eq!(error.kind(), ErrorKind::Limit, "{error}");
-        assert!(error.to_string().contains("more than 32 MiB"), "{error}");
+        let side = group.duplicate().unwrap();
+        if group.rank() == 0 {
+            (0..1500).for_each(|index| group.send_slice(&[index; 15_000], 1, 1).unwrap());
+            return side.send_to(vec![1_u8], 1, 0).unwrap();
+        }
+        let last = side.recv_from_async::<Vec<u8>>(0, 0);
+        assert!(!last.wait_for(Duration::from_secs(1)), "60 MB were sent with nobody receiving");
+        for index in 0..1500 {
+            assert!(group.recv_from::<Vec<i32>>(0, 1).unwrap() == [index; 15_000]);
+        }
+        assert!(last.wait_for(Duration::MAX));
+    });
+}
+
+#[test]
+fn short_sends_never_wait_while_the_receiver_keeps_up_or_drops_their_group() {
+    on_threads(2, |group| {
+        for tag in 0..1200 {
+            let passing = group.duplicate().unwrap();
+            if group.rank() == 0 {
+                passing.send_slice(&[7_u8; 60_000], 1, tag).unwrap();
+            }
+            group.barrier().unwrap();
+            if group.rank() == 1 && tag % 4 == 0 {
+                passing.recv_slice(&mut [0_u8; 60_000], 0, tag).unwrap();
+            }
+        }
+    });
+}
+
+#[test]
+fn receives_that_wait_in_line_do_not_time_out_while_the_line_flows() {
+    Ranks::new(2).configure(|_, settings| settings.timeout(Duration::from_secs(3))).on_threads(
+        |group| {
+            if group.rank() == 0 {
+                for index in 0..14 {
+                    std::thread::sleep(Duration::from_millis(300));
+                    group.send_object(&index, 1, 0).unwrap();
+                }
+                return;
+            }
+            let receives: Vec<_> =
+                (0..13).map(|_| group.recv_from_async::<Vec<u8>>(0, 0)).collect();
+            assert_eq!(group.recv_object::<u8>(0, 0).unwrap(), 13);
+            receives.into_iter().for_each(|receive| drop(receive.wait().unwrap()));
+        },
+    );
+}
+
+#[test]
+fn a_message_is_taken_from_whichever_rank_sends_one() {
+    on_threads(4, |group| {
+        let message = |rank: usize| vec![rank as u8; rank * 50_000];
+        if group.rank() != 0 {
+            // Rank 1 leaves at once, which is no reason to stop listening to the others.
+            std::thread::sleep(Duration::from_millis(100 * (group.rank() as u64 - 1)));
+            return (1..group.rank())
+                .for_each(|_| group.send_to(message(group.rank()), 0, 4).unwrap());
+        }
+        let mut received = [(); 3].map(|()| group.recv_from_any::<Vec<u8>>(4).unwrap());
+        received.sort();
+        assert!(received == [2, 3, 3].map(|rank| (rank, message(rank))));
+        assert_eq!(group.recv_from_any::<Vec<u8>>(4).unwrap_err().kind(), ErrorKind::RankLost);
     });
 }

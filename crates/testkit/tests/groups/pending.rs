@@ -125,3 +125,18 @@ fn a_panic_in_the_background_becomes_every_ranks_error() {
         );
     });
 }
+
+#[test]
+fn after_a_caught_panic_no_call_is_taken_for_the_one_that_was_missed() {
+    on_threads(3, |group| {
+        let call = |lit| group.all_reduce(Explosive(lit), ReduceOp::Sum);
+        if group.rank() == 1 {
+            assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| call(true))).is_err());
+        }
+        let error = call(false).unwrap_err();
+        assert!(
+            error.to_string().contains("rank 1 aborted the group: it panicked in all_reduce"),
+            "{error}"
+        );
+    });
+}

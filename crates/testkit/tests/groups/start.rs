@@ -1,4 +1,6 @@
-use burnring_core::{ErrorKind, ReduceOp};
+use std::collections::HashMap;
+
+use burnring_core::{CommError, CommResult, ErrorKind, Link, Rank, ReduceOp, Transport};
 use burnring_group::{BackendType, ProcessGroup, Settings, register_transport};
 use burnring_testkit::Ranks;
 
@@ -71,4 +73,46 @@ fn a_rank_that_cannot_make_shared_memory_uses_tcp_at_both_ends() {
         }
         burnring_testkit::conformance::check_group(&group);
     });
+}
+
+#[test]
+fn every_rank_learns_why_one_could_not_open_its_transport() {
+    register_transport("flaky", |job| match job.rank() {
+        1 => Err(CommError::new(ErrorKind::Backend, "the card is unplugged")),
+        _ => Ok(Box::new(Hopeful)),
+    })
+    .unwrap();
+    struct Hopeful;
+
+    impl Transport for Hopeful {
+        fn connect(&mut self, _: &[Rank]) -> CommResult<HashMap<Rank, Box<dyn Link>>> {
+            Ok(HashMap::new())
+        }
+    }
+
+    let port = std::net::TcpListener::bind("127.0.77.9:0")
+        .or_else(|_| std::net::TcpListener::bind("127.0.0.1:0"));
+    let master = port.unwrap().local_addr().unwrap();
+    let join = move |rank| {
+        let settings =
+            Settings::new().ignore_environment().rank(rank).world_size(3).transport("flaky");
+        ProcessGroup::with_settings(
+            &settings.master_addr(master.ip().to_string()).master_port(master.port()),
+        )
+    };
+    for rank in [0, 1, 2].map(|rank| std::thread::spawn(move || join(rank))) {
+        let error = rank.join().unwrap().unwrap_err();
+        assert!(error.to_string().contains("the card is unplugged"), "{error}");
+    }
+}
+
+#[test]
+fn a_store_that_is_kept_does_not_keep_its_rank_in_the_job() {
+    let stores = Ranks::new(2).on_threads(|group| {
+        if group.rank() == 1 {
+            assert!(group.barrier().unwrap_err().to_string().contains("rank 0 left the job"));
+        }
+        group.store()
+    });
+    assert!(stores[0].set("late", "value").is_err());
 }

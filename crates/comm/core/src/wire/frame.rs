@@ -21,9 +21,13 @@ pub(super) enum Kind {
     Collective,
     Envelope,
     MessageBody,
+    Credit,
 }
 
 impl Stream {
+    /// The reports of credit, which belong to a link and to no operation.
+    pub(super) const CREDIT: Self = Self { group: 0, tag: 0, kind: Kind::Credit, receipts: false };
+
     /// The stream of a group's collective number `sequence`.
     pub fn collective(group: u64, sequence: u64) -> Self {
         Self { group, tag: sequence, kind: Kind::Collective, receipts: false }
@@ -39,7 +43,7 @@ impl Stream {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Header {
     pub(super) stream: Stream,
-    /// A collective's fingerprint, or the length of the label in an envelope.
+    /// A collective's fingerprint, the length of the label in an envelope, or the credit.
     pub(super) stamp: u64,
     pub(super) len: usize,
     /// The sender knows that the ranks do not all make the same call with sound inputs.
@@ -76,6 +80,7 @@ impl Header {
             0 => Kind::Collective,
             1 => Kind::Envelope,
             2 => Kind::MessageBody,
+            3 => Kind::Credit,
             _ => return Err(violation("a frame of an unknown kind")),
         };
         let len = u32::from_le_bytes(len) as usize;

@@ -1,3 +1,4 @@
+use std::collections::VecDeque;
 use std::io;
 
 use super::frame::{Header, Stream};
@@ -5,6 +6,7 @@ use super::inbox::Inbox;
 use super::loopback::Loopback;
 use super::message::Queues;
 use super::outbox::{Mark, Outbox};
+use super::parking::{self, ALLOWANCE};
 use crate::{Interest, Link, Rank, Wakeup};
 
 /// One rank's links to all ranks of its job, shared by all its operations.
@@ -13,13 +15,18 @@ pub struct Links {
     peers: Vec<Peer>,
     pub(super) queues: Queues,
     wanted: Vec<(Rank, Interest)>,
+    /// The groups that were last closed, whose frames may still arrive.
+    closed: VecDeque<u64>,
     moved: bool,
+    advanced: bool,
 }
 
 struct Peer {
     link: Box<dyn Link>,
     inbox: Inbox,
     outbox: Outbox,
+    /// The cost of all envelopes that were sent.
+    spent: u64,
 }
 
 /// A link failed. `InvalidData` means that the peer broke the protocol, and `QuotaExceeded` that it
@@ -42,10 +49,12 @@ impl Links {
     /// Takes the links to the other ranks, in order of rank.
     pub fn new(own_rank: Rank, mut others: Vec<Box<dyn Link>>) -> Self {
         others.insert(own_rank, Box::<Loopback>::default());
-        let peer = |link| Peer { link, inbox: Inbox::default(), outbox: Outbox::default() };
+        let peer =
+            |link| Peer { link, inbox: Inbox::default(), outbox: Outbox::default(), spent: 0 };
         let mut peers: Vec<_> = others.into_iter().map(peer).collect();
-        peers[own_rank].inbox.from_self = true;
-        Self { own_rank, peers, queues: Queues::default(), wanted: Vec::new(), moved: false }
+        peers[own_rank].inbox.parking.unlimited = true;
+        let (queues, wanted, closed) = Default::default();
+        Self { own_rank, peers, queues, wanted, closed, moved: false, advanced: false }
     }
 
     /// Forgets what the last operations waited for.
@@ -53,10 +62,25 @@ impl Links {
         self.wanted.clear();
     }
 
-    /// Whether an operation got further since this was last asked. Others may then be able to as
-    /// well, with no link becoming ready.
+    /// Whether anything changed since this was last asked, if only that frames were parked. Other
+    /// operations may then be able to go on, with no link becoming ready.
     pub fn take_moved(&mut self) -> bool {
         std::mem::take(&mut self.moved)
+    }
+
+    /// Whether the operation itself got further since this was last asked, or waits in line behind
+    /// one that has a deadline of its own.
+    pub fn take_advanced(&mut self) -> bool {
+        std::mem::take(&mut self.advanced)
+    }
+
+    /// Throws away what has arrived for `group`, and what still does.
+    pub fn close(&mut self, group: u64) {
+        const REMEMBERED: usize = 1024;
+        self.closed.push_front(group);
+        self.closed.truncate(REMEMBERED);
+        self.queues.close(group);
+        self.peers.iter_mut().for_each(|peer| peer.inbox.parking.discard(group));
     }
 
     /// The ranks whose links were not ready in this turn.
@@ -88,15 +112,43 @@ impl Links {
     }
 
     pub(super) fn note_progress(&mut self) {
-        self.moved = true;
+        (self.moved, self.advanced) = (true, true);
+    }
+
+    pub(super) fn note_waiting_in_line(&mut self) {
+        self.advanced = true;
+    }
+
+    /// Whether `peer` has room for `envelope`, by the last report of it that has arrived.
+    pub(super) fn has_credit(&mut self, peer: Rank, envelope: &Header) -> Result<bool, LinkError> {
+        let covered = |peer: &Peer| {
+            peer.spent + parking::cost(envelope) <= peer.inbox.credit.saturating_add(ALLOWANCE)
+        };
+        if peer == self.own_rank || covered(&self.peers[peer]) {
+            return Ok(true);
+        }
+        self.open(peer, Stream::CREDIT)?;
+        Ok(covered(&self.peers[peer]))
+    }
+
+    /// Tells `peer` what credit is due. Nothing waits for that: without it, the peer is only slower.
+    pub(super) fn report_credit(&mut self, peer: Rank) {
+        let Peer { link, inbox, outbox, .. } = &mut self.peers[peer];
+        if let Some(credit) = inbox.parking.take_report() {
+            let _ = outbox.post(&mut **link, &Header::new(Stream::CREDIT, credit, 0), &[]);
+        }
     }
 
     pub(super) fn open(&mut self, peer: Rank, stream: Stream) -> Attempt<Header> {
-        self.attempt(peer, READ, |peer| peer.inbox.open(&mut *peer.link, stream))
+        let Peer { link, inbox, .. } = &mut self.peers[peer];
+        let result = inbox.open(&mut **link, stream, &self.closed);
+        self.settle(peer, READ, result)
     }
 
+    /// Like [`open`](Self::open), but leaves the link alone.
     pub(super) fn open_parked(&mut self, peer: Rank, stream: Stream) -> Attempt<Header> {
-        Ok(self.attempt(peer, READ, |peer| peer.inbox.open_parked(stream))?.flatten())
+        let result = self.peers[peer].inbox.parking.pop_header(stream).transpose();
+        result.map_or(Ok(None), |result| self.settle(peer, READ, result))
     }
 
     pub(super) fn read_with(
@@ -142,10 +194,16 @@ impl Links {
         interest: Interest,
         action: impl FnOnce(&mut Peer) -> io::Result<T>,
     ) -> Attempt<T> {
+        let result = action(&mut self.peers[rank]);
+        self.settle(rank, interest, result)
+    }
+
+    fn settle<T>(&mut self, rank: Rank, interest: Interest, result: io::Result<T>) -> Attempt<T> {
         let peer = &mut self.peers[rank];
-        let result = action(peer);
-        self.moved |=
-            std::mem::take(&mut peer.inbox.moved) | std::mem::take(&mut peer.outbox.moved);
+        self.moved |= std::mem::take(&mut peer.inbox.moved);
+        if std::mem::take(&mut peer.outbox.moved) || result.is_ok() {
+            self.note_progress();
+        }
         match result {
             Ok(value) => Ok(Some(value)),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
@@ -181,10 +239,10 @@ impl Poster {
         header: &Header,
         payload: &[u8],
     ) -> Result<(), LinkError> {
+        links.peers[peer].spent += parking::cost(header);
         let post = |peer: &mut Peer| peer.outbox.post(&mut *peer.link, header, payload);
         if let Some(mark) = links.attempt(peer, WRITE, post)?.flatten() {
             self.unflushed.push((peer, mark));
-            links.note_progress();
         }
         Ok(())
     }

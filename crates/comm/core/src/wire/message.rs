@@ -13,7 +13,7 @@ use super::links::{LinkError, Links, Poster};
 use crate::Rank;
 use crate::plan::{Block, Mode, PhaseBuilder, Plan};
 
-/// The longest payload that is sent without waiting for its receiver.
+/// The longest payload that is sent without waiting for its receiver, while there is credit.
 const EAGER_LEN: usize = 64 << 10;
 
 const SEGMENT_LEN: usize = 256 << 10;
@@ -36,6 +36,12 @@ pub(super) struct Queues {
     tickets: u64,
     /// Envelopes that were read, and left for the next receive.
     refused: HashMap<Line, Envelope>,
+}
+
+impl Queues {
+    pub(super) fn close(&mut self, group: u64) {
+        self.refused.retain(|line, _| line.group != group);
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -78,7 +84,8 @@ impl Sending {
         let (peer, stream) = (transfer.line.peer, transfer.stream(Kind::Envelope));
         if let Some(mut bytes) = self.label.take_if(|_| transfer.has_turn(links)) {
             let label_len = bytes.len() as u64;
-            let wants_receipt = payload.len() > EAGER_LEN;
+            let whole = Header::new(stream, label_len, bytes.len() + payload.len());
+            let wants_receipt = payload.len() > EAGER_LEN || !links.has_credit(peer, &whole)?;
             if wants_receipt {
                 transfer.start_body();
             } else {
@@ -155,6 +162,7 @@ impl Receiving {
         let peer = transfer.line.peer;
         if let Some(Envelope { header, bytes }) = self.envelope.take() {
             self.accepted = true;
+            links.report_credit(peer);
             let payload = bytes.get(header.stamp as usize..).unwrap_or_default();
             if header.wants_receipt {
                 if peer != links.own_rank {
@@ -195,9 +203,13 @@ impl Transfer {
         Stream { group: self.line.group, tag: self.line.tag, kind, receipts: false }
     }
 
-    fn has_turn(&self, links: &Links) -> bool {
+    fn has_turn(&self, links: &mut Links) -> bool {
         let queue = links.queues.waiting.get(&(self.line, self.direction));
-        queue.and_then(VecDeque::front) == Some(&self.ticket)
+        let is_first = queue.and_then(VecDeque::front) == Some(&self.ticket);
+        if !is_first {
+            links.note_waiting_in_line();
+        }
+        is_first
     }
 
     fn leave(&self, links: &mut Links) {

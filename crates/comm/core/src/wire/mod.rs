@@ -11,6 +11,7 @@ mod links;
 mod loopback;
 mod message;
 mod outbox;
+mod parking;
 #[cfg(test)]
 mod tests;
 mod window;

@@ -42,6 +42,8 @@ impl ProcessGroup {
         name: &'static str,
         work: impl FnOnce() -> R,
     ) -> CommResult<R> {
+        // With all ranks known to be here, the wait below is only ever for the work.
+        self.call(name, super::moves::barrier)?;
         if leads {
             let result = work();
             self.await_all(name).map(|()| result)

@@ -156,7 +156,11 @@ fn gather<T: Payload>(operation: &Operation, value: T, root: Option<Rank>) -> Co
     outputs.into_iter().map(|output| give(output, &placement)).collect()
 }
 
-fn scatter<T: Payload>(operation: &Operation, values: Option<Vec<T>>, root: Rank) -> CommResult<T> {
+pub(super) fn scatter<T: Payload>(
+    operation: &Operation,
+    values: Option<Vec<T>>,
+    root: Rank,
+) -> CommResult<T> {
     operation.require_root(root)?;
     let is_root = operation.rank() == root;
     let (inputs, placement) = match is_root {

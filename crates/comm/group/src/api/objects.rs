@@ -1,5 +1,5 @@
 //! Collectives on any serde value. The encoding is CBOR, which describes itself, so untagged enums,
-//! flattened structs and JSON values work too.
+//! flattened structs and JSON values work too. As in JSON, `Some(None)` arrives as `None`.
 
 use burnring_core::{CommError, CommResult, ErrorKind, Rank};
 use serde::Serialize;
@@ -70,6 +70,35 @@ impl ProcessGroup {
         self.call_async("gather_object", move |operation| gather_on(operation, encoded, root))
     }
 
+    /// Gives rank `r` the value `values[r]` of `root`. The other ranks may pass `None`.
+    #[track_caller]
+    pub fn scatter_object<T: Serialize + DeserializeOwned>(
+        &self,
+        values: Option<&[T]>,
+        root: Rank,
+    ) -> CommResult<T> {
+        let encoded = self.encode_each_on(root, values);
+        self.call("scatter_object", |operation| scatter(operation, encoded, root))
+    }
+
+    /// [`scatter_object`](Self::scatter_object) without blocking.
+    #[track_caller]
+    pub fn scatter_object_async<T>(&self, values: Option<&[T]>, root: Rank) -> Pending<T>
+    where
+        T: Serialize + DeserializeOwned + Send + 'static,
+    {
+        let encoded = self.encode_each_on(root, values);
+        self.call_async("scatter_object", move |operation| scatter(operation, encoded, root))
+    }
+
+    fn encode_each_on<T: Serialize>(
+        &self,
+        root: Rank,
+        values: Option<&[T]>,
+    ) -> CommResult<Vec<Vec<u8>>> {
+        values.filter(|_| self.rank() == root).unwrap_or_default().iter().map(encode).collect()
+    }
+
     fn encode_on<T: Serialize>(&self, root: Rank, value: Option<&T>) -> Encoded {
         match value {
             _ if self.rank() != root => Ok(Vec::new()),
@@ -89,7 +118,7 @@ pub(super) fn encode(value: &impl Serialize) -> Encoded {
     Ok(bytes)
 }
 
-fn decode<T: DeserializeOwned>(bytes: &[u8], from: Rank) -> CommResult<T> {
+pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8], from: Rank) -> CommResult<T> {
     ciborium::from_reader(bytes).map_err(|error| {
         let message =
             format!("the value of rank {from} is no {}: {error}", std::any::type_name::<T>());
@@ -122,6 +151,14 @@ pub(super) fn broadcast_bytes(
     let terms = Terms::default().root(root).detail("bytes".into());
     operation.round(&terms, |backend, call| backend.broadcast(call, &mut bytes, root))?;
     Ok(bytes)
+}
+
+fn scatter<T: DeserializeOwned>(
+    operation: &Operation,
+    encoded: CommResult<Vec<Vec<u8>>>,
+    root: Rank,
+) -> CommResult<T> {
+    decode(&super::moves::scatter(operation, Some(operation.vet(encoded)?), root)?, root)
 }
 
 fn gather_on<T: DeserializeOwned>(

@@ -52,7 +52,12 @@ impl ProcessGroup {
         let members = ranks.iter().map(|rank| parent.members[*rank]).collect();
         let scope =
             Scope::new(parent.node.clone(), hash(&(parent.id, sorted, count)), members, rank);
-        Self::form(scope, self.lease.clone(), site)
+        Self::form(scope, self.lease.clone(), site).map_err(|error| match error.kind() {
+            ErrorKind::Timeout => {
+                error.context(format_args!("each of {ranks:?} must list those ranks"))
+            }
+            _ => error,
+        })
     }
 
     /// Makes another group of the same ranks, for a thread or a library that makes calls of its own.

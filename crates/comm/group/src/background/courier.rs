@@ -93,22 +93,22 @@ impl Desk {
         links.begin_turn();
         let advance = |errand: &mut Errand| {
             let result = errand.delivery.advance(&mut links);
-            let over = !matches!(result, Ok(false));
-            if over {
+            if !matches!(result, Ok(false)) {
                 errand.delivery.finish(&mut links);
             }
-            (result, links.take_moved() || over)
+            (result, links.take_advanced())
         };
         let steps: Vec<_> = errands.iter_mut().map(advance).collect();
-        idler.end_turn(&node, links, steps.iter().any(|(_, moved)| *moved));
+        let moved = links.take_moved();
+        idler.end_turn(&node, links, moved);
         drop(node);
 
-        for (mut errand, (result, moved)) in std::mem::take(errands).into_iter().zip(steps) {
+        for (mut errand, (result, advanced)) in std::mem::take(errands).into_iter().zip(steps) {
             let Errand { delivery, scope, watch, peer, .. } = &mut errand;
             let outcome = match result {
                 Ok(true) => Ok(()),
                 Err(error) => Err(scope.link_failed(error, watch)),
-                Ok(false) => match scope.check_during(watch, moved, &[*peer]) {
+                Ok(false) => match scope.check_during(watch, advanced, &[*peer]) {
                     Ok(()) => {
                         errands.push(errand);
                         continue;

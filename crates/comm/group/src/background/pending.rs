@@ -4,6 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use burnring_core::{CommError, CommResult, ErrorKind};
 use burnring_ir::{Handle, TensorError};
@@ -60,6 +61,21 @@ impl<T> Pending<T> {
                 }
             }
         })
+    }
+
+    /// Blocks until the call is done or `limit` has passed, and returns whether it is done. The call
+    /// goes on either way.
+    pub fn wait_for(&self, limit: Duration) -> bool {
+        if !self.is_done() {
+            self.group.node().pace.while_blocked(|| {
+                self.slot.filled.wait_while_for(
+                    &mut self.slot.state.lock(),
+                    |state| state.0.is_none(),
+                    limit,
+                )
+            });
+        }
+        self.is_done()
     }
 
     /// Whether [`wait`](Self::wait) would return at once.

@@ -13,7 +13,7 @@ mod verdict;
 use std::cell::Cell;
 use std::ops::Deref;
 use std::panic::Location;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::Duration;
 
@@ -36,6 +36,8 @@ pub(crate) struct Member {
     pub(crate) backend: Arc<RwLock<Box<dyn Backend>>>,
     pub(crate) track: Arc<Track>,
     pub(crate) calls: AtomicU64,
+    /// Counts the receives from any rank.
+    pub(crate) next_sender: AtomicUsize,
 }
 
 /// What was called, and where.

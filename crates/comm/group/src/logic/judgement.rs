@@ -16,7 +16,7 @@ use super::Roster;
 /// How long an operation stalls, after a member has gone, before it asks whether it can still end.
 const ROLL_CALL_AFTER: Duration = Duration::from_millis(50);
 /// How long the last bytes of a rank that has gone, or the news that it has, may take to arrive.
-const LAST_WORDS: Duration = Duration::from_secs(3);
+pub(crate) const LAST_WORDS: Duration = Duration::from_secs(3);
 /// How often, in one heartbeat timeout, a stalled operation looks for bytes that do not arrive.
 const AUDITS_PER_TIMEOUT: u32 = 4;
 
@@ -79,6 +79,8 @@ pub struct Watch {
     sequence: Option<u64>,
     timeout: Option<Duration>,
     stalled_since: Option<Instant>,
+    /// How far into the stall a rank that it waits for was first known to have gone.
+    orphaned: Option<Duration>,
     roll_called: bool,
     /// How far into the stall the last audit was.
     audited: Duration,
@@ -90,7 +92,15 @@ impl Watch {
     /// `sequence` is the collective's number, or `None` for a message.
     pub fn new(sequence: Option<u64>, timeout: Option<Duration>) -> Self {
         let (audited, undelivered) = (Duration::ZERO, Vec::new());
-        Self { sequence, timeout, stalled_since: None, roll_called: false, audited, undelivered }
+        Self {
+            sequence,
+            timeout,
+            stalled_since: None,
+            orphaned: None,
+            roll_called: false,
+            audited,
+            undelivered,
+        }
     }
 
     pub(crate) fn sequence(&self) -> Option<u64> {
@@ -105,7 +115,7 @@ impl Watch {
         awaited: &[Rank],
     ) -> Option<Verdict> {
         let stall = if moved {
-            (self.stalled_since, self.audited) = (None, Duration::ZERO);
+            (self.stalled_since, self.orphaned, self.audited) = (None, None, Duration::ZERO);
             self.undelivered.clear();
             Duration::ZERO
         } else {
@@ -129,7 +139,7 @@ impl Watch {
             ));
         }
         let limit = self.timeout.filter(|limit| stall >= *limit)?;
-        Some(Verdict::New(self.timed_out(witness, limit)))
+        Some(Verdict::New(self.timed_out(witness, limit, awaited)))
     }
 
     fn is_doomed(
@@ -139,11 +149,13 @@ impl Watch {
         stall: Duration,
         awaited: &[Rank],
     ) -> bool {
-        let is_fatal = |(rank, how): &(Rank, Departure)| match how {
-            Departure::Left | Departure::Died => stall >= LAST_WORDS && awaited.contains(rank),
-            _ => true,
-        };
-        if departures.iter().any(is_fatal) {
+        if departures.iter().any(|(_, how)| !matches!(how, Departure::Left | Departure::Died)) {
+            return true;
+        }
+        // Its goodbye can overtake its last bytes, however long the stall has lasted.
+        if departures.iter().any(|(rank, _)| awaited.contains(rank))
+            && stall - *self.orphaned.get_or_insert(stall) >= LAST_WORDS
+        {
             return true;
         }
         // No rank finishes a collective before all have begun it.
@@ -175,10 +187,13 @@ impl Watch {
         counts.filter_map(|(rank, count)| (count? <= sequence).then_some(rank)).collect()
     }
 
-    fn timed_out(&self, witness: &impl Witness, limit: Duration) -> CommError {
-        let late = self.latecomers(witness);
+    fn timed_out(&self, witness: &impl Witness, limit: Duration, awaited: &[Rank]) -> CommError {
+        let late = match self.sequence {
+            Some(_) => self.latecomers(witness),
+            None => awaited.iter().filter_map(|peer| witness.roster().rank_of(*peer)).collect(),
+        };
         let reason = match (self.sequence, late.len()) {
-            (None, _) => "the other end did not make the matching call".to_owned(),
+            (None, _) => format!("{} did not make the matching call", RankList(&late)),
             (Some(_), 0) => {
                 "every rank made the call, so a link between them has stalled".to_owned()
             }

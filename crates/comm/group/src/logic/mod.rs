@@ -8,5 +8,6 @@ mod roster;
 pub(crate) use agreement::is_quorum;
 pub use agreement::{Agreement, Ballot, Report, Step};
 pub use burnring_control::{Departure, Liveness};
+pub(crate) use judgement::LAST_WORDS;
 pub use judgement::{Failure, Verdict, Watch, Witness, before_start, link_failure, on_shrink};
 pub use roster::Roster;

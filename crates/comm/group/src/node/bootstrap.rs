@@ -1,5 +1,5 @@
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use burnring_control::Job;
@@ -8,7 +8,6 @@ use burnring_core::{
 };
 
 /// The job as one transport, backend or group sees it: with its own ranks, keys and secrets.
-#[derive(Clone)]
 pub(crate) struct View {
     pub(crate) job: Arc<Job>,
     pub(crate) members: Arc<[Rank]>,
@@ -34,7 +33,8 @@ impl Bootstrap for View {
     }
 
     fn store(&self) -> Store {
-        Store::new(Arc::new(self.clone()))
+        let (members, name) = (self.members.clone(), self.name.clone());
+        Store::new(Arc::new(Entries { job: Arc::downgrade(&self.job), members, name }))
     }
 
     fn secret(&self, purpose: &str) -> [u8; 32] {
@@ -46,13 +46,27 @@ impl Bootstrap for View {
     }
 }
 
-impl StoreEntries for View {
+/// A store that a program keeps must not keep its rank in the job.
+struct Entries {
+    job: Weak<Job>,
+    members: Arc<[Rank]>,
+    name: String,
+}
+
+impl Entries {
+    fn store(&self) -> CommResult<Store> {
+        let gone = || CommError::new(ErrorKind::InvalidCall, "the store has ended with its job");
+        Ok(self.job.upgrade().ok_or_else(gone)?.store().scoped(&self.name))
+    }
+}
+
+impl StoreEntries for Entries {
     fn set(&self, key: &str, value: &[u8]) -> CommResult<()> {
-        self.job.store().scoped(&self.name).set(key, value)
+        self.store()?.set(key, value)
     }
 
     fn get(&self, key: &str, writer: Option<Rank>) -> CommResult<Vec<u8>> {
-        let store = self.job.store().scoped(&self.name);
+        let store = self.store()?;
         let Some(writer) = writer else { return store.get(key) };
         let writer = self.members.get(writer).ok_or_else(|| {
             let message = format!("rank {writer} is not in this group of {}", self.members.len());

@@ -12,7 +12,7 @@ use std::sync::{Arc, OnceLock};
 
 use burnring_control::{Door, Job, Observer, Resolved};
 use burnring_core::wire::Links;
-use burnring_core::{Backend, Bootstrap, CommResult, LinkCost, Rank};
+use burnring_core::{Backend, Bootstrap, CommError, CommResult, LinkCost, Rank};
 use burnring_trace::Scribe;
 use parking_lot::Mutex;
 
@@ -21,7 +21,12 @@ pub(crate) use idle::{Idler, Pace};
 pub(crate) use monitor::{Health, Monitor, Notice, Question};
 
 use crate::background::Courier;
+use crate::call::brief;
+use crate::logic::Failure;
 use crate::registry::{self, Opener};
+
+/// The id of the group of all ranks.
+pub(crate) const WHOLE_JOB: u64 = 0;
 
 pub(crate) struct Node {
     /// Dropped first, so that a dump is written before the others hear that this rank has left.
@@ -62,7 +67,8 @@ impl Node {
 
         let local_rank = cores::local_rank(&*job, settings.local_rank)?;
         let pace = Pace::new(cores::each_rank_has_one(&*job)?);
-        let (routes, links) = connect::connect(&job, &settings.transport, open_transport)?;
+        let (routes, links) = connect::connect(&job, &settings.transport, open_transport)
+            .map_err(|error| first_cause(&job, &monitor, error))?;
         let links = Arc::new(Mutex::new(Links::new(job.rank(), links)));
         monitor.meter(&links);
         let courier = Courier::default();
@@ -85,4 +91,19 @@ impl Node {
     pub(crate) fn neighbours(&self) -> impl Iterator<Item = Rank> {
         cores::neighbours(&*self.job)
     }
+}
+
+/// A rank that cannot connect leaves, and would be blamed for no more than that. So it tells why,
+/// unless another has told it first.
+fn first_cause(job: &Job, monitor: &Monitor, error: CommError) -> CommError {
+    if let Some(failure) = &*monitor.health(WHOLE_JOB).failure.lock() {
+        return failure.cause.clone();
+    }
+    let cause = CommError::new(error.kind(), brief(&error)).about([job.rank()]);
+    let cause = cause.context(format_args!("rank {} cannot start", job.rank()));
+    if let Ok(notice) = postcard::to_stdvec(&Notice::Failed(WHOLE_JOB, Failure { from: 0, cause }))
+    {
+        job.notify(&(0..job.world_size()).collect::<Vec<_>>(), &notice);
+    }
+    error
 }

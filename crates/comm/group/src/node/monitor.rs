@@ -35,6 +35,8 @@ pub(crate) struct Monitor {
 pub(crate) struct Health {
     /// How many native collectives this rank has begun.
     pub(crate) entered: AtomicU64,
+    /// How many of them it has finished.
+    pub(crate) finished: AtomicU64,
     pub(crate) failure: Mutex<Option<Failure>>,
     /// Whether this rank has called `shrink`.
     pub(crate) shrunk: AtomicBool,

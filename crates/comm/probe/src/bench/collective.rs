@@ -33,7 +33,7 @@ pub enum Collective {
     Gather,
     /// `scatter_into`.
     Scatter,
-    /// `send_slice` and `recv_into` between ranks 0 and 1, 2 and 3, and so on. The time is one way.
+    /// `send_slice` and `recv_slice` between ranks 0 and 1, 2 and 3, and so on. The time is one way.
     PingPong,
     /// `barrier`, which has no size.
     Barrier,

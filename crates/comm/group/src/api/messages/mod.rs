@@ -1,5 +1,6 @@
 //! Messages between two ranks. They always use the native transports, and wait for no collective.
 
+mod any_rank;
 mod transfers;
 
 use std::ops::Deref;
@@ -10,9 +11,12 @@ use burnring_core::wire::{Line, LinkError, Links};
 use burnring_core::{CommError, CommResult, ErrorKind, Rank};
 use burnring_trace::dump::Message;
 use burnring_trace::{Flight, Tensor, Track};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
+use super::objects;
 use crate::background::{Courier, Delivery, Promise, catching};
-use crate::call::{Site, hash, place};
+use crate::call::{Site, place};
 use crate::payload::{Layout, bytes_of, give, take, with_bytes_of};
 use crate::scope::Watch;
 use crate::{Payload, Pending, ProcessGroup};
@@ -57,8 +61,8 @@ impl ProcessGroup {
     /// [`recv_from`](Self::recv_from) into a slice. A message of another dtype or number of elements
     /// is an error, and stays for the next receive.
     #[track_caller]
-    pub fn recv_into<E: Element>(&self, values: &mut [E], from: Rank, tag: u64) -> CommResult<()> {
-        let site = Site::here("recv_into");
+    pub fn recv_slice<E: Element>(&self, values: &mut [E], from: Rank, tag: u64) -> CommResult<()> {
+        let site = Site::here("recv_slice");
         with_bytes_of(values, |bytes| {
             match self.exchange(
                 site,
@@ -70,6 +74,18 @@ impl ProcessGroup {
                 _ => Ok(()),
             }
         })
+    }
+
+    /// [`send_to`](Self::send_to) for any serde value.
+    #[track_caller]
+    pub fn send_object<T: Serialize>(&self, value: &T, to: Rank, tag: u64) -> CommResult<()> {
+        self.send_to(objects::encode(value)?, to, tag)
+    }
+
+    /// Receives the value of a [`send_object`](Self::send_object).
+    #[track_caller]
+    pub fn recv_object<T: DeserializeOwned>(&self, from: Rank, tag: u64) -> CommResult<T> {
+        objects::decode(&self.recv_from::<Vec<u8>>(from, tag)?, from)
     }
 
     /// [`send_to`](Self::send_to) without blocking.
@@ -212,7 +228,7 @@ impl ProcessGroup {
         scope.check_before(&[])?;
         Ok(match channel {
             Channel::Tag(tag) => Line { group: scope.id, peer, tag },
-            Channel::Ring => Line { group: hash(&(scope.id, "ring")), peer, tag: 0 },
+            Channel::Ring => Line { group: scope.ring_id(), peer, tag: 0 },
         })
     }
 
