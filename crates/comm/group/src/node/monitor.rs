@@ -149,6 +149,8 @@ impl Health {
 impl Observer for Monitor {
     fn departed(&self, rank: Rank, how: Departure) {
         self.recorder.departed(rank, how != Departure::Left, how);
+        // First, or a thread could find the departure in one look and miss it in the next.
+        self.troubled.store(true, Ordering::SeqCst);
         self.departures.lock().push((rank, how));
         self.announce();
         self.raise_alarm();
