@@ -16,4 +16,4 @@ mod threads;
 
 pub use ranks::{Ranks, on_processes, on_threads};
 #[doc(hidden)]
-pub use skip::{skip, skip_unavailable};
+pub use skip::{find_or_skip, skip, skip_unavailable};

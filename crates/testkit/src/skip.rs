@@ -1,4 +1,19 @@
 use std::io::Write;
+use std::path::PathBuf;
+
+/// Looks for `program` on `PATH`, or where a variable such as `BURNRING_TEST_TORCHRUN` says. If there
+/// is none, it calls [`skip`].
+#[track_caller]
+pub fn find_or_skip(program: &str, how_to_install: &str) -> Option<PathBuf> {
+    let given = std::env::var_os(format!("BURNRING_TEST_{}", program.to_uppercase()));
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let on_path = std::env::split_paths(&path).map(|folder| folder.join(program));
+    let found = given.map(PathBuf::from).into_iter().chain(on_path).find(|path| path.is_file());
+    if found.is_none() {
+        skip(program, how_to_install);
+    }
+    found
+}
 
 /// Says that a test did not check `what`, and gives the line that installs what it lacks.
 ///

@@ -6,6 +6,7 @@ mod bench;
 mod cleanup;
 mod doctor;
 mod hosts;
+mod launchers;
 mod output;
 mod start;
 mod support;

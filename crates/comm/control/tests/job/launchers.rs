@@ -1,25 +1,17 @@
 //! The real launchers.
 
 use std::collections::{BTreeSet, HashMap};
-use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use burnring_testkit::skip;
+use burnring_testkit::find_or_skip;
 
 use crate::harness::free_ports;
 use crate::worker::{Process, work_if_worker};
 
 fn find(program: &str, how_to_install: &str) -> Option<PathBuf> {
     work_if_worker();
-    let given = env::var_os("BURNRING_TEST_TORCHRUN").filter(|_| program == "torchrun");
-    let path = env::var_os("PATH").unwrap_or_default();
-    let on_path = env::split_paths(&path).map(|folder| folder.join(program));
-    let found = given.map(PathBuf::from).into_iter().chain(on_path).find(|path| path.is_file());
-    if found.is_none() {
-        skip(program, how_to_install);
-    }
-    found
+    find_or_skip(program, how_to_install)
 }
 
 fn open_mpi() -> Option<impl Fn(&str) -> Command> {
