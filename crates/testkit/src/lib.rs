@@ -11,6 +11,7 @@
 pub mod conformance;
 mod processes;
 mod ranks;
+pub mod simulator;
 mod skip;
 mod threads;
 

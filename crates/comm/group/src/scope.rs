@@ -164,10 +164,8 @@ impl Witness for Scope {
     fn undelivered(&self, peers: &[Rank]) -> Vec<(Rank, u64)> {
         let sent = self.ask(peers, &Question::Sent, AUDIT_LIMIT);
         let mut links = self.node.links.lock();
-        let short = |(&peer, sent): (&Rank, Option<u64>)| {
-            let (sent, arrived) = (sent?, links.drained_from(peer)?);
-            (arrived < sent).then_some((peer, arrived))
-        };
+        let short =
+            |(&peer, sent): (&Rank, Option<u64>)| Some((peer, links.short_of(peer, sent?)?));
         let found = peers.iter().zip(sent).filter_map(short).collect();
         // Looking at a link may have taken what another thread sleeps on.
         self.node.monitor.sleepers.wake_all();

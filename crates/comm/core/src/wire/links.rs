@@ -104,11 +104,11 @@ impl Links {
         self.peers.get(peer).map(|peer| peer.outbox.total)
     }
 
-    /// How many bytes have ever come from `peer`, unless some of them still wait on the link.
-    pub fn drained_from(&mut self, peer: Rank) -> Option<u64> {
+    /// How many bytes have ever come from `peer`, if that is less than `sent` and none is waiting.
+    pub fn short_of(&mut self, peer: Rank, sent: u64) -> Option<u64> {
         let Peer { link, inbox, .. } = &mut self.peers[peer];
-        let is_empty = link.peek(1).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
-        is_empty.then_some(inbox.total)
+        let would_block = |error: io::Error| error.kind() == io::ErrorKind::WouldBlock;
+        (inbox.total < sent && link.peek(1).is_err_and(would_block)).then_some(inbox.total)
     }
 
     pub(super) fn note_progress(&mut self) {

@@ -65,8 +65,8 @@ fn agree(scope: &Scope) -> CommResult<Vec<Rank>> {
     let mut agreement = Agreement::new(scope.rank, hosts, timeout, heartbeat_timeout);
     loop {
         let seen = node.monitor.news();
-        let departures = renumbered(scope, node.monitor.departures_among(&scope.members));
-        let reports = renumbered(scope, scope.health.reports.lock().clone());
+        let departures = scope.roster().renumber(node.monitor.departures_among(&scope.members));
+        let reports = scope.roster().renumber(scope.health.reports.lock().clone());
         let step = agreement.step(start.elapsed(), &departures, &reports.into_iter().collect());
         if let Some((ranks, report)) = step.report {
             let ranks: Vec<Rank> = ranks.iter().map(|rank| scope.members[*rank]).collect();
@@ -77,9 +77,4 @@ fn agree(scope: &Scope) -> CommResult<Vec<Rank>> {
         }
         node.monitor.await_news(seen, TICK);
     }
-}
-
-fn renumbered<T>(scope: &Scope, items: impl IntoIterator<Item = (Rank, T)>) -> Vec<(Rank, T)> {
-    let roster = scope.roster();
-    items.into_iter().filter_map(|(rank, item)| Some((roster.rank_of(rank)?, item))).collect()
 }

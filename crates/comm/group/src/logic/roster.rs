@@ -22,7 +22,12 @@ impl Roster<'_> {
         Some(CommError::new(ErrorKind::RankLost, message).about(culprit))
     }
 
-    pub(crate) fn rank_of(&self, job_rank: Rank) -> Option<Rank> {
+    /// Keeps the items of members, and turns their ranks in the job into ranks in the group.
+    pub fn renumber<T>(&self, items: impl IntoIterator<Item = (Rank, T)>) -> Vec<(Rank, T)> {
+        items.into_iter().filter_map(|(rank, item)| Some((self.rank_of(rank)?, item))).collect()
+    }
+
+    pub(super) fn rank_of(&self, job_rank: Rank) -> Option<Rank> {
         self.members.iter().position(|member| *member == job_rank)
     }
 
