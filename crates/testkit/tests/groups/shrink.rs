@@ -104,7 +104,7 @@ fn a_frozen_rank_loses_when_it_wakes_even_if_the_others_have_exited() {
     let ranks = Ranks::new(3).configure(|_, it| it.heartbeat_timeout(Duration::from_secs(3)));
     ranks.on_processes(|group| {
         let frozen = pid_of(&group, 0);
-        if group.rank() == 1 {
+        if group.rank() == 0 {
             signal(frozen, Signal::STOP);
         }
         let error = work_until_it_fails(&group);

@@ -22,7 +22,12 @@ use burnring_control::Departure;
 use burnring_core::{CommError, CommResult, ErrorKind, Rank, RankList};
 use serde::{Deserialize, Serialize};
 
+use super::cuts::{Cuts, cheapest_ends};
+
 type Ranks = BTreeSet<Rank>;
+
+/// So that a report fits in a notice. Any further links are dealt with after these.
+const MAX_CUTS: usize = 4096;
 
 /// One rank's part in shrinking one group. All ranks are numbered as in that group.
 pub struct Agreement {
@@ -32,8 +37,7 @@ pub struct Agreement {
     heartbeat_timeout: Duration,
     own: Report,
     published: Option<Report>,
-    /// The links within the side that both ends have reported as lost, and since when.
-    cuts: (BTreeSet<(Rank, Rank)>, Duration),
+    cuts_changed: Duration,
 }
 
 /// All that a rank has to say. A later report replaces an earlier one.
@@ -45,6 +49,8 @@ pub struct Report {
     exited: Ranks,
     /// Those that must stay behind, though they may be alive and connected.
     barred: Ranks,
+    /// The links that both ends have reported as lost, while neither is barred or has exited.
+    cuts: Cuts,
     /// The successor that it accepted last.
     pub accepted: Option<Ballot>,
     decided: Option<Vec<Rank>>,
@@ -76,8 +82,8 @@ impl Agreement {
         patience: Duration,
         heartbeat_timeout: Duration,
     ) -> Self {
-        let (own, cuts) = Default::default();
-        Self { rank, hosts, patience, heartbeat_timeout, own, published: None, cuts }
+        let (own, cuts_changed) = Default::default();
+        Self { rank, hosts, patience, heartbeat_timeout, own, published: None, cuts_changed }
     }
 
     /// Takes the time since the start, all departures so far, and each member's last report. That
@@ -115,22 +121,27 @@ impl Agreement {
         if let Some(successor) = reports.values().find_map(|report| report.decided.as_ref()) {
             return self.decide(successor.clone());
         }
-        let unheard = |rank: &Rank| *rank != self.rank && !reports.contains_key(rank);
-        let mut late: Vec<Rank> = self.side().into_iter().filter(unheard).collect();
         if elapsed >= self.patience {
-            self.own.barred.extend(late.drain(..));
+            let is_late = |rank: &Rank| *rank != self.rank && !reports.contains_key(rank);
+            self.own.barred.extend(self.side().into_iter().filter(is_late));
         }
         self.bar_cut_links(elapsed, reports);
 
-        let side = self.side();
+        let (side, size) = (self.side(), self.hosts.len());
+        let same_side = |it: &Report| (0..size).all(|rank| it.keeps(rank) == side.contains(&rank));
+        let mut others = side.iter().filter(|rank| **rank != self.rank);
+        let is_unanimous = others.all(|rank| reports.get(rank).is_some_and(same_side));
         let mut exited = self.own.exited.clone();
-        if !is_quorum(&side, self.hosts.len(), &exited) {
-            // A rank that is still to report may have seen these exit on its own host.
+        if !is_unanimous {
+            // Another rank may yet report that it saw these exit on its own host.
             exited.extend(departures.iter().filter(|it| it.1 == Departure::Died).map(|it| it.0));
-            if late.is_empty() || !is_quorum(&side, self.hosts.len(), &exited) {
-                return Err(self.shortfall(&side, departures, reports));
-            }
-        } else if late.is_empty() {
+        }
+        // Or that it has decided on what this one accepted.
+        let may_be_decided = !is_unanimous && self.own.accepted.is_some();
+        if !is_quorum(&side, size, &exited) && !may_be_decided {
+            return Err(self.shortfall(&side, departures, reports));
+        }
+        if is_unanimous {
             self.vote(&side, reports)?;
         }
         let limit = self.patience.saturating_add(self.heartbeat_timeout.saturating_mul(4));
@@ -151,6 +162,8 @@ impl Agreement {
             let is_local = self.hosts[peer] == self.hosts[self.rank];
             if how == Departure::Left || how == Departure::Died && is_local {
                 self.own.exited.insert(peer);
+            } else if how == Departure::Resigned {
+                self.own.barred.insert(peer);
             }
         }
         for report in reports.values() {
@@ -163,40 +176,41 @@ impl Agreement {
         }
     }
 
-    /// Bars one end of each link that is cut between two living ranks: the one with more such links,
-    /// or else the higher. Every rank that hears both ends picks alike.
+    /// Bars an end of each link that is cut between two living ranks. The ranks first pool what they
+    /// know of such links, so that all pick alike.
     fn bar_cut_links(&mut self, elapsed: Duration, reports: &BTreeMap<Rank, Report>) {
-        let side = self.side();
-        let lost_by = |rank| reports.get(&rank).into_iter().flat_map(|report| &report.lost);
-        let mut cuts: BTreeSet<(Rank, Rank)> = (side.iter())
-            .flat_map(|&one| lost_by(one).map(move |&other| (one, other)))
-            .filter(|&(one, other)| side.contains(&other) && lost_by(other).any(|it| *it == one))
-            .collect();
-        if cuts != self.cuts.0 {
-            self.cuts = (cuts.clone(), elapsed);
+        let (side, own) = (self.side(), &mut self.own);
+        let has_lost =
+            |one: Rank, other: Rank| reports.get(&one).is_some_and(|it| it.lost.contains(&other));
+        let seen = (reports.iter().filter(|(rank, _)| side.contains(rank)))
+            .flat_map(|(&low, report)| report.lost.range(low..).map(move |&high| (low, high)))
+            .filter(|&(low, high)| side.contains(&high) && has_lost(high, low));
+        let heard = reports.values().flat_map(|report| report.cuts.iter().copied());
+        let is_out = |rank: &Rank| own.barred.contains(rank) || own.exited.contains(rank);
+        let mut cuts: Cuts = seen.chain(heard).chain(own.cuts.iter().copied()).collect();
+        cuts.retain(|(low, high)| !is_out(low) && !is_out(high));
+        let cuts: Cuts = cuts.into_iter().take(MAX_CUTS).collect();
+        if cuts != own.cuts {
+            (own.cuts, self.cuts_changed) = (cuts, elapsed);
         }
         // Links that were cut together are noticed up to two heartbeats apart.
-        if elapsed - self.cuts.1 < self.heartbeat_timeout / 4 {
-            return;
-        }
-        loop {
-            let degree = |rank: Rank| cuts.range((rank, 0)..(rank + 1, 0)).count();
-            let Some(worst) = cuts.iter().map(|cut| cut.0).max_by_key(|rank| degree(*rank)) else {
-                return;
+        let is_settled = elapsed - self.cuts_changed >= self.heartbeat_timeout / 4;
+        let all_spoke = side.iter().all(|rank| *rank == self.rank || reports.contains_key(rank));
+        let is_needed =
+            own.cuts.iter().any(|(low, high)| side.contains(low) && side.contains(high));
+        if is_settled && all_spoke && is_needed {
+            // A rank that is lost over no known link is down, and its links cost nobody else.
+            let is_up = |rank: Rank| {
+                side.contains(&rank)
+                    || own.cuts.contains(&(rank.min(self.rank), rank.max(self.rank)))
             };
-            cuts.retain(|&(one, other)| one != worst && other != worst);
-            self.own.barred.insert(worst);
+            let live = own.cuts.iter().filter(|(low, high)| is_up(*low) && is_up(*high));
+            own.barred.extend(cheapest_ends(&live.copied().collect()));
         }
     }
 
     fn vote(&mut self, side: &Ranks, reports: &BTreeMap<Rank, Report>) -> Result<(), String> {
         let others = || side.iter().filter_map(|rank| reports.get(rank));
-        let same_side = |report: &Report| {
-            (0..self.hosts.len()).all(|rank| report.keeps(rank) == side.contains(&rank))
-        };
-        if !others().all(same_side) {
-            return Ok(());
-        }
         let ballots = others().flat_map(|report| &report.accepted).chain(&self.own.accepted);
         let successor = match ballots.min_by_key(|ballot| ballot.side_len) {
             Some(last) => last.successor.clone(),

@@ -124,7 +124,8 @@ impl Watch {
         };
         let applies = |failure: &Failure| self.sequence.is_none_or(|own| own >= failure.from);
         if let Some(failure) = witness.failure().filter(applies) {
-            return Some(Verdict::Known(failure.cause));
+            // A member that is cut off from the first to fail hears of it only from the others.
+            return Some(Verdict::New(failure.cause));
         }
         let departures = witness.departures();
         if !departures.is_empty() && self.is_doomed(witness, &departures, stall, awaited) {

@@ -2,6 +2,7 @@
 //! the control connections, and the test kit from a simulated network.
 
 mod agreement;
+mod cuts;
 mod judgement;
 mod roster;
 
