@@ -100,21 +100,20 @@ impl Scope {
     }
 
     fn enforce(&self, sequence: Option<u64>, verdict: Verdict) -> CommError {
-        match verdict {
-            Verdict::Known(cause) => cause,
-            Verdict::New(cause) => self.fail_from(sequence, cause),
-            Verdict::Cut(peer, cause) => {
-                let cause = self.fail_from(sequence, cause);
-                self.node.job.sever(peer);
-                cause
-            }
-        }
+        let cause = self.fail_from(sequence, verdict.cause);
+        verdict.cut.inspect(|peer| self.node.job.sever(*peer));
+        cause
     }
 
     fn fail_from(&self, sequence: Option<u64>, cause: CommError) -> CommError {
         let from = sequence.unwrap_or_else(|| self.health.finished.load(Ordering::SeqCst));
         let cause = self.node.monitor.record(self.id, Failure { from, cause });
-        self.tell(&self.members, &Notice::Failed(self.id, Failure { from, cause: cause.clone() }));
+        let mut told_from = self.health.told_from.lock();
+        if told_from.is_none_or(|told| from < told) {
+            *told_from = Some(from);
+            let notice = Notice::Failed(self.id, Failure { from, cause: cause.clone() });
+            self.tell(&self.members, &notice);
+        }
         cause
     }
 

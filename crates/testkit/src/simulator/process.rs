@@ -134,16 +134,11 @@ impl Process {
     }
 
     fn fail(&mut self, verdict: Verdict, from: u64, stage: &mut Stage) -> Result<State, String> {
-        let cause = match verdict {
-            Verdict::Known(cause) => cause,
-            Verdict::New(cause) => self.end_group(cause, from, stage),
-            Verdict::Cut(peer, cause) => {
-                let cause = self.end_group(cause, from, stage);
-                let network = &mut stage.network.lock();
-                self.control.give_up_on(network, peer, Message::Severed, Departure::Severed);
-                cause
-            }
-        };
+        let cause = self.end_group(verdict.cause, from, stage);
+        if let Some(peer) = verdict.cut {
+            let network = &mut stage.network.lock();
+            self.control.give_up_on(network, peer, Message::Severed, Departure::Severed);
+        }
         stage.referee.failed(stage.now(), self.rank, &self.members, &cause)?;
         Ok(compute(stage, true))
     }

@@ -63,15 +63,20 @@ impl Failure {
     }
 }
 
-/// Why an operation cannot finish.
+/// Why an operation cannot finish. Each rank that meets one tells all members, even if it was told
+/// itself: one of them may be cut off from the first to fail, or see this rank leave before that.
 #[derive(Debug)]
-pub enum Verdict {
-    /// The group had ended already.
-    Known(CommError),
-    /// The group ends, and its members must be told.
-    New(CommError),
-    /// The same, and the link to this rank of the job must never be used again.
-    Cut(Rank, CommError),
+pub struct Verdict {
+    /// What ends the group, unless something has already.
+    pub cause: CommError,
+    /// The rank of the job whose link must never be used again.
+    pub cut: Option<Rank>,
+}
+
+impl From<CommError> for Verdict {
+    fn from(cause: CommError) -> Self {
+        Self { cause, cut: None }
+    }
 }
 
 /// One operation's wait.
@@ -124,12 +129,11 @@ impl Watch {
         };
         let applies = |failure: &Failure| self.sequence.is_none_or(|own| own >= failure.from);
         if let Some(failure) = witness.failure().filter(applies) {
-            // A member that is cut off from the first to fail hears of it only from the others.
-            return Some(Verdict::New(failure.cause));
+            return Some(Verdict::from(failure.cause));
         }
         let departures = witness.departures();
         if !departures.is_empty() && self.is_doomed(witness, &departures, stall, awaited) {
-            return witness.roster().loss(&departures).map(Verdict::New);
+            return witness.roster().loss(&departures).map(Verdict::from);
         }
         if let Some(peer) = self.audit(witness, stall, awaited) {
             let silence = witness.heartbeat_timeout();
@@ -140,7 +144,7 @@ impl Watch {
             ));
         }
         let limit = self.timeout.filter(|limit| stall >= *limit)?;
-        Some(Verdict::New(self.timed_out(witness, limit, awaited)))
+        Some(Verdict::from(self.timed_out(witness, limit, awaited)))
     }
 
     fn is_doomed(
@@ -211,11 +215,11 @@ impl Watch {
 /// Judges an operation that is about to start, and cannot do without the ranks `needed`.
 pub fn before_start(witness: &impl Witness, needed: &[Rank]) -> Option<Verdict> {
     if let Some(failure) = witness.failure() {
-        return Some(Verdict::Known(failure.cause));
+        return Some(Verdict::from(failure.cause));
     }
     let departures = witness.departures();
     departures.iter().find(|(rank, _)| needed.contains(rank))?;
-    witness.roster().loss(&departures).map(Verdict::New)
+    witness.roster().loss(&departures).map(Verdict::from)
 }
 
 /// Judges a link's error. `await_news` waits up to the given time for the peer's departure.
@@ -227,7 +231,7 @@ pub fn link_failure(
     let roster = witness.roster();
     let (own, other) = (roster.own_name(), roster.name(*peer));
     let about_peer =
-        |kind, message| Verdict::New(CommError::new(kind, message).about(roster.rank_of(*peer)));
+        |kind, message| Verdict::from(CommError::new(kind, message).about(roster.rank_of(*peer)));
     match error.kind() {
         io::ErrorKind::InvalidData => about_peer(
             ErrorKind::Protocol,
@@ -244,7 +248,7 @@ pub fn link_failure(
             let departures = witness.departures();
             let gone = departures.iter().any(|(rank, _)| rank == peer);
             match roster.loss(&departures).filter(|_| gone) {
-                Some(loss) => Verdict::New(loss),
+                Some(loss) => Verdict::from(loss),
                 None => cut(witness, *peer, &error.to_string()),
             }
         }
@@ -264,5 +268,5 @@ fn cut(witness: &impl Witness, peer: Rank, evidence: &str) -> Verdict {
     let roster = witness.roster();
     let what = Departure::Severed.describe(roster.name(peer), roster.own_name());
     let error = CommError::new(ErrorKind::RankLost, format!("{what}: {evidence}"));
-    Verdict::Cut(peer, error.about(roster.rank_of(peer)))
+    Verdict { cause: error.about(roster.rank_of(peer)), cut: Some(peer) }
 }

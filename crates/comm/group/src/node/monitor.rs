@@ -38,6 +38,8 @@ pub(crate) struct Health {
     /// How many of them it has finished.
     pub(crate) finished: AtomicU64,
     pub(crate) failure: Mutex<Option<Failure>>,
+    /// The earliest collective that this rank has told the others cannot finish.
+    pub(crate) told_from: Mutex<Option<u64>>,
     /// Whether this rank has called `shrink`.
     pub(crate) shrunk: AtomicBool,
     /// The last report of each rank of the job that has.
@@ -150,6 +152,8 @@ impl Observer for Monitor {
     fn departed(&self, rank: Rank, how: Departure) {
         self.recorder.departed(rank, how != Departure::Left, how);
         // First, or a thread could find the departure in one look and miss it in the next.
+        self.troubled.store(true, Ordering::SeqCst);
+        // First, so that whoever was waiting for this departure does not skip the look at it.
         self.troubled.store(true, Ordering::SeqCst);
         self.departures.lock().push((rank, how));
         self.announce();
