@@ -42,6 +42,7 @@ pub fn run(seeds: Range<u64>) {
 
 /// A mistake that is made on purpose, to show that the checks can fail.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(not(test), expect(dead_code))]
 enum Flaw {
     SilenceCountsAsExit,
     NoExitCounts,

@@ -67,7 +67,8 @@ impl Referee {
         self.ranks[rank].finished = Some((now, generation));
     }
 
-    /// The cause must name a rank that failed, or that is at one end of a cut link.
+    /// The cause must name a rank that failed, that is at one end of a cut link, or that never came
+    /// to this group. So after a single crash or freeze, all name the same.
     pub(super) fn failed(
         &mut self,
         now: Duration,
@@ -77,12 +78,12 @@ impl Referee {
     ) -> Result<(), String> {
         self.tell(now, format_args!("rank {rank} fails: {cause}"));
         self.ranks[rank].finished = None;
+        let is_to_blame = |named: Rank| {
+            let Record { resigned, generation, .. } = self.ranks[named];
+            self.is_touched(named) || resigned && generation < self.ranks[rank].generation
+        };
         match (cause.kind(), cause.ranks()) {
-            (ErrorKind::RankLost, &[named])
-                if self.ranks[members[named]].resigned || self.is_touched(members[named]) =>
-            {
-                Ok(())
-            }
+            (ErrorKind::RankLost, &[named]) if is_to_blame(members[named]) => Ok(()),
             _ => Err(format!("rank {rank} gave a false cause: {cause:?}")),
         }
     }
