@@ -1,6 +1,7 @@
 //! `burnring trace` on what real jobs leave behind.
 
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use burnring_core::{ErrorKind, ReduceOp};
@@ -9,6 +10,7 @@ use burnring_testkit::Ranks;
 use burnring_trace::directory::job_folders;
 use rustix::process::Signal;
 use serde_json::{Value, json};
+use tracing::{Event, Metadata, span};
 
 use crate::support::{Finished, burnring, finish, wait_until};
 
@@ -255,4 +257,89 @@ fn a_failing_job_says_where_its_dumps_are_and_the_command_finds_them() {
     let named = finish(at_home(&command[0]).arg("--json").arg(&command[1])).success().json();
     assert_eq!(named["dumped"], json!([0, 1, 2]));
     assert_eq!(named, finish(&mut at_home("trace --json")).success().json());
+}
+
+#[test]
+fn a_rank_that_wakes_after_the_others_have_shrunk_does_not_blame_them() {
+    let dumps = Dumps::new();
+    let (root, shrunk) = (dumps.0.clone(), dumps.0.join("shrunk"));
+    let ranks = Ranks::new(3).configure(move |_, settings| {
+        settings.trace_dir(&root).heartbeat_timeout(Duration::from_secs(4))
+    });
+    ranks.on_processes(|group| {
+        let pids = group.all_gather_object(&std::process::id()).unwrap();
+        if group.rank() == 1 {
+            signal_hook::low_level::raise(Signal::STOP.as_raw()).unwrap();
+            wait_until("the others have shrunk", || shrunk.exists());
+        }
+        assert_eq!(sum(&group), Err(ErrorKind::RankLost));
+        if group.rank() != 1 {
+            let survivors = group.shrink().unwrap();
+            sum(&survivors).unwrap();
+            let wake = || {
+                survivors.dump_trace().unwrap();
+                std::fs::write(&shrunk, "").unwrap();
+                let frozen = rustix::process::Pid::from_raw(pids[1] as i32).unwrap();
+                rustix::process::kill_process(frozen, Signal::CONT).unwrap();
+            };
+            survivors.on_main(wake).unwrap();
+        }
+    });
+    let report = dumps.report(&["dumps of ranks 0-2", "ranks 0, 2 waited"]);
+    let waits = report["waits"].as_array().unwrap().iter();
+    let on_first_group: Vec<_> = waits.filter(|wait| wait["group"] == "0").collect();
+    assert!(on_first_group.iter().all(|wait| wait["awaited"] == json!([1])), "{report}");
+}
+
+static EVENTS: Mutex<String> = Mutex::new(String::new());
+
+struct Collector;
+
+impl tracing::Subscriber for Collector {
+    fn enabled(&self, metadata: &Metadata) -> bool {
+        metadata.target() == "burnring"
+    }
+
+    fn event(&self, event: &Event) {
+        let mut line = format!("\n{}", event.metadata().level());
+        event.record(&mut |_: &tracing::field::Field, value: &dyn std::fmt::Debug| {
+            line += &format!(" {value:?}");
+        });
+        EVENTS.lock().unwrap().push_str(&line);
+    }
+
+    fn new_span(&self, _: &span::Attributes) -> span::Id {
+        span::Id::from_u64(1)
+    }
+
+    fn record(&self, _: &span::Id, _: &span::Record) {}
+    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+    fn enter(&self, _: &span::Id) {}
+    fn exit(&self, _: &span::Id) {}
+}
+
+#[test]
+fn a_subscriber_hears_of_joining_transports_calls_failures_and_dumps() {
+    let dumps = Dumps::new();
+    let root = dumps.0.clone();
+    let ranks = Ranks::new(3).configure(move |_, settings| {
+        tracing::subscriber::set_global_default(Collector).unwrap();
+        settings.trace_dir(&root).transport("tcp")
+    });
+    ranks.on_processes(|group| {
+        sum(&group).unwrap();
+        if group.rank() == 0 {
+            group.abort("enough");
+        }
+        assert_eq!(sum(&group), Err(ErrorKind::Aborted));
+        for start in [
+            "INFO joined the job",
+            "INFO using tcp to reach ranks",
+            "TRACE all_reduce",
+            "ERROR the group has failed: rank 0 aborted",
+            "INFO dumped the recent calls",
+        ] {
+            wait_until(start, || EVENTS.lock().unwrap().contains(&format!("\n{start}")));
+        }
+    });
 }

@@ -57,7 +57,7 @@ pub struct Dump {
 pub struct Departure {
     /// Which.
     pub rank: Rank,
-    /// Whether it went with no goodbye.
+    /// False if it said goodbye, or gave up on this rank while that was stopped.
     pub lost: bool,
     /// What follows the rank's name in a sentence, such as `died`.
     pub how: String,

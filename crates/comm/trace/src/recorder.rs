@@ -49,7 +49,7 @@ impl Default for Recorder {
 }
 
 impl Recorder {
-    /// Notes that `rank` has gone. It is `lost` if it said no goodbye.
+    /// Notes that `rank` has gone. It is `lost` unless it said goodbye, or the fault was this rank's.
     pub fn departed(&self, rank: Rank, lost: bool, how: impl fmt::Display) {
         let departure = dump::Departure { rank, lost, how: how.to_string(), seen_ns: 0 };
         self.log.lock().departures.push((self.clock.now(), departure));

@@ -150,7 +150,7 @@ impl Health {
 
 impl Observer for Monitor {
     fn departed(&self, rank: Rank, how: Departure) {
-        self.recorder.departed(rank, how != Departure::Left, how);
+        self.recorder.departed(rank, how != Departure::Left && !how.is_own_fault(), how);
         // First, or a thread could find the departure in one look and miss it in the next.
         self.troubled.store(true, Ordering::SeqCst);
         // First, so that whoever was waiting for this departure does not skip the look at it.
