@@ -22,6 +22,6 @@ if [[ ! -e $torch/.complete ]]; then
   fi
   action=create
   [[ ! -d $torch/conda-meta ]] || action=install
-  micromamba "$action" --quiet --yes --prefix "$torch" --channel conda-forge pytorch-cpu
+  micromamba "$action" --quiet --yes --prefix "$torch" --channel conda-forge pytorch-cpu=2.14
   touch "$torch/.complete"
 fi

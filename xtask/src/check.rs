@@ -41,7 +41,7 @@ pub(crate) fn test(options: &TestOptions) -> Result<ExitCode> {
 
 pub(crate) fn lint() -> Result<ExitCode> {
     run(&mut cargo("fmt --all --check"))?;
-    run(&mut cargo("clippy --workspace --all-features --all-targets -- -D warnings"))?;
+    run(&mut cargo("clippy --locked --workspace --all-features --all-targets -- -D warnings"))?;
     run(cargo("doc --workspace --all-features --no-deps").env("RUSTDOCFLAGS", "-D warnings"))?;
     run(&mut cargo("clippy -p burnring --no-default-features -- -D warnings"))?;
     for package in ["burnring", "burnring-cli"] {

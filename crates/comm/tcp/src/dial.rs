@@ -59,6 +59,7 @@ pub async fn dial(
     if !is_final(&cause, false) {
         message += &format!("; check that rank {to} is running and can be reached there");
         if purpose == Purpose::Rendezvous {
+            message += ", on the interface that any BURNRING_IFNAME names";
             message += &format!(", and that no other process has claimed rank {from}");
         }
     }

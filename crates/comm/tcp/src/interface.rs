@@ -14,17 +14,31 @@ pub struct Interface {
     pub address: IpAddr,
 }
 
-/// Lists this machine's addresses, the likeliest to reach other hosts first: IPv4, IPv6, loopback.
+/// Lists this machine's addresses, the likeliest to reach other hosts first: those of interfaces that
+/// are up, of these the default route's, and IPv4 before IPv6. Loopback comes last.
 ///
 /// IPv6 link-local addresses are left out, since they mean nothing to another host without a scope.
 pub fn interfaces() -> io::Result<Vec<Interface>> {
-    let mut found: Vec<_> = if_addrs::get_if_addrs()?
-        .into_iter()
-        .filter(|interface| !(interface.ip().is_ipv6() && interface.is_link_local()))
-        .map(|interface| Interface { address: interface.ip(), name: interface.name })
-        .collect();
-    found.sort_by_key(|interface| (interface.address.is_loopback(), interface.address.is_ipv6()));
-    Ok(found)
+    let mut found = if_addrs::get_if_addrs()?;
+    found.retain(|interface| !(interface.ip().is_ipv6() && interface.is_link_local()));
+    let routes = std::fs::read_to_string("/proc/net/route").unwrap_or_default();
+    let default = default_route(&routes);
+    found.sort_by_key(|it| {
+        (it.is_loopback(), !it.is_oper_up(), Some(&*it.name) != default, it.ip().is_ipv6())
+    });
+    Ok(found.into_iter().map(|it| Interface { address: it.ip(), name: it.name }).collect())
+}
+
+/// The interface of the cheapest default route in Linux's table.
+fn default_route(table: &str) -> Option<&str> {
+    let routes =
+        table.lines().filter_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
+            [name, "00000000", _, _, _, _, metric, "00000000", ..] => {
+                Some((metric.parse::<u32>().ok()?, name))
+            }
+            _ => None,
+        });
+    routes.min().map(|(_, name)| name)
 }
 
 /// Whether `address` belongs to this machine.
@@ -62,6 +76,15 @@ fn choose(all: &[Interface], wanted: &str) -> Option<IpAddr> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_default_route_is_the_cheapest_to_everywhere() {
+        let table = "Iface\tDestination\tGateway\tFlags\tRefCnt\tUse\tMetric\tMask\tMTU\n\
+            docker0\t000011AC\t00000000\t0001\t0\t0\t0\t0000FFFF\t0\n\
+            eth0\t00000000\t0100000A\t0003\t0\t0\t1000\t00000000\t0\n\
+            wlan0\t00000000\t0101A8C0\t0003\t0\t0\t600\t00000000\t0\n";
+        assert_eq!((default_route(table), default_route("")), (Some("wlan0"), None));
+    }
 
     #[test]
     fn an_interface_is_chosen_by_name_subnet_or_address() {

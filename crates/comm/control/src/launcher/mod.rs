@@ -2,7 +2,7 @@
 
 mod slurm;
 
-use burnring_core::{CommResult, Rank, WorldSize};
+use burnring_core::{CommResult, Rank, WorldSize, warn};
 
 use crate::settings::Environment;
 use crate::system;
@@ -94,14 +94,31 @@ impl Launch {
         let mut present: Vec<_> =
             LAUNCHERS.iter().filter(|it| env.has(it.rank) && (it.applies)(env)).collect();
         if present.len() > 1 && matches!(env, Environment::Process) {
-            present.sort_by_cached_key(|it| {
-                system::ancestor_that_set(&[it.rank, it.world_size]).generation
-            });
+            let distance =
+                |it: &&Launcher| system::ancestor_that_set(&[it.rank, it.world_size]).generation;
+            present.sort_by_cached_key(distance);
+            if !knows_its_rank && distance(&present[0]) == distance(&present[1]) {
+                warn_of_tie(env, present[0], present[1]);
+            }
         }
         match present.first().map(|launcher| launcher.read(env)) {
             Some(Err(_)) if knows_its_rank => Ok(Self::default()),
             launch => launch.unwrap_or_else(|| Ok(Self::default())),
         }
+    }
+}
+
+/// `srun`'s tasks descend from a daemon, so variables that they inherit look as new as its own.
+fn warn_of_tie(env: &Environment, winner: &Launcher, loser: &Launcher) {
+    let size = |launcher: &Launcher| launcher.read(env).ok()?.world_size;
+    if let (Some(used), Some(other)) = (size(winner), size(loser))
+        && used != other
+    {
+        let Launcher { rank, world_size, .. } = winner;
+        warn(format_args!(
+            "{world_size} says {used} ranks and {} says {other}; going by the first, so unset {rank} if that is wrong",
+            loser.name
+        ));
     }
 }
 
