@@ -1,12 +1,13 @@
 //! Data-parallel training of any Burn module.
 //!
 //! The five marked lines make a one-process loop distributed. Start the program with
-//! `burnring run -n 4 -- PROGRAM`, or on its own for a group of one.
+//! `burnring run -n 4 -- PROGRAM`, or on its own for a group of one. With `--min-ranks` the same
+//! program survives the loss of ranks, and takes new ones in.
 //!
 //! ```
 //! use burnring::ProcessGroup;
 //! use burnring::train::{DistributedSampler, Loss, Trainer};
-//! # use burn::data::dataloader::{DataLoaderBuilder, batcher::Batcher};
+//! # use burn::data::dataloader::batcher::Batcher;
 //! # use burn::data::dataset::InMemDataset;
 //! # use burn::nn::{Linear, LinearConfig};
 //! # use burn::optim::SgdConfig;
@@ -21,7 +22,7 @@
 //! # let model = LinearConfig::new(1, 1).init(&device);
 //! # let optimizer = SgdConfig::new().init();
 //! # let dataset = InMemDataset::new((0..640).map(|i| i as f32 / 160.0 - 2.0).collect());
-//! # let builder = || DataLoaderBuilder::new(Column).set_device(device.clone());
+//! # let batcher = Column;
 //!
 //! let loss = |model: &Linear, x: Tensor<2>| {
 //!     let samples = x.dims()[0];
@@ -29,14 +30,11 @@
 //! };
 //!
 //! let group = ProcessGroup::from_env()?;                                 // 1
-//! let sampler = DistributedSampler::training(&group, dataset, 64, 42)?;  // 2
-//! let mut trainer = Trainer::new(&group, model, optimizer, 0.05)?;       // 3
-//! for epoch in 0..10 {
-//!     let loader = sampler.loader(builder(), epoch);                     // 4
-//!     let mut batches = loader.iter();
-//!     while let Some(step) = trainer.step(batches.next(), loss)? {       // 5
-//!         println!("loss {}", step.loss);
-//!     }
+//! let sampler = DistributedSampler::new(dataset, batcher, &device, 64);  // 2
+//! let mut batches = sampler.training(42).epochs(10);                     // 3
+//! let mut trainer = Trainer::new(&group, model, optimizer, 0.05)?;       // 4
+//! while let Some(step) = trainer.step(&mut batches, loss)? {             // 5
+//!     println!("loss {}", step.loss);
 //! }
 //!
 //! let slope: f32 = trainer.into_model().weight.val().into_scalar();
@@ -44,4 +42,6 @@
 //! # Ok::<(), burnring::CommError>(())
 //! ```
 
-pub use burnring_train::{DistributedSampler, Loss, Step, Trainer, TrainerOptions};
+pub use burnring_train::{
+    Batches, DistributedSampler, Loss, PREEMPTED_EXIT_CODE, Step, Trainer, TrainerOptions,
+};

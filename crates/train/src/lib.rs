@@ -6,15 +6,18 @@
 mod agreement;
 mod backward;
 mod buckets;
+mod data;
 mod options;
 mod parameters;
+mod preemption;
 mod reducer;
-mod sampler;
+mod replica;
 mod step;
 mod trainer;
 mod weights;
 
+pub use data::{Batches, DistributedSampler};
 pub use options::TrainerOptions;
-pub use sampler::DistributedSampler;
+pub use preemption::PREEMPTED_EXIT_CODE;
 pub use step::{Loss, Step};
 pub use trainer::Trainer;

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use burnring_core::{CommError, CommResult, ErrorKind};
 
 use crate::agreement::Fact;
@@ -9,11 +11,12 @@ pub struct TrainerOptions {
     pub(crate) clip_norm: Option<f64>,
     pub(crate) bucket_bytes: Option<usize>,
     pub(crate) max_skipped_steps: u64,
+    pub(crate) grace: Option<Duration>,
 }
 
 impl Default for TrainerOptions {
     fn default() -> Self {
-        Self { clip_norm: None, bucket_bytes: None, max_skipped_steps: 100 }
+        Self { clip_norm: None, bucket_bytes: None, max_skipped_steps: 100, grace: None }
     }
 }
 
@@ -40,6 +43,17 @@ impl TrainerOptions {
     #[must_use]
     pub fn max_skipped_steps(mut self, count: u64) -> Self {
         self.max_skipped_steps = count;
+        self
+    }
+
+    /// Turns SIGTERM or SIGUSR1 on any one rank into a stop of all ranks after the same step: see
+    /// [`Trainer::is_preempted`](crate::Trainer::is_preempted). Unix only.
+    ///
+    /// A process that still runs `grace` after its signal is ended by that signal, so allow for a
+    /// step and for saving. This holds for the rest of the process's life.
+    #[must_use]
+    pub fn stop_on_signal(mut self, grace: Duration) -> Self {
+        self.grace = Some(grace);
         self
     }
 

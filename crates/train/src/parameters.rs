@@ -26,6 +26,8 @@ pub(crate) struct Parameters {
     pub(crate) devices: Vec<Device>,
     /// A description of every tensor, for comparing with other ranks.
     pub(crate) facts: Vec<Fact>,
+    /// The id of the float at each position, by which Burn's optimizers know it.
+    pub(crate) ids: Vec<u64>,
     /// Why the model cannot be trained. It waits until the ranks have compared their facts.
     defect: Option<String>,
 }
@@ -55,6 +57,7 @@ impl Parameters {
             slot_at: Vec::new(),
             devices: Vec::new(),
             facts: Vec::new(),
+            ids: Vec::new(),
             defect: None,
         };
         let mut survey = Survey {
@@ -229,6 +232,7 @@ impl ModuleVisitor for Survey {
         self.describe(&role, layout.1, &layout.0, &layout.2);
         self.holders.entry(param.id).or_insert(Holder { path, layout, slot });
         self.parameters.slot_at.push(slot);
+        self.parameters.ids.push(param.id.val());
     }
 
     fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {

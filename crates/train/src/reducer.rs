@@ -59,9 +59,18 @@ pub(crate) struct Tally {
     pub(crate) samples: f64,
 }
 
+/// What a rank wants of the next step boundary. It rides in a message that is sent anyway.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Wishes {
+    pub(crate) stop: bool,
+    pub(crate) admit: bool,
+}
+
 /// The sums over all ranks.
 pub(crate) struct Totals {
     pub(crate) tally: Tally,
+    /// What any rank wishes.
+    pub(crate) wishes: Wishes,
     /// By slot. One that no rank contributed to has no sum.
     pub(crate) sums: Vec<Option<Tensor<1>>>,
 }
@@ -103,13 +112,14 @@ impl Reducer {
     pub(crate) fn finish(
         &mut self,
         tally: Result<Tally, TensorError>,
+        wishes: Wishes,
         waited: &mut Duration,
     ) -> CommResult<Result<Totals, TensorError>> {
         while self.round.in_flight.len() < self.buckets.len() {
             self.send_next_bucket();
         }
         let summary = match tally {
-            Ok(tally) => Handle::Existing(self.summary(tally)),
+            Ok(tally) => Handle::Existing(self.summary(tally, wishes)),
             Err(error) => Handle::Errored(error),
         };
         let summary = self.group.all_reduce_async(summary, ReduceOp::Sum);
@@ -121,7 +131,7 @@ impl Reducer {
             Ok(summary) => summary,
             Err(error) => return Ok(Err(error)),
         };
-        let (tally, flags) = summary.split_at(2);
+        let (head, flags) = summary.split_at(4);
         let (used, late) = flags.split_at(self.slots.len());
 
         let late = (0..self.slots.len()).filter(|&slot| late[slot] > 0.0);
@@ -134,16 +144,18 @@ impl Reducer {
             self.learn(waited)?;
         }
         Ok(Ok(Totals {
-            tally: Tally { loss: tally[0], samples: tally[1] },
+            tally: Tally { loss: head[0], samples: head[1] },
+            wishes: Wishes { stop: head[2] > 0.0, admit: head[3] > 0.0 },
             sums: sums.into_iter().zip(used).map(|(sum, &by)| sum.filter(|_| by > 0.0)).collect(),
         }))
     }
 
-    /// The tally, then for each slot whether it was used, then whether it has a late part.
-    fn summary(&self, tally: Tally) -> Vec<f64> {
+    /// The tally and the wishes, then for each slot whether it was used, then whether it is late.
+    fn summary(&self, tally: Tally, wishes: Wishes) -> Vec<f64> {
         let used = self.round.slots.iter().map(|slot| slot.landed_at.is_some());
         let late = self.round.slots.iter().map(|slot| slot.unsent.is_some());
-        [tally.loss, tally.samples].into_iter().chain(used.chain(late).map(f64::from)).collect()
+        let flags = [wishes.stop, wishes.admit].into_iter().chain(used).chain(late);
+        [tally.loss, tally.samples].into_iter().chain(flags.map(f64::from)).collect()
     }
 
     /// Takes this step as the forecast for the next.

@@ -4,12 +4,15 @@ use std::time::Duration;
 
 use burn::Tensor;
 use burnring_ir::TensorError;
+use serde::{Deserialize, Serialize};
 
 /// What happened in one call of [`Trainer::step`](crate::Trainer::step). All fields but `waited`
 /// are the same on every rank.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Step {
+    /// The step's place in its [`Batches`](crate::Batches), from 1. Skipped steps count.
+    pub number: u64,
     /// The mean loss over the samples of all ranks, or NaN if the step was skipped.
     pub loss: f64,
     /// How many samples all ranks learned from, as their [`Loss`]es count them.

@@ -1,18 +1,41 @@
 //! Making all of a model's tensors the same on every rank, and checking that they still are.
 
+use std::any::Any;
+use std::collections::VecDeque;
+
 use burn::Tensor;
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param};
 use burn::tensor::kind::Basic;
 use burn::tensor::{Bool, Int};
-use burnring_core::{CommError, CommResult, ErrorKind};
+use burnring_core::{CommError, CommResult, ErrorKind, Rank};
 use burnring_group::{Payload, ProcessGroup};
 use xxhash_rust::xxh3::Xxh3;
 
-/// Returns `model` with rank 0's values in every tensor.
-pub(crate) fn broadcast<M: Module>(group: &ProcessGroup, model: M) -> CommResult<M> {
-    let mut broadcast = Broadcast { group, outcome: Ok(()) };
-    let model = model.map(&mut broadcast);
-    broadcast.outcome.map(|()| model)
+/// The values of all tensors of a model, in visiting order.
+pub(crate) struct Weights(VecDeque<Box<dyn Any>>);
+
+impl Weights {
+    /// Gives every rank the weights of `root`. It leaves `model` alone, because a rank that gets
+    /// only half of them may be the one whose own are needed next.
+    pub(crate) fn broadcast<M: Module>(
+        group: &ProcessGroup,
+        model: &M,
+        root: Rank,
+    ) -> CommResult<Self> {
+        let mut broadcast = Broadcast { group, root, outcome: Ok(Self(VecDeque::new())) };
+        model.visit(&mut broadcast);
+        broadcast.outcome
+    }
+
+    /// Puts the values in the model that they were received for.
+    pub(crate) fn load_into<M: Module>(mut self, model: M) -> M {
+        model.map(&mut self)
+    }
+
+    fn next<T: 'static>(&mut self) -> T {
+        let next = self.0.pop_front().and_then(|tensor| tensor.downcast().ok());
+        *next.expect("a module maps its tensors in the order in which it visits them")
+    }
 }
 
 /// Hashes the bytes of every tensor of `model`.
@@ -25,36 +48,50 @@ pub(crate) fn digest<M: Module>(model: &M) -> CommResult<u64> {
 
 struct Broadcast<'a> {
     group: &'a ProcessGroup,
-    outcome: CommResult<()>,
+    root: Rank,
+    outcome: CommResult<Weights>,
 }
 
 impl Broadcast<'_> {
-    fn replace<T: Payload + Clone>(&mut self, own: T) -> T {
-        let outcome = self.outcome.clone().and_then(|()| self.group.broadcast(own.clone(), 0));
-        outcome.unwrap_or_else(|error| {
-            self.outcome = Err(error);
-            own
-        })
+    fn add<T: Payload + 'static>(&mut self, own: T) {
+        if let Ok(Weights(received)) = &mut self.outcome {
+            match self.group.broadcast(own, self.root) {
+                Ok(tensor) => received.push_back(Box::new(tensor)),
+                Err(error) => self.outcome = Err(error),
+            }
+        }
     }
 }
 
-impl ModuleMapper for Broadcast<'_> {
+impl ModuleVisitor for Broadcast<'_> {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        self.add(param.val());
+    }
+
+    fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
+        self.add(param.val());
+    }
+
+    fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
+        self.add(param.val());
+    }
+}
+
+impl ModuleMapper for Weights {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        param.map(|own| match own.is_require_grad() {
-            true => self.replace(own).require_grad(),
-            false => self.replace(own),
-        })
+        let new: Tensor<D> = self.next();
+        param.map(|own| if own.is_require_grad() { new.require_grad() } else { new })
     }
 
     fn map_int<const D: usize>(&mut self, param: Param<Tensor<D, Int>>) -> Param<Tensor<D, Int>> {
-        param.map(|own| self.replace(own))
+        param.map(|_| self.next())
     }
 
     fn map_bool<const D: usize>(
         &mut self,
         param: Param<Tensor<D, Bool>>,
     ) -> Param<Tensor<D, Bool>> {
-        param.map(|own| self.replace(own))
+        param.map(|_| self.next())
     }
 }
 

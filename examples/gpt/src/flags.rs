@@ -40,6 +40,10 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "N", default_value_t = 240, value_parser = within(0..=100_000))]
     pub sample: usize,
 
+    /// File to write the weights to, at the end or when a signal stops training
+    #[arg(long, value_name = "FILE")]
+    pub save: Option<PathBuf>,
+
     /// End with one line of JSON: the losses, the speed and each rank's weight digest
     #[arg(long)]
     pub json: bool,

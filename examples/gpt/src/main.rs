@@ -4,7 +4,7 @@
 //! burnring run -n 2 --no-prefix -- burnring-gpt --steps 100
 //! ```
 //!
-//! Every rank runs this same program. The distributed part is [`train`].
+//! Every rank runs this same program, and so does one that joins later. The distributed part is [`train`].
 
 mod data;
 mod flags;
@@ -12,23 +12,26 @@ mod model;
 mod report;
 
 use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::{Error, Result, bail};
-use burn::data::dataloader::DataLoaderBuilder;
+use anyhow::{Context, Error, Result, bail};
 use burn::lr_scheduler::composed::ComposedLrSchedulerConfig;
 use burn::lr_scheduler::cosine::CosineAnnealingLrSchedulerConfig;
 use burn::lr_scheduler::linear::LinearLrSchedulerConfig;
 use burn::optim::AdamWConfig;
 use burn::prelude::*;
-use burnring::ProcessGroup;
-use burnring::train::{DistributedSampler, Trainer, TrainerOptions};
+use burnring::train::{DistributedSampler, PREEMPTED_EXIT_CODE, Trainer, TrainerOptions};
+use burnring::{CommError, ErrorKind, ProcessGroup};
 
 use crate::data::{Text, TextBatcher};
 use crate::flags::Flags;
 use crate::model::Gpt;
-use crate::report::Report;
+use crate::report::{Report, Summary};
 
-fn train(group: &ProcessGroup, flags: &Flags, text: Text) -> Result<()> {
+/// How long a rank may take from SIGTERM or SIGUSR1 to its exit.
+const GRACE: Duration = Duration::from_secs(30);
+
+fn train(group: &ProcessGroup, flags: &Flags, text: Text) -> Result<ExitCode> {
     let device = Device::flex().autodiff();
     device.seed(flags.seed);
     let model = Gpt::new(flags.layers, flags.width, &device);
@@ -39,29 +42,36 @@ fn train(group: &ProcessGroup, flags: &Flags, text: Text) -> Result<()> {
     let schedule = warm_up_then_decay.init().map_err(Error::msg)?;
 
     let prompt = text.opening();
-    let sampler = DistributedSampler::training(group, text, flags.batch, flags.seed)?;
-    let options = TrainerOptions::default().clip_norm(1.0);
+    let sampler = DistributedSampler::new(text, TextBatcher, &device, flags.batch);
+    let mut batches = sampler.training(flags.seed).steps(flags.steps as u64);
+    let options = TrainerOptions::default().clip_norm(1.0).stop_on_signal(GRACE);
     let mut trainer = Trainer::with_options(group, model, optimizer, schedule, options)?;
 
-    let mut report = Report::start(group, flags, trainer.model().num_params());
-    'training: for epoch in 0.. {
-        let builder = DataLoaderBuilder::new(TextBatcher).set_device(device.clone());
-        let loader = sampler.loader(builder, epoch);
-        let mut batches = loader.iter();
-        while let Some(step) = trainer.step(batches.next(), Gpt::loss)? {
-            report.record(&step);
-            if trainer.steps() == flags.steps as u64 {
-                break 'training;
-            }
-        }
+    let mut report = Report::new(flags, trainer.model().num_params());
+    while let Some(step) = trainer.step(&mut batches, Gpt::loss)? {
+        report.record(trainer.group(), &step);
     }
 
-    let summary = report.finish(group, trainer.weight_digest()?)?;
-    if group.rank() == 0 {
-        let sample = trainer.model().valid().generate(&prompt, flags.sample, flags.seed);
-        summary.print(&sample, flags.json)?;
+    // If rank 0 is lost before it is done here, the next rank takes its place.
+    trainer.together(|trainer| {
+        let summary = report.summarize(trainer)?;
+        let is_main = trainer.group().rank() == 0;
+        Ok(if is_main { conclude(trainer, &summary, &prompt, flags) } else { Ok(()) })
+    })??;
+    Ok(if trainer.is_preempted() { PREEMPTED_EXIT_CODE.into() } else { ExitCode::SUCCESS })
+}
+
+/// Saves the weights and prints the results.
+fn conclude(trainer: &Trainer<Gpt>, summary: &Summary, prompt: &[u8], flags: &Flags) -> Result<()> {
+    let model = trainer.model().valid();
+    if let Some(path) = &flags.save {
+        model.clone().save_file(path).with_context(|| format!("cannot save to {path:?}"))?;
     }
-    Ok(())
+    if trainer.is_preempted() {
+        eprintln!("stopped for a signal after step {} of {}", trainer.steps(), flags.steps);
+        return summary.print(&[], flags.json);
+    }
+    summary.print(&model.generate(prompt, flags.sample, flags.seed), flags.json)
 }
 
 fn main() -> ExitCode {
@@ -69,7 +79,14 @@ fn main() -> ExitCode {
         Ok(group) => group,
         Err(error) => return fail(error.into()),
     };
-    let Err(error) = run(&group) else { return ExitCode::SUCCESS };
+    let error = match run(&group) {
+        Ok(code) => return code,
+        Err(error) => error,
+    };
+    let kind = error.downcast_ref().map(CommError::kind);
+    if group.is_newcomer() || kind.is_some_and(|kind| kind != ErrorKind::Mismatch) {
+        return fail(error);
+    }
 
     // All ranks have the same error, so one prints it. The others wait for that, because the
     // launcher ends the job at the first exit. In a broken group each rank speaks for itself.
@@ -84,16 +101,23 @@ fn main() -> ExitCode {
     }
 }
 
-fn run(group: &ProcessGroup) -> Result<()> {
-    let Some(flags) = on_every_rank(group, Flags::read(group.rank() == 0))? else { return Ok(()) };
+fn run(group: &ProcessGroup) -> Result<ExitCode> {
+    let Some(flags) = on_every_rank(group, Flags::read(group.rank() == 0))? else {
+        return Ok(ExitCode::SUCCESS);
+    };
     let text = on_every_rank(group, Text::load(flags.data.as_deref()))?;
     train(group, &flags, text)
 }
 
 /// Makes one rank's failure, such as a file that only its host lacks, the failure of all.
 fn on_every_rank<T>(group: &ProcessGroup, result: Result<T>) -> Result<T> {
-    let errors =
-        group.all_gather_object(&result.as_ref().err().map(|error| format!("{error:#}")))?;
+    if group.is_newcomer() {
+        // The others did this long ago.
+        return result;
+    }
+    let own = result.as_ref().err().map(|error| format!("{error:#}"));
+    // A lost rank is left to the trainer, which may be able to go on without it.
+    let errors = group.all_gather_object(&own).unwrap_or_default();
     match errors.iter().enumerate().find_map(|(rank, error)| Some((rank, error.as_ref()?))) {
         Some((rank, error)) if errors.contains(&None) => bail!("on rank {rank}, {error}"),
         _ => result,

@@ -4,61 +4,76 @@ use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use burnring::train::Step;
-use burnring::{ProcessGroup, ReduceOp};
+use burnring::train::{Step, Trainer};
+use burnring::{CommResult, ProcessGroup, ReduceOp};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
 use crate::flags::Flags;
+use crate::model::Gpt;
 
-/// The run so far.
+/// The run so far. Every rank keeps one, since any may become rank 0.
 pub(crate) struct Report {
     /// Only on rank 0.
     bar: Option<ProgressBar>,
-    steps: usize,
+    heading: String,
+    ranks: usize,
+    steps: u64,
     started: Instant,
-    losses: Vec<f64>,
     tokens: u64,
     waited: Duration,
 }
 
 impl Report {
-    pub(crate) fn start(group: &ProcessGroup, flags: &Flags, parameters: usize) -> Self {
-        let Flags { steps, batch, .. } = *flags;
-        let bar = (group.rank() == 0).then(|| {
-            let ranks = group.world_size();
-            eprintln!("ranks: {ranks}, parameters: {parameters}, sequences per step: {batch}");
-            let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}  {eta} left");
-            ProgressBar::new(steps as u64).with_style(style.expect("the template is valid"))
-        });
-        let (started, waited) = (Instant::now(), Duration::ZERO);
-        Self { bar, steps, started, losses: Vec::new(), tokens: 0, waited }
+    pub(crate) fn new(flags: &Flags, parameters: usize) -> Self {
+        Self {
+            bar: None,
+            heading: format!("parameters: {parameters}, sequences per step: {}", flags.batch),
+            ranks: 0,
+            steps: flags.steps as u64,
+            started: Instant::now(),
+            tokens: 0,
+            waited: Duration::ZERO,
+        }
     }
 
-    pub(crate) fn record(&mut self, step: &Step) {
-        self.losses.push(step.loss);
+    pub(crate) fn record(&mut self, group: &ProcessGroup, step: &Step) {
         self.tokens += step.samples;
         self.waited += step.waited;
+        if group.rank() != 0 {
+            return;
+        }
 
-        let Some(bar) = &self.bar else { return };
-        let (done, speed, waiting) = (self.losses.len(), self.speed(), 100.0 * self.waiting());
+        let (done, steps) = (step.number, self.steps);
+        let (speed, waiting) = (self.speed(), 100.0 * self.waiting());
+        let bar = self.bar.get_or_insert_with(|| {
+            let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}  {eta} left");
+            let bar = ProgressBar::new(steps).with_style(style.expect("the template is valid"));
+            bar.with_position(done)
+        });
+        let is_news = std::mem::replace(&mut self.ranks, group.world_size()) != self.ranks;
+        if is_news {
+            bar.suspend(|| eprintln!("ranks: {}, {}", self.ranks, self.heading));
+            bar.reset_eta();
+        }
         let status = format!("loss {:.3}  {speed:.0} tokens/s  {waiting:.0}% waiting", step.loss);
         if !bar.is_hidden() {
             bar.set_message(status);
-            bar.inc(1);
-        } else if done == 1 || done == self.steps || done % self.steps.div_ceil(20).min(50) == 0 {
-            eprintln!("step {done}/{}  {status}", self.steps);
+            bar.set_position(done);
+        } else if is_news || done == steps || done % steps.div_ceil(20).min(50) == 0 {
+            eprintln!("step {done}/{steps}  {status}");
         }
     }
 
     /// Collects the figures of all ranks, so every rank must call it.
-    pub(crate) fn finish(self, group: &ProcessGroup, weight_digest: u64) -> Result<Summary> {
+    pub(crate) fn summarize(&self, trainer: &Trainer<Gpt>) -> CommResult<Summary> {
         self.bar.iter().for_each(ProgressBar::finish_and_clear);
+        let (group, digest) = (trainer.group(), format!("{:016x}", trainer.weight_digest()?));
         Ok(Summary {
+            losses: trainer.losses().to_vec(),
             tokens_per_second: self.speed(),
             waiting: group.all_reduce(vec![self.waiting()], ReduceOp::Mean)?[0],
-            weight_digests: group.all_gather_object(&format!("{weight_digest:016x}"))?,
-            losses: self.losses,
+            weight_digests: group.all_gather_object(&digest)?,
         })
     }
 
@@ -88,7 +103,8 @@ impl Summary {
         // The model may write any byte, and some would command the terminal.
         let unprintable = |c: char| c.is_control() && c != '\n' && c != '\t';
         let sample = String::from_utf8_lossy(sample).replace(unprintable, "\u{fffd}");
-        let (first, last) = (self.losses[0], self.losses[self.losses.len() - 1]);
+        let [first, last] =
+            [self.losses.first(), self.losses.last()].map(|loss| loss.unwrap_or(&f64::NAN));
         let mut lines = vec![
             format!("\n{sample}\n"),
             format!("loss            {first:.3} -> {last:.3}"),

@@ -7,6 +7,7 @@ use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 use serde::Deserialize;
+use tempfile::TempDir;
 
 const TINY: [&str; 6] = ["--layers", "1", "--width", "8", "--sample", "3"];
 
@@ -80,6 +81,28 @@ fn a_file_that_is_missing_or_longer_on_one_rank_is_named_once() {
     run(&folders, &["--data", "text"]).assert_refused("length is 1 on rank 0 but 2 on rank 2");
 }
 
+#[cfg(unix)]
+#[test]
+fn the_report_survives_rank_0_and_a_signal_stops_the_rest() {
+    use rustix::process::{Pid, Signal, kill_process};
+
+    let folder = tempfile::tempdir().unwrap();
+    let flags = ["--steps", "1000000", "--batch", "3", "--json", "--save", "weights.bpk"];
+    let mut job = Job::start(&[folder.path(); 3], &flags, "2");
+    job.await_line("step 1/");
+    job.ranks[0].kill().unwrap();
+    job.await_line("ranks: 2");
+    kill_process(Pid::from_child(&job.ranks[2]), Signal::USR1).unwrap();
+    let outcome = job.finish();
+
+    assert_eq!(outcome.codes, [None, Some(75), Some(75)], "{outcome:?}");
+    let summary: Summary = serde_json::from_str(outcome.stdout.lines().last().unwrap()).unwrap();
+    let stop = format!("stopped for a signal after step {} of", summary.losses.len());
+    assert!(outcome.stderr.contains(&stop), "{outcome:?}");
+    assert_eq!(summary.weight_digests, [summary.weight_digests[0].as_str(); 2]);
+    assert!(folder.path().join("weights.bpk").exists());
+}
+
 /// The exit codes of all ranks, and all that they printed.
 #[derive(Debug)]
 struct Outcome {
@@ -103,28 +126,51 @@ impl Outcome {
 
 /// Runs one rank in each of `folders`.
 fn run(folders: &[&Path], flags: &[&str]) -> Outcome {
-    let logs = tempfile::tempdir().unwrap();
-    let paths = ["stdout", "stderr"].map(|name| logs.path().join(name));
-    let log = |path| File::options().create(true).append(true).open(path).unwrap();
-    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-    let start = |(rank, folder): (usize, _)| {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_burnring-gpt"));
-        command.args(TINY).args(flags).current_dir(folder);
-        command.env("RANK", rank.to_string()).env("WORLD_SIZE", folders.len().to_string());
-        command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", port.to_string());
-        command.stdout(log(&paths[0])).stderr(log(&paths[1])).spawn().unwrap()
-    };
-    let ranks: Vec<Child> = folders.iter().enumerate().map(start).collect();
+    Job::start(folders, flags, "").finish()
+}
 
-    let deadline = Instant::now() + Duration::from_secs(240);
-    let wait = |mut rank: Child| {
-        while rank.try_wait().unwrap().is_none() && Instant::now() < deadline {
+struct Job {
+    ranks: Vec<Child>,
+    logs: TempDir,
+    deadline: Instant,
+}
+
+impl Job {
+    fn start(folders: &[&Path], flags: &[&str], min_ranks: &str) -> Self {
+        let logs = tempfile::tempdir().unwrap();
+        let log = |name| File::options().create(true).append(true).open(logs.path().join(name));
+        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        let start = |(rank, folder): (usize, _)| {
+            let mut command = Command::new(env!("CARGO_BIN_EXE_burnring-gpt"));
+            command.args(TINY).args(flags).current_dir(folder);
+            command.env("RANK", rank.to_string()).env("WORLD_SIZE", folders.len().to_string());
+            command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", port.to_string());
+            command.env("BURNRING_MIN_RANKS", min_ranks).env("BURNRING_TRACE_DIR", "off");
+            command.stdout(log("stdout").unwrap()).stderr(log("stderr").unwrap()).spawn().unwrap()
+        };
+        let ranks = folders.iter().enumerate().map(start).collect();
+        Self { ranks, logs, deadline: Instant::now() + Duration::from_secs(240) }
+    }
+
+    #[cfg(unix)]
+    fn await_line(&mut self, text: &str) {
+        self.wait(|job| job.log("stderr").contains(text));
+    }
+
+    fn finish(mut self) -> Outcome {
+        self.wait(|job| job.ranks.iter_mut().all(|rank| rank.try_wait().unwrap().is_some()));
+        let end = |rank: &mut Child| rank.kill().and_then(|()| rank.wait()).unwrap().code();
+        let codes = self.ranks.iter_mut().map(end).collect();
+        Outcome { codes, stdout: self.log("stdout"), stderr: self.log("stderr") }
+    }
+
+    fn wait(&mut self, is_done: impl Fn(&mut Self) -> bool) {
+        while !is_done(self) && Instant::now() < self.deadline {
             std::thread::sleep(Duration::from_millis(10));
         }
-        rank.kill().unwrap();
-        rank.wait().unwrap().code()
-    };
-    let codes = ranks.into_iter().map(wait).collect();
-    let [stdout, stderr] = paths.map(|path| fs::read_to_string(path).unwrap());
-    Outcome { codes, stdout, stderr }
+    }
+
+    fn log(&self, name: &str) -> String {
+        fs::read_to_string(self.logs.path().join(name)).unwrap()
+    }
 }

@@ -47,7 +47,7 @@ pub enum ErrorKind {
     Backend,
     /// The group was aborted.
     Aborted,
-    /// This rank is not among those that may go on after a failure.
+    /// This rank is not among those that may go on after a failure, or they are too few.
     NoQuorum,
 }
 

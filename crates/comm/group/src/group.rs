@@ -211,6 +211,11 @@ impl ProcessGroup {
         &self.member.backend
     }
 
+    /// How long ranks wait for each other to arrive: see [`Settings::connect_timeout`].
+    pub fn connect_timeout(&self) -> std::time::Duration {
+        self.node().settings.connect_timeout
+    }
+
     /// The group's own key-value store.
     pub fn store(&self) -> Store {
         self.member.scope.view("store").store()

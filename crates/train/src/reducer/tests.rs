@@ -44,7 +44,11 @@ fn buckets_are_summed_while_backward_still_runs() {
             backward(loss, &parameters.leaves(&model), move |slot, gradient| {
                 shared.lock().add(slot, gradient, 1.0);
             });
-            reducer.lock().finish(Ok(Tally::default()), &mut Duration::default()).unwrap().unwrap();
+            reducer
+                .lock()
+                .finish(Ok(Tally::default()), Wishes::default(), &mut Duration::default())
+                .unwrap()
+                .unwrap();
         }
         seen.lock().clone()
     });

@@ -4,13 +4,15 @@
 
 use std::ops::Range;
 
+use burn::data::dataloader::batcher::Batcher;
+use burn::data::dataset::{Dataset, DatasetError};
 use burn::module::{ModuleVisitor, Param};
 use burn::nn::Linear;
 use burn::optim::{GradientsParams, ModuleOptimizer, SgdConfig};
 use burn::prelude::*;
 use burnring_group::ProcessGroup;
 use burnring_ir::Handle;
-use burnring_train::{Loss, Step, Trainer, TrainerOptions};
+use burnring_train::{DistributedSampler, Loss, Step, Trainer, TrainerOptions};
 
 pub(crate) const WIDTH: usize = 3;
 pub(crate) const RATE: f64 = 0.1;
@@ -61,6 +63,41 @@ impl Net {
     }
 }
 
+/// A sampler of the numbers below `len`, of which [`UNREADABLE`] fails to load.
+pub(crate) fn numbers(len: usize, global_batch: usize) -> DistributedSampler<Vec<usize>> {
+    struct Numbers(usize);
+
+    impl Dataset<usize> for Numbers {
+        fn get(&self, index: usize) -> Result<usize, DatasetError> {
+            assert!(index < self.0);
+            let unreadable = || DatasetError::new(std::io::Error::other("unreadable"));
+            (index != UNREADABLE).then_some(index).ok_or_else(unreadable)
+        }
+
+        fn len(&self) -> usize {
+            self.0
+        }
+    }
+
+    struct AsIs;
+
+    impl Batcher<usize, Vec<usize>> for AsIs {
+        fn batch(&self, items: Vec<usize>, _: &Device) -> Vec<usize> {
+            items
+        }
+    }
+
+    DistributedSampler::new(Numbers(len), AsIs, &device(), global_batch)
+}
+
+pub(crate) const UNREADABLE: usize = 25;
+
+/// The loss of a batch of [`numbers`].
+pub(crate) fn loss_of_numbers(net: &Net, samples: Vec<usize>) -> Loss {
+    let terms = samples.into_iter().map(|sample| net.terms(Batch::of(sample..sample + 1)));
+    loss(Tensor::cat(terms.collect(), 0))
+}
+
 pub(crate) fn device() -> Device {
     Device::flex().autodiff()
 }
@@ -103,7 +140,7 @@ pub(crate) fn step<M: Module, B>(
     terms: impl Fn(&M, B) -> Tensor<1>,
 ) -> Option<Step> {
     let forward = |model: &M, batch| loss(terms(model, batch));
-    trainer.step(batches.into_iter().map(Handle::Existing), forward).unwrap()
+    trainer.step_on(batches.into_iter().map(Handle::Existing), forward).unwrap()
 }
 
 pub(crate) fn loss(terms: Tensor<1>) -> Loss {

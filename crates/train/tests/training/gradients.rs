@@ -150,7 +150,7 @@ fn unpadded_tokens_are_what_counts() {
             Loss::mean(terms.sum() / mask.sum(), real[rank])
         };
         for _ in 0..2 {
-            let step = trainer.step([Handle::Existing(group.rank())], masked_mean);
+            let step = trainer.step_on([Handle::Existing(group.rank())], masked_mean);
             reference.step([0..6, 6..7, 18..21].map(Batch::of), Net::terms);
 
             assert_eq!(step.unwrap().unwrap().samples, 10);
@@ -167,7 +167,7 @@ fn the_schedule_advances_with_each_update_and_only_then() {
         let mut trainer = Trainer::new(&group, weight, sgd(), schedule).unwrap();
         for samples in [Some(1), None, Some(0), Some(1)] {
             let batch = samples.map(Handle::Existing);
-            trainer.step(batch, |weight, samples| Loss::mean(weight.val(), samples)).unwrap();
+            trainer.step_on(batch, |weight, samples| Loss::mean(weight.val(), samples)).unwrap();
         }
 
         assert_eq!(trainer.steps(), 2);

@@ -1,5 +1,7 @@
 //! The trainer and the sampler on several ranks, checked against plain Burn on one process.
 
+#[cfg(unix)]
+mod elastic;
 mod fixture;
 mod gradients;
 mod modules;

@@ -116,7 +116,7 @@ fn each_type_is_summed_without_overflow_or_lost_precision() {
             Loss::mean(Tensor::cat(terms.collect(), 0).sum(), samples)
         };
         for _ in 0..2 {
-            trainer.step([Handle::Existing(100_000 * (1 + group.rank()))], forward).unwrap();
+            trainer.step_on([Handle::Existing(100_000 * (1 + group.rank()))], forward).unwrap();
         }
 
         assert_same_bits(&group, &trainer);

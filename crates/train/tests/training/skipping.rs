@@ -22,7 +22,7 @@ fn an_errored_batch_makes_all_ranks_skip_the_step_and_tells_them_why() {
 
         let mut causes = Vec::new();
         let forward = |model: &Normalized, batch| loss(model.terms(batch));
-        while let Some(step) = faulty.step(batches.by_ref().take(3), forward).unwrap() {
+        while let Some(step) = faulty.step_on(batches.by_ref().take(3), forward).unwrap() {
             causes.push(step.skipped.map(|cause| (cause.root_cause().to_owned(), cause.rank())));
         }
         for indices in [0..3, 6..9] {
@@ -47,7 +47,7 @@ fn a_loader_that_fails_for_ever_ends_training_on_all_ranks() {
                 true => Box::new(errors),
                 false => Box::new([Ok(Batch::of(0..2))].into_iter()),
             };
-            trainer.step(batches, |net, batch| loss(net.terms(batch)))
+            trainer.step_on(batches, |net, batch| loss(net.terms(batch)))
         };
         for fails in [true, true, false, true, true] {
             assert_eq!(try_step(fails).unwrap().unwrap().skipped.is_some(), fails);
@@ -55,7 +55,7 @@ fn a_loader_that_fails_for_ever_ends_training_on_all_ranks() {
 
         let error = try_step(true).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::ErroredInput);
-        let expected = "training step 2: more than 2 steps in a row were skipped: disk gone";
+        let expected = "training step 6: more than 2 steps in a row were skipped: disk gone";
         assert!(error.to_string().starts_with(expected), "{error}");
     });
 }
@@ -72,7 +72,7 @@ fn a_rank_that_leaves_is_named_and_the_others_keep_their_weights() {
 
         let before = trainer.weight_digest();
         let batch = Handle::Existing(Batch::of(0..2));
-        let error = trainer.step([batch], |net, batch| loss(net.terms(batch))).unwrap_err();
+        let error = trainer.step_on([batch], |net, batch| loss(net.terms(batch))).unwrap_err();
         assert_eq!((error.kind(), error.ranks()), (ErrorKind::RankLost, &[1][..]), "{error}");
         assert_eq!(trainer.weight_digest(), before);
     });

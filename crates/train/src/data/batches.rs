@@ -1,0 +1,159 @@
+use std::fmt;
+
+use burnring_core::{CommError, CommResult, ErrorKind};
+use burnring_group::ProcessGroup;
+use burnring_ir::Handle;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::DistributedSampler;
+use super::loader::Loader;
+use crate::agreement::Fact;
+
+/// The batches of one training run, and how far it has come. [`Trainer::step`](crate::Trainer::step)
+/// takes them, and divides each among the ranks that it has at that moment.
+pub struct Batches<B> {
+    sampler: DistributedSampler<B>,
+    seed: u64,
+    length: Length,
+    batches_per_step: usize,
+    /// How many steps have had their batches.
+    pub(crate) position: u64,
+    /// The trainer's line-up in which the ranks last compared their batches.
+    pub(crate) compared_in: Option<u64>,
+    /// An epoch, and the order of its samples.
+    order: Option<(u64, Vec<usize>)>,
+    loader: Loader<B>,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Length {
+    Epochs(u64),
+    Steps(u64),
+}
+
+impl<B: Send + 'static> Batches<B> {
+    pub(super) fn new(sampler: DistributedSampler<B>, seed: u64) -> Self {
+        Self {
+            loader: sampler.loader(),
+            sampler,
+            seed,
+            length: Length::Epochs(1),
+            batches_per_step: 1,
+            position: 0,
+            compared_in: None,
+            order: None,
+        }
+    }
+
+    /// Ends after `count` epochs. The default is one.
+    #[must_use]
+    pub fn epochs(self, count: u64) -> Self {
+        Self { length: Length::Epochs(count), compared_in: None, ..self }
+    }
+
+    /// Ends after step `count`, however many epochs that takes.
+    #[must_use]
+    pub fn steps(self, count: u64) -> Self {
+        Self { length: Length::Steps(count), compared_in: None, ..self }
+    }
+
+    /// Accumulates the gradients of `count` batches in each step, which communicates once. The last
+    /// step of an epoch may have fewer.
+    #[must_use]
+    pub fn accumulate(self, count: usize) -> Self {
+        Self { batches_per_step: count, compared_in: None, ..self }
+    }
+
+    /// Goes on from the [`position`](Self::position) at which an earlier run stopped.
+    #[must_use]
+    pub fn resume_at(self, position: u64) -> Self {
+        Self { position, compared_in: None, ..self }
+    }
+
+    /// The [number](crate::Step::number) of the last step that was taken or skipped.
+    pub fn position(&self) -> u64 {
+        self.position
+    }
+
+    /// How many steps make an epoch.
+    pub fn steps_per_epoch(&self) -> u64 {
+        self.sampler.batches_per_epoch().div_ceil(self.batches_per_step.max(1)) as u64
+    }
+
+    pub(crate) fn is_exhausted(&self) -> bool {
+        self.position >= self.end()
+    }
+
+    pub(crate) fn facts(&self) -> Vec<Fact> {
+        let own = [
+            Fact::new("the shuffling seed", self.seed),
+            Fact::new("the number of batches in a step", self.batches_per_step),
+            Fact::new("the number of steps", self.end()),
+            Fact::new("the position in the data", self.position),
+        ];
+        self.sampler.facts().into_iter().chain(own).collect()
+    }
+
+    pub(crate) fn check(&self) -> CommResult<()> {
+        self.sampler.check()?;
+        let problem = match (self.sampler.len, self.batches_per_step) {
+            (0, _) => "it has no samples to train on",
+            (_, 0) => "a step accumulates 0 batches, but it needs at least 1",
+            _ => return Ok(()),
+        };
+        Err(CommError::new(ErrorKind::InvalidCall, problem))
+    }
+
+    /// This rank's part of the next step. It does not move the position on.
+    pub(crate) fn share(
+        &mut self,
+        group: &ProcessGroup,
+    ) -> impl Iterator<Item = Handle<B>> + use<'_, B> {
+        let (places, steps_per_epoch) = (self.sampler.places(group), self.steps_per_epoch());
+        let (epoch, step) = (self.position / steps_per_epoch, self.position % steps_per_epoch);
+        let (first, end) =
+            (step as usize * self.batches_per_step, self.sampler.batches_per_epoch());
+        let is_idle = places.is_empty() || self.is_exhausted();
+        let count = if is_idle { 0 } else { self.batches_per_step.min(end - first) };
+
+        let Self { sampler, order, loader, seed, .. } = self;
+        order.take_if(|(known, _)| *known != epoch);
+        let order = &order.get_or_insert_with(|| (epoch, shuffled(sampler.len, *seed, epoch))).1;
+        let size = sampler.global_batch;
+        (first..first + count).map(move |batch| {
+            // The last batch is filled up with the epoch's first samples.
+            let samples = |batch: usize| {
+                places.clone().map(|place| order[(batch * size + place) % order.len()]).collect()
+            };
+            loader.load(samples(batch), (batch + 1..end).map(samples)).into()
+        })
+    }
+
+    fn end(&self) -> u64 {
+        match self.length {
+            Length::Epochs(count) => count.saturating_mul(self.steps_per_epoch()),
+            Length::Steps(count) => count,
+        }
+    }
+}
+
+impl<B> fmt::Debug for Batches<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Batches")
+            .field("length", &self.length)
+            .field("position", &self.position)
+            .finish_non_exhaustive()
+    }
+}
+
+/// A Fisher-Yates shuffle of `0..len`. It draws from a hash because `rand` may change its output
+/// in a new release, and a run must be repeatable after an upgrade.
+fn shuffled(len: usize, seed: u64, epoch: u64) -> Vec<usize> {
+    let key = xxh3_64_with_seed(&epoch.to_le_bytes(), seed);
+    let mut order: Vec<usize> = (0..len).collect();
+    for last in 1..len {
+        let random = xxh3_64_with_seed(&(last as u64).to_le_bytes(), key);
+        order.swap(last, (random % (last as u64 + 1)) as usize);
+    }
+    order
+}

@@ -1,0 +1,115 @@
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use burn::data::dataloader::batcher::Batcher;
+use burn::data::dataset::{Dataset, DatasetError};
+use burn::tensor::Device;
+use burnring_core::{CommError, CommResult, ErrorKind};
+use burnring_group::ProcessGroup;
+
+use super::Batches;
+use super::loader::{Load, Loader};
+use crate::agreement::{Fact, agree};
+
+/// Deals a dataset out to the ranks of a group, as batches of type `B`.
+///
+/// An epoch is a sequence of *global batches*, which is the same at any number of ranks. Each rank
+/// gets an equal share of each; if the batch does not divide, the first ranks get one sample more.
+pub struct DistributedSampler<B> {
+    load: Load<B>,
+    workers: usize,
+    pub(super) len: usize,
+    pub(super) global_batch: usize,
+}
+
+impl<B: Send + 'static> DistributedSampler<B> {
+    /// Has `batcher` put this rank's share of every `global_batch` samples on `device`. It involves
+    /// no other rank.
+    pub fn new<I>(
+        dataset: impl Dataset<I> + 'static,
+        batcher: impl Batcher<I, B> + 'static,
+        device: &Device,
+        global_batch: usize,
+    ) -> Self {
+        let (len, device) = (dataset.len(), device.clone());
+        let load = Arc::new(move |samples| Ok(batcher.batch(dataset.get_many(samples)?, &device)));
+        Self { load, workers: 0, len, global_batch }
+    }
+
+    /// Loads the next `count` batches of the epoch ahead, each on a thread. They keep their order.
+    /// By default a batch is loaded when it is needed.
+    #[must_use]
+    pub fn workers(self, count: usize) -> Self {
+        Self { workers: count, ..self }
+    }
+
+    /// The batches of a training run, shuffled anew in each epoch. An epoch's last batch is filled
+    /// up with its first samples, so that every batch has the full size.
+    pub fn training(&self, seed: u64) -> Batches<B> {
+        Batches::new(Self { load: self.load.clone(), ..*self }, seed)
+    }
+
+    /// This rank's batches when `group` goes through each sample exactly once, in order. The last
+    /// may be short, and a rank may have fewer than another. Every rank must call it.
+    ///
+    /// # Errors
+    ///
+    /// If the ranks differ in the dataset's length or the global batch size, or if that is 0.
+    pub fn evaluation(
+        &self,
+        group: &ProcessGroup,
+    ) -> CommResult<impl Iterator<Item = Result<B, DatasetError>> + use<B>> {
+        agree(group, &self.facts())
+            .and_then(|()| self.check())
+            .map_err(|error| error.context("cannot divide the dataset"))?;
+        let (Range { start, end }, len) = (self.places(group), self.len);
+        let mut shares = (0..len)
+            .step_by(self.global_batch)
+            .map(move |batch| Vec::from_iter(batch + start..len.min(batch + end)))
+            .take_while(|samples| !samples.is_empty());
+        let mut loader = self.loader();
+        Ok(std::iter::from_fn(move || Some(loader.load(shares.next()?, shares.clone()))))
+    }
+
+    /// How many global batches make an epoch.
+    pub fn batches_per_epoch(&self) -> usize {
+        self.len.div_ceil(self.global_batch.max(1))
+    }
+
+    pub(super) fn loader(&self) -> Loader<B> {
+        Loader::new(self.load.clone(), self.workers)
+    }
+
+    /// The places in each global batch that are this rank's.
+    pub(super) fn places(&self, group: &ProcessGroup) -> Range<usize> {
+        let ranks = group.world_size();
+        let (each, extra) = (self.global_batch / ranks, self.global_batch % ranks);
+        let start = |rank: usize| rank * each + rank.min(extra);
+        start(group.rank())..start(group.rank() + 1)
+    }
+
+    pub(super) fn facts(&self) -> Vec<Fact> {
+        vec![
+            Fact::new("the dataset's length", self.len),
+            Fact::new("the global batch size", self.global_batch),
+        ]
+    }
+
+    pub(super) fn check(&self) -> CommResult<()> {
+        if self.global_batch == 0 {
+            let message = "the global batch size is 0, but it must be at least 1";
+            return Err(CommError::new(ErrorKind::InvalidCall, message));
+        }
+        Ok(())
+    }
+}
+
+impl<B> fmt::Debug for DistributedSampler<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DistributedSampler")
+            .field("len", &self.len)
+            .field("global_batch", &self.global_batch)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,109 @@
+//! Copies the state of the rank that has come furthest to those that have not.
+
+use std::collections::HashMap;
+use std::fmt::Display;
+
+use burn::lr_scheduler::LrSchedulerRecord;
+use burn::module::Module;
+use burn::optim::OptimizerRecord;
+use burn::tensor::Bytes;
+use burn_pack::{Reader, Writer};
+use burnring_core::{CommError, CommResult, ErrorKind, Rank};
+use burnring_group::ProcessGroup;
+use serde::{Deserialize, Serialize};
+
+use super::{Origin, Progress, Replica};
+use crate::weights::Weights;
+
+#[derive(Serialize, Deserialize)]
+struct Header {
+    progress: Progress,
+    /// The sender's `ParamId`s, by position.
+    ids: Vec<u64>,
+}
+
+impl<M: Module> Replica<M> {
+    /// Makes all replicas of `group` the same. If it fails, this one is as it was.
+    pub(crate) fn catch_up(&mut self, group: &ProcessGroup) -> CommResult<()> {
+        let own = (self.origin, self.progress.turns, self.progress.is_preempted);
+        let all = group.all_gather_object(&own)?;
+        let best = *all.iter().max().unwrap_or(&own);
+        let leader = all.iter().position(|standing| *standing == best).unwrap_or(0);
+        match best.0 {
+            Origin::Newcomer => {
+                let message = "every rank that had the state of training was lost before this one \
+                               got it. Start the job anew";
+                Err(CommError::new(ErrorKind::NoQuorum, message))
+            }
+            Origin::Job if all.iter().all(|standing| *standing == best) => Ok(()),
+            origin => self.copy_from(group, leader, origin == Origin::Founder || own < best),
+        }
+    }
+
+    fn copy_from(&mut self, group: &ProcessGroup, leader: Rank, is_behind: bool) -> CommResult<()> {
+        let leads = group.rank() == leader;
+        let ids = &self.parameters.ids;
+        let header = leads.then(|| Header { progress: self.progress.clone(), ids: ids.clone() });
+        let header = group.broadcast_object(header.as_ref(), leader)?;
+        let optimizer = leads.then(|| self.optimizer.into_bytes()).transpose();
+        let optimizer = broadcast_bytes(group, optimizer.map_err(unusable)?, leader)?;
+        let schedule = leads.then(|| self.schedule.to_record().into_bytes()).transpose();
+        let schedule = broadcast_bytes(group, schedule.map_err(unusable)?, leader)?;
+        let weights = Weights::broadcast(group, self.model(), leader)?;
+        // They may be more precise than the model's copy.
+        let statistics = self.statistics.iter().cloned();
+        let statistics = statistics.map(|(slot, own)| Ok((slot, group.broadcast(own, leader)?)));
+        let statistics = statistics.collect::<CommResult<_>>()?;
+        if !is_behind {
+            return Ok(());
+        }
+
+        let ids = header.ids.into_iter().zip(ids.iter().copied()).collect();
+        let optimizer = with_ids(optimizer, &ids).map_err(unusable)?;
+        let optimizer = OptimizerRecord::from_bytes(optimizer).map_err(unusable)?;
+        let schedule = LrSchedulerRecord::from_bytes(schedule).map_err(unusable)?;
+        let model = weights.load_into(self.take_model());
+        self.model = Some(self.parameters.tie(model));
+        self.optimizer = self.optimizer.clone().load_record(optimizer);
+        self.schedule = self.schedule.clone().load_record(schedule);
+        (self.statistics, self.progress, self.origin) = (statistics, header.progress, Origin::Job);
+        tracing::debug!(target: "burnring", leader, "copied the state of training");
+        Ok(())
+    }
+}
+
+fn broadcast_bytes(group: &ProcessGroup, own: Option<Bytes>, root: Rank) -> CommResult<Bytes> {
+    let len = group.broadcast_object(own.as_ref().map(|bytes| bytes.len()).as_ref(), root)?;
+    let mut bytes = own.unwrap_or_else(|| Bytes::from_bytes_vec(vec![0; len]));
+    group.broadcast_in_place(&mut bytes[..], root)?;
+    Ok(bytes)
+}
+
+/// Renames the parameters in an optimizer's record, whose keys start with a `ParamId`. The model
+/// cannot take the sender's ids instead, since parameter groups may be made of its own.
+fn with_ids(record: Bytes, ids: &HashMap<u64, u64>) -> Result<Bytes, burn_pack::Error> {
+    let own = |id: u64| ids.get(&id).copied().unwrap_or(id);
+    let renamed = |key: &str| {
+        let (id, field) = key.split_at(key.find('.').unwrap_or(key.len()));
+        id.parse().map_or_else(|_| key.to_owned(), |id| format!("{}{field}", own(id)))
+    };
+    let reader = Reader::from_bytes(record)?;
+    let (scalars, paths) = (reader.scalars().clone(), reader.metadata().clone());
+    let tensors = reader.into_tensors()?.into_iter().map(|tensor| {
+        let (name, dtype, shape, id, bytes) = tensor.into_parts()?;
+        Ok(burn_pack::Tensor::new(renamed(&name), dtype, shape, id.map(own), bytes))
+    });
+    let mut writer = Writer::new(tensors.collect::<Result<_, burn_pack::Error>>()?);
+    for (key, value) in scalars {
+        writer = writer.with_scalar(&renamed(&key), value);
+    }
+    for (key, path) in paths {
+        writer = writer.with_metadata(&renamed(&key), &path);
+    }
+    writer.into_bytes()
+}
+
+fn unusable(error: impl Display) -> CommError {
+    let message = format!("cannot copy the state of the optimizer and the schedule: {error}");
+    CommError::new(ErrorKind::Backend, message)
+}

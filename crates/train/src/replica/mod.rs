@@ -1,0 +1,107 @@
+//! The state of training, of which every rank has a copy.
+
+mod catch_up;
+
+use burn::Tensor;
+use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
+use burn::module::Module;
+use burn::optim::ModuleOptimizer;
+use burn::tensor::Distribution;
+use burnring_core::{CommError, CommResult, ErrorKind, Rank};
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::Step;
+use crate::parameters::Parameters;
+
+pub(crate) struct Replica<M> {
+    /// Absent only while it is being replaced.
+    model: Option<M>,
+    pub(crate) optimizer: ModuleOptimizer,
+    pub(crate) schedule: ModuleLrScheduler,
+    pub(crate) parameters: Parameters,
+    /// The running statistics as the ranks last agreed on them, by slot.
+    pub(crate) statistics: Vec<(usize, Tensor<1>)>,
+    pub(crate) progress: Progress,
+    origin: Origin,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Progress {
+    /// How many turns are finished, as the trainer counts them.
+    pub(crate) turns: u64,
+    /// How many steps have been taken or skipped in the present data.
+    pub(crate) position: u64,
+    /// One for each update of the weights.
+    pub(crate) losses: Vec<f64>,
+    pub(crate) skipped_in_a_row: u64,
+    /// What the latest call for a step returns, also on a rank that did not finish it.
+    pub(crate) last_step: Option<Step>,
+    pub(crate) is_preempted: bool,
+}
+
+/// Whose state a replica holds, from the least to the most worth copying.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+enum Origin {
+    /// Its own, in a job that has been running without it.
+    Newcomer,
+    /// Its own, in a job that is starting.
+    Founder,
+    Job,
+}
+
+impl<M: Module> Replica<M> {
+    pub(crate) fn new(
+        model: M,
+        optimizer: ModuleOptimizer,
+        schedule: ModuleLrScheduler,
+        is_newcomer: bool,
+    ) -> Self {
+        let parameters = Parameters::of(&model);
+        Self {
+            statistics: parameters.statistics(&model),
+            model: Some(model),
+            optimizer,
+            schedule,
+            parameters,
+            progress: Progress::default(),
+            origin: if is_newcomer { Origin::Newcomer } else { Origin::Founder },
+        }
+    }
+
+    pub(crate) fn model(&self) -> &M {
+        self.model.as_ref().expect(LOST)
+    }
+
+    pub(crate) fn take_model(&mut self) -> M {
+        self.model.take().expect(LOST)
+    }
+
+    /// Takes one step of the optimizer and the schedule, with flat `gradients` by slot.
+    pub(crate) fn update(&mut self, gradients: Vec<Option<Tensor<1>>>) {
+        let gradients = self.parameters.shape_gradients(self.model(), gradients);
+        let model = self.take_model();
+        let model = self.optimizer.step(self.schedule.step(), model, gradients);
+        self.model = Some(self.parameters.tie(model));
+    }
+
+    /// Puts the agreed running statistics in the model.
+    pub(crate) fn restore_statistics(&mut self) {
+        let model = self.take_model();
+        self.model = Some(self.parameters.set_statistics(model, &self.statistics));
+    }
+
+    /// Gives each device a stream of random numbers that depends on its present one and on `rank`.
+    pub(crate) fn seed_devices(&self, rank: Rank) -> CommResult<()> {
+        // A newcomer must not replay the stream of an earlier holder of its rank.
+        let salt = self.progress.turns << 32 | rank as u64;
+        for device in &self.parameters.devices {
+            let drawn = Tensor::<1>::random([8], Distribution::Default, device).try_into_data();
+            let drawn = drawn.map_err(|error| CommError::new(ErrorKind::Backend, error))?;
+            device.seed(xxh3_64_with_seed(drawn.as_bytes(), salt));
+        }
+        Ok(())
+    }
+}
+
+const LOST: &str = "the model was lost to an earlier panic in the optimizer";

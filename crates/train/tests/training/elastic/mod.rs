@@ -1,0 +1,8 @@
+//! Jobs of real processes that lose and gain ranks, or are told to stop.
+
+mod job;
+mod joins;
+mod losses;
+mod lossy;
+mod preemption;
+mod run;
