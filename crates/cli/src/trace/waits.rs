@@ -34,8 +34,9 @@ pub(super) fn find(job: &Job) -> Vec<Wait> {
     let mut culprits = BTreeMap::new();
     for record in job.records().filter(is_held_up) {
         let Record { dump, call } = record;
+        let over = call.ended_ns.or(record.group().failed_ns);
         // What a lost rank had under way is old news, and a rank's later calls only follow its first.
-        let is_stale = call.ended_ns.is_none() && lost.contains(&dump.rank);
+        let is_stale = over.is_none() && lost.contains(&dump.rank);
         if is_stale || !seen.insert((dump.rank, &call.group, record.peers())) {
             continue;
         }
@@ -45,7 +46,10 @@ pub(super) fn find(job: &Job) -> Vec<Wait> {
                 let key = (&*call.group, call.number);
                 let all = culprits.entry(key).or_insert_with(|| absent(job, &collectives[&key]));
                 let seen_lost = lost_members(dump, &call.group);
-                let awaited = if seen_lost.is_empty() { all.clone() } else { seen_lost };
+                // Across a partition all are lost to someone, and each side has its own view.
+                let is_split = all.iter().all(|rank| saw_failure(job, *rank, &call.group));
+                let awaited =
+                    if is_split && !seen_lost.is_empty() { seen_lost } else { all.clone() };
                 let went_on = || collectives[&key].iter().any(|other| other.span().is_some());
                 if awaited.contains(&dump.rank) || awaited.is_empty() && went_on() {
                     continue;
@@ -53,7 +57,6 @@ pub(super) fn find(job: &Job) -> Vec<Wait> {
                 awaited
             }
         };
-        let over = call.ended_ns.or(record.group().failed_ns);
         let (text, ongoing) = (words::call(record), over.is_none());
         let key = (&call.group, text.clone(), awaited.clone(), ongoing);
         let wait = waits.entry(key).or_insert_with(|| Wait {
@@ -101,7 +104,10 @@ fn absent(job: &Job, records: &[Record]) -> Vec<Rank> {
     let lost: BTreeSet<_> =
         job.dumps.values().flat_map(|dump| lost_members(dump, &call.group)).collect();
     if !lost.is_empty() {
-        return lost.into_iter().collect();
+        // One that lived to dump the failure may have exited over it before its notice got out.
+        let (later, first): (Vec<_>, Vec<_>) =
+            lost.into_iter().partition(|rank| saw_failure(job, *rank, &call.group));
+        return if first.is_empty() { later } else { first };
     }
     let has_begun = |rank: &Rank| match records.iter().find(|it| it.dump.rank == *rank) {
         Some(record) => took_part(record),
@@ -111,6 +117,11 @@ fn absent(job: &Job, records: &[Record]) -> Vec<Rank> {
     };
     let members: BTreeSet<_> = records[0].group().members.iter().copied().collect();
     members.into_iter().filter(|rank| !has_begun(rank)).collect()
+}
+
+fn saw_failure(job: &Job, rank: Rank, id: &str) -> bool {
+    let group = job.dumps.get(&rank).and_then(|dump| group_in(dump, id));
+    group.is_some_and(|group| group.failed_ns.is_some())
 }
 
 /// Ranks that exit over a group's failure are not its cause, so later losses do not count.

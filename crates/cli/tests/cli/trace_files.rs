@@ -170,3 +170,15 @@ fn the_timeline_never_replaces_a_dump() {
     let files = [0, 1, 2].map(|rank| folder.path().join(format!("rank-{rank}.json")));
     assert_refused(burnring("trace --perfetto").args(files), "is a dump");
 }
+
+#[test]
+fn a_rank_that_exited_over_the_failure_is_not_blamed_for_it() {
+    let folder = edited(|rank, dump| {
+        let exit = json!({ "rank": 0, "lost": true, "how": "died", "seen_ns": 1 });
+        if rank == 2 {
+            dump["departures"] = json!([exit]);
+        }
+    });
+    let [found, right] = [folder.path(), &stored()].map(|it| trace("trace --json", it).json());
+    assert_eq!(found["waits"], right["waits"]);
+}

@@ -272,7 +272,8 @@ fn a_rank_that_wakes_after_the_others_have_shrunk_does_not_blame_them() {
             signal_hook::low_level::raise(Signal::STOP.as_raw()).unwrap();
             wait_until("the others have shrunk", || shrunk.exists());
         }
-        assert_eq!(sum(&group), Err(ErrorKind::RankLost));
+        // The others' parts of the first sum have arrived, so the rank that wakes may finish it.
+        assert_eq!(sum(&group).and_then(|_| sum(&group)), Err(ErrorKind::RankLost));
         if group.rank() != 1 {
             let survivors = group.shrink().unwrap();
             sum(&survivors).unwrap();
