@@ -15,7 +15,7 @@ pub(super) struct Crew<'a> {
     /// How many ranks have ended well. From the first on, the job is ending.
     finished: usize,
     restarts: usize,
-    /// Where replacements say that they were admitted. Without it, none is started.
+    /// Where replacements say that they were admitted. There is none if none may be started.
     receipts: Option<TempDir>,
     may_replace: bool,
     /// What the pid file holds.
@@ -44,6 +44,11 @@ impl<'a> Crew<'a> {
         let crew =
             Self { job, running, finished: 0, restarts: 0, receipts, may_replace: true, published };
         crew.write_pid_file().map(|()| crew)
+    }
+
+    /// Where ranks leave the job's hosts, so that a replacement can do without node 0.
+    pub(super) fn hosts_file(&self) -> Option<PathBuf> {
+        self.receipts.as_ref().map(|folder| folder.path().join("hosts"))
     }
 
     pub(super) fn add(&mut self, pid: Pid, rank: usize, receipt: Option<PathBuf>) {

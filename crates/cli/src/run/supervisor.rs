@@ -67,6 +67,7 @@ enum Phase {
 impl Supervisor<'_> {
     fn start(&mut self, rank: usize, receipt: Option<PathBuf>) -> Result<()> {
         let mut command = self.job.command(rank, receipt.as_deref());
+        command.envs(self.crew.hosts_file().map(|file| ("BURNRING_HOSTS_FILE", file)));
         let mut child = processes::spawn(&mut command, self.job.cores(rank))
             .map_err(|error| explain(error, command.get_program()))?;
         self.crew.add(Pid::from_child(&child), rank, receipt);

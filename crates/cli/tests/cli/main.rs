@@ -5,6 +5,7 @@
 mod bench;
 mod cleanup;
 mod doctor;
+mod elastic;
 mod hosts;
 mod launchers;
 mod output;

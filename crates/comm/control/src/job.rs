@@ -30,6 +30,8 @@ pub struct Job {
 struct Formed {
     layout: Layout,
     local_address: IpAddr,
+    /// Where each rank listens. A world of one does not.
+    addresses: Arc<[Address]>,
     mesh: Arc<Mesh>,
     transport: Option<TcpTransport>,
 }
@@ -83,6 +85,11 @@ impl Job {
             Some(transport) => Box::new(transport.clone()),
             None => Box::new(NoPeers),
         }
+    }
+
+    /// Leaves the job's hosts where this rank's replacement will look, if its launcher has a place.
+    pub fn note_hosts(&self) {
+        crate::door::note_hosts(&self.settings, &self.formed.addresses);
     }
 
     /// Sends `notice` to the observers of `ranks`, without blocking. Notices arrive in order.
@@ -162,8 +169,15 @@ async fn serve(
         };
     let mesh = Mesh::new(&settings, layout.heartbeat_timeout, Some(endpoint.clone()), observer);
     let mut connections = mesh.attach(streams);
-    let transport = Some(TcpTransport::new(endpoint.clone(), addresses, settings.connect_timeout));
-    let _ = report.send(Ok(Formed { layout, local_address, mesh: Arc::clone(&mesh), transport }));
+    let transport =
+        Some(TcpTransport::new(endpoint.clone(), addresses.clone(), settings.connect_timeout));
+    let _ = report.send(Ok(Formed {
+        layout,
+        local_address,
+        addresses,
+        mesh: Arc::clone(&mesh),
+        transport,
+    }));
     tokio::select! {
         () = mesh.watch() => {}
         _ = leave => {}
@@ -184,6 +198,7 @@ impl Formed {
         Ok(Self {
             layout: Layout { job, hosts: vec![0], master_ip: None, heartbeat_timeout },
             local_address: Ipv4Addr::LOCALHOST.into(),
+            addresses: Arc::default(),
             mesh: Mesh::new(settings, heartbeat_timeout, None, observer),
             transport: None,
         })

@@ -85,7 +85,7 @@ impl ProcessGroup {
         let node = Node::start(settings, Job::join)?;
         if node.settings.min_ranks.is_some() {
             let door = Door::open(&node.settings, node.job.local_address())?;
-            node.door.get_or_init(|| Arc::new(door));
+            node.keep_open(Arc::new(door));
         }
         Self::of_job(node)
     }

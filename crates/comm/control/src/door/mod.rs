@@ -6,6 +6,7 @@
 //! busy, it soon goes and knocks again.
 
 mod guest;
+mod hosts;
 mod visit;
 
 use std::io;
@@ -25,6 +26,7 @@ use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
 pub use guest::Guest;
+pub(crate) use hosts::note_hosts;
 pub use visit::Visit;
 
 use crate::rendezvous::{Venue, is_this_host, startup};

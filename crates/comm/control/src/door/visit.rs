@@ -1,4 +1,6 @@
+use std::collections::VecDeque;
 use std::io::ErrorKind;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use burnring_core::CommResult;
@@ -6,6 +8,7 @@ use burnring_tcp::{Address, Miss, Purpose, dial_once};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep};
 
+use super::hosts::noted_hosts;
 use super::{BEAT, Invitation, Kit, Message, block_on, cannot_run, credentials, hear, say};
 use crate::Resolved;
 use crate::rendezvous::{Venue, startup};
@@ -44,6 +47,11 @@ impl Visit {
         })
     }
 
+    /// The address from which this process reached the job.
+    pub fn route(&self) -> Option<IpAddr> {
+        self.stream.local_addr().ok().map(|address| address.ip().to_canonical())
+    }
+
     /// Whether this process was admitted, once that is known. It does not block.
     pub fn verdict(&self) -> Option<bool> {
         match self.stream.peek(&mut [0]) {
@@ -53,13 +61,18 @@ impl Visit {
     }
 }
 
-async fn visit(settings: &Resolved, mut was_here: bool) -> CommResult<Visit> {
+async fn visit(settings: &Resolved, was_here: bool) -> CommResult<Visit> {
     let Venue { host, ports, .. } = Venue::of_master(settings).await?;
-    let address = Address { host, port: ports[0] };
-    let failed = |cause| startup(format!("cannot join the job at {address}: {cause}"));
+    let master = Address { host, port: ports[0] };
+    let failed = |cause| startup(format!("cannot join the job at {master}: {cause}"));
+    let others = noted_hosts(settings).into_iter().map(|host| Address { host, port: master.port });
+    let mut doors: VecDeque<_> = others.collect();
+    let mut has_run = was_here || !doors.is_empty();
+    doors.retain(|door| *door != master);
+    doors.push_front(master.clone());
     loop {
-        let mut stream = knock(settings, &address, was_here).await.map_err(failed)?;
-        was_here = true;
+        let mut stream = knock(settings, &mut doors, has_run).await.map_err(failed)?;
+        has_run = true;
         let arrived = Instant::now();
         match wait(&mut stream, settings).await {
             Some(Message::Invited(invitation)) if invitation.rank < invitation.world_size => {
@@ -71,27 +84,34 @@ async fn visit(settings: &Resolved, mut was_here: bool) -> CommResult<Visit> {
     }
 }
 
-async fn knock(settings: &Resolved, door: &Address, was_here: bool) -> Result<TcpStream, String> {
+/// Tries `doors` in turn. If the job `has_run`, then finding none means that it has ended.
+async fn knock(
+    settings: &Resolved,
+    doors: &mut VecDeque<Address>,
+    has_run: bool,
+) -> Result<TcpStream, String> {
     let (me, timeout) = (credentials(settings), settings.connect_timeout);
-    let (start, mut limit, mut absent_since) = (Instant::now(), FIRST_KNOCK, None);
+    let (start, mut limit) = (Instant::now(), FIRST_KNOCK);
+    let mut absent_since = start;
     loop {
-        let cause = match dial_once(&me, 0, door, Purpose::Join, limit.min(timeout)).await {
-            Ok(stream) => return Ok(stream),
-            Err(Miss::Incompatible(cause)) => return Err(cause),
-            Err(Miss::Absent(_)) if was_here => {
-                let since = absent_since.get_or_insert_with(Instant::now);
-                if since.elapsed() >= ENDED_AFTER.min(timeout) {
-                    return Err("it has ended, or has no rank left on that host".to_owned());
-                }
-                None
+        let (mut cause, mut any_silent) = (String::new(), false);
+        for _ in 0..doors.len() {
+            let outcome = dial_once(&me, 0, &doors[0], Purpose::Join, limit.min(timeout)).await;
+            doors.rotate_left(1);
+            match outcome {
+                Ok(stream) => return Ok(stream),
+                Err(Miss::Incompatible(why)) => return Err(why),
+                Err(Miss::Absent(why)) => cause = why,
+                Err(Miss::Silent(why)) => (cause, any_silent) = (why, true),
             }
-            Err(Miss::Absent(cause)) => Some(cause),
-            Err(Miss::Silent(cause)) => {
-                (limit, absent_since) = (LONGEST_KNOCK.min(2 * limit), None);
-                Some(cause)
-            }
-        };
-        if let Some(cause) = cause.filter(|_| start.elapsed() >= timeout) {
+        }
+        if any_silent {
+            (limit, absent_since) = (LONGEST_KNOCK.min(2 * limit), Instant::now());
+        }
+        if has_run && absent_since.elapsed() >= ENDED_AFTER.min(timeout) {
+            return Err("it has ended, or has no rank left on that host".to_owned());
+        }
+        if start.elapsed() >= timeout {
             return Err(format!(
                 "no rank answered within {timeout:?}: {cause}; check that the job is running, and \
                  that it was started with BURNRING_MIN_RANKS"

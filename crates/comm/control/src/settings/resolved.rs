@@ -60,6 +60,8 @@ pub struct Resolved {
     pub join_running: bool,
     /// The file that a newcomer creates to tell its launcher that it was admitted.
     pub join_receipt: Option<PathBuf>,
+    /// The file in which a launcher's ranks leave the job's hosts for their replacements.
+    pub(crate) hosts_file: Option<PathBuf>,
 }
 
 impl Resolved {
@@ -141,6 +143,7 @@ impl Resolved {
             port_range: setting(env, "BURNRING_PORT_RANGE", &ports, parse_port_range)?,
             min_ranks,
             join_running,
+            hosts_file: env.get("BURNRING_HOSTS_FILE").map(PathBuf::from),
             join_receipt: env.get("BURNRING_JOIN_RECEIPT").map(PathBuf::from),
         })
     }

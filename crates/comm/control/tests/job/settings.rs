@@ -44,6 +44,12 @@ fn variables_are_read_as_meant() {
 }
 
 #[test]
+fn a_newcomer_needs_no_rank() {
+    let it = resolve("BURNRING_JOIN=1 WORLD_SIZE=4 LOCAL_RANK=2 BURNRING_MIN_RANKS=3").unwrap();
+    assert_eq!((it.join_running, it.local_rank), (true, Some(2)));
+}
+
+#[test]
 fn an_option_beats_its_variable() {
     let settings = with_variables("RANK=x WORLD_SIZE=9 BURNRING_TIMEOUT=x BURNRING_TRANSPORT=shm");
     let settings = settings.rank(2).world_size(3).timeout(Duration::from_secs(5)).transport("TCP");
@@ -57,6 +63,9 @@ fn a_bad_variable_is_named() {
     for pair in [
         "RANK=one",
         "RANK=-1",
+        "BURNRING_MIN_RANKS=0",
+        "BURNRING_MIN_RANKS=3",
+        "BURNRING_JOIN=maybe",
         "RANK=2",
         "WORLD_SIZE=0",
         "WORLD_SIZE=1025",

@@ -78,7 +78,7 @@ fn the_token_is_not_on_the_wire_and_a_replay_is_refused() {
 
 #[test]
 fn no_decoder_is_upset_by_noise_or_by_mutations_of_real_traffic() {
-    use burnring_control::fuzz::{control_stream, rendezvous_stream};
+    use burnring_control::fuzz::{control_stream, door_stream, rendezvous_stream};
     use burnring_tcp::fuzz::{hello, reply};
 
     let recordings = record_a_job();
@@ -88,6 +88,9 @@ fn no_decoder_is_upset_by_noise_or_by_mutations_of_real_traffic() {
             fuzz(frames, &bytes[length..]);
         }
     }
+    // A knock, and an invitation to be rank 2 of 3.
+    fuzz(door_stream, b"\x0d\0\0\0\0\x06native\x04auto");
+    fuzz(door_stream, b"\x19\0\0\0\x05\x02h0\x50an id of sixteen\x02\x03\x01\x01");
 }
 
 fn fuzz(decoder: fn(&[u8]), valid: &[u8]) {

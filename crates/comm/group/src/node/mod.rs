@@ -87,6 +87,12 @@ impl Node {
         }))
     }
 
+    /// Makes this the generation that newcomers join through `door`.
+    pub(crate) fn keep_open(&self, door: Arc<Door>) {
+        self.door.get_or_init(|| door);
+        self.job.note_hosts();
+    }
+
     /// The ranks of the job that run on this host.
     pub(crate) fn neighbours(&self) -> impl Iterator<Item = Rank> {
         cores::neighbours(&*self.job)

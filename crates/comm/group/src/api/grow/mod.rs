@@ -80,7 +80,7 @@ impl ProcessGroup {
             (true, Ok(Some(grown))) => {
                 guests.into_iter().for_each(Guest::admit);
                 if let Some(door) = door {
-                    grown.node().door.get_or_init(|| Arc::clone(door));
+                    grown.node().keep_open(Arc::clone(door));
                 }
                 Ok(grown)
             }

@@ -19,16 +19,17 @@ impl ProcessGroup {
         registry::backend(&settings.backend)?;
         registry::transport(&settings.transport)?;
         let mut attempts = 0;
-        let group = loop {
+        let (group, route) = loop {
             let visit = Visit::await_invitation(settings, attempts > 0)?;
             attempts += 1;
-            match follow(visit, settings) {
-                Ok(group) => break group,
+            match follow(&visit, settings) {
+                Ok(group) => break (group, visit.route()),
                 Err(error) if attempts == MAX_ATTEMPTS => {
                     return Err(error.context(format!("cannot join the job in {attempts} tries")));
                 }
-                Err(_) => sleep(FIRST_PAUSE * (1 << attempts)),
+                Err(_) => drop(visit),
             }
+            sleep(FIRST_PAUSE * (1 << attempts));
         };
         if let Some(receipt) = &settings.join_receipt
             && let Err(error) = std::fs::File::create_new(receipt)
@@ -37,16 +38,17 @@ impl ProcessGroup {
                 "cannot create {receipt:?} to tell the launcher of joining: {error}"
             ));
         }
-        let node = group.node();
-        let door = Door::open(settings, node.job.local_address())?;
-        node.door.get_or_init(|| Arc::new(door));
+        // A job that is down to one host talks over loopback, but other hosts may come back.
+        let own = group.node().job.local_address();
+        let door = Door::open(settings, route.filter(|_| own.is_loopback()).unwrap_or(own))?;
+        group.node().keep_open(Arc::new(door));
         Ok(Self { is_newcomer: true, ..group })
     }
 }
 
 /// Connects to the members, and waits for their decision. Giving up is safe at any point: to members
 /// that have decided for the new group, it is the loss of a rank.
-fn follow(visit: Visit, settings: &Resolved) -> CommResult<ProcessGroup> {
+fn follow(visit: &Visit, settings: &Resolved) -> CommResult<ProcessGroup> {
     let is_admitted = || match visit.verdict() {
         Some(false) => Err(failed("the members gave up on connecting; see their output")),
         verdict => Ok(verdict.is_some()),
