@@ -163,7 +163,7 @@ async fn serve(
     leave: oneshot::Receiver<()>,
 ) {
     let Connected { layout, endpoint, addresses, local_address, streams } =
-        match rendezvous::connect(&settings, whereabouts).await {
+        match settings.unless_cancelled(rendezvous::connect(&settings, whereabouts)).await {
             Ok(connected) => connected,
             Err(error) => return drop(report.send(Err(error))),
         };

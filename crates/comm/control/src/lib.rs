@@ -5,6 +5,7 @@
 //! a thread of its own, and rank 0 is no longer special. An elastic job also keeps a [`Door`] open,
 //! at which new processes wait to be let in.
 
+mod cancel;
 mod door;
 mod frame;
 mod job;
@@ -15,6 +16,7 @@ mod settings;
 mod system;
 
 pub use burnring_tcp::{Interface, interface_address, interfaces};
+pub use cancel::Interest;
 pub use door::{Door, Guest, Invitation, Visit};
 pub use job::Job;
 pub use mesh::{Departure, Liveness, MAX_NOTICE_BYTES, Observer};

@@ -1,9 +1,10 @@
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, RwLock};
+use std::sync::{Arc, RwLock, mpsc};
+use std::time::Duration;
 
-use burnring_control::{Door, Job, Resolved, Settings};
+use burnring_control::{Door, Interest, Job, Resolved, Settings};
 use burnring_core::{
     Backend, Bootstrap, CommError, CommResult, ErrorKind, LinkCost, Rank, Store, WorldSize,
 };
@@ -38,7 +39,8 @@ pub struct ProcessGroup {
 impl ProcessGroup {
     /// Joins a job of `world_size` ranks, which meet at rank 0's `master_addr` and `master_port`.
     ///
-    /// The other [`Settings`] come from the environment. Any executor can run the future.
+    /// The other [`Settings`] come from the environment. Any executor can run the future, and
+    /// dropping it gives up the wait and frees the port.
     pub async fn new(
         backend_type: BackendType,
         rank: Rank,
@@ -56,7 +58,13 @@ impl ProcessGroup {
             return Err(CommError::new(ErrorKind::InvalidSetting, message));
         }
         let (sender, receiver) = tokio::sync::oneshot::channel();
-        let join = move || drop(sender.send(Self::with_settings(&settings)));
+        let (mut settings, (running, ended)) = (Resolved::new(&settings)?, mpsc::channel());
+        let _joining = Joining { interest: Some(settings.cancellable()), ended };
+        let join = move || {
+            let outcome = Self::join(settings);
+            drop(running);
+            drop(sender.send(outcome));
+        };
         let failed = |cause: &dyn fmt::Display| {
             CommError::new(
                 ErrorKind::Startup,
@@ -78,7 +86,10 @@ impl ProcessGroup {
 
     /// Joins a job, with the environment filling in what `settings` leave open.
     pub fn with_settings(settings: &Settings) -> CommResult<Self> {
-        let settings = Resolved::new(settings)?;
+        Self::join(Resolved::new(settings)?)
+    }
+
+    fn join(settings: Resolved) -> CommResult<Self> {
         if settings.join_running {
             return Self::join_running(&settings);
         }
@@ -280,6 +291,20 @@ impl ProcessGroup {
             };
             Some(self.turnstile.submit(Box::new(job)))
         })
+    }
+}
+
+/// Stops the thread that joins a job, so that a retry finds the master port free.
+struct Joining {
+    interest: Option<Interest>,
+    ended: mpsc::Receiver<()>,
+}
+
+impl Drop for Joining {
+    fn drop(&mut self) {
+        self.interest = None;
+        // A thread that takes longer is past the rendezvous, and no longer holds the port.
+        let _ = self.ended.recv_timeout(Duration::from_secs(1));
     }
 }
 

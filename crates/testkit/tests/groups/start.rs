@@ -19,6 +19,23 @@ fn ranks_that_are_tasks_of_one_thread_meet() {
 }
 
 #[test]
+fn a_join_that_is_given_up_frees_its_port_for_the_next_try() {
+    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let join = move |rank| ProcessGroup::new(BackendType::Native, rank, 2, "127.0.0.1", port);
+    let mut first = Box::pin(join(0));
+    let mut context = std::task::Context::from_waker(std::task::Waker::noop());
+    while std::net::TcpStream::connect(("127.0.0.1", port)).is_err() {
+        assert!(first.as_mut().poll(&mut context).is_pending());
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
+    drop(first);
+    for rank in [0, 1].map(|rank| runtime.spawn(join(rank))) {
+        assert_eq!(runtime.block_on(rank).unwrap().unwrap().world_size(), 2);
+    }
+}
+
+#[test]
 fn with_no_launcher_a_process_is_a_group_of_one() {
     let group = ProcessGroup::with_settings(&Settings::new().ignore_environment()).unwrap();
     assert_eq!(

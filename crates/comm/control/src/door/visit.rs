@@ -42,7 +42,9 @@ impl Visit {
         // The caller may be inside a runtime of its own, where another cannot run.
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().name("burnring-knock".to_owned());
-            let waiting = thread.spawn_scoped(scope, || block_on(visit(settings, was_here)));
+            let waiting = thread.spawn_scoped(scope, || {
+                block_on(settings.unless_cancelled(visit(settings, was_here)))
+            });
             waiting.map_err(cannot_run)?.join().map_err(|_| cannot_run("it panicked"))?
         })
     }

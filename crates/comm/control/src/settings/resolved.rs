@@ -62,6 +62,7 @@ pub struct Resolved {
     pub join_receipt: Option<PathBuf>,
     /// The file in which a launcher's ranks leave the job's hosts for their replacements.
     pub(crate) hosts_file: Option<PathBuf>,
+    pub(crate) interest: Option<tokio::sync::watch::Receiver<()>>,
 }
 
 impl Resolved {
@@ -143,6 +144,7 @@ impl Resolved {
             port_range: setting(env, "BURNRING_PORT_RANGE", &ports, parse_port_range)?,
             min_ranks,
             join_running,
+            interest: None,
             hosts_file: env.get("BURNRING_HOSTS_FILE").map(PathBuf::from),
             join_receipt: env.get("BURNRING_JOIN_RECEIPT").map(PathBuf::from),
         })

@@ -1,7 +1,7 @@
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use burnring_control::{Invitation, Job, Reception, Resolved};
+use burnring_control::{Interest, Invitation, Job, Reception, Resolved};
 use burnring_core::{CommError, CommResult, ErrorKind};
 
 use crate::ProcessGroup;
@@ -16,10 +16,11 @@ pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(2);
 /// One process's part in forming a generation.
 ///
 /// It runs on a thread of its own, so that it can be given up at once whatever it is waiting for.
-/// The thread then ends by its own timeouts, and drops what it has made.
+/// The thread then ends, at the latest by its own timeouts, and drops what it has made.
 pub(super) struct Attempt {
     outcome: Receiver<CommResult<ProcessGroup>>,
     patience: Duration,
+    _interest: Interest,
 }
 
 impl Attempt {
@@ -33,6 +34,7 @@ impl Attempt {
         // Nothing is known of how long another library takes to start.
         let patience =
             if settings.backend == "native" { meeting } else { settings.connect_timeout };
+        let _interest = settings.cancellable();
         let (report, outcome) = mpsc::channel();
         let form = move || {
             let node = Node::start(settings, |settings, observer| {
@@ -41,7 +43,7 @@ impl Attempt {
             drop(report.send(node.and_then(ProcessGroup::of_job)));
         };
         match std::thread::Builder::new().name("burnring-grow".to_owned()).spawn(form) {
-            Ok(_) => Ok(Self { outcome, patience }),
+            Ok(_) => Ok(Self { outcome, patience, _interest }),
             Err(error) => Err(failed(format!("cannot start a thread: {error}"))),
         }
     }
