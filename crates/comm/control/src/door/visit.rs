@@ -113,7 +113,7 @@ async fn knock(
         if has_run && absent_since.elapsed() >= ENDED_AFTER.min(timeout) {
             return Err("it has ended, or has no rank left on that host".to_owned());
         }
-        if start.elapsed() >= timeout {
+        if start.elapsed() >= timeout && (any_silent || !has_run) {
             return Err(format!(
                 "no rank answered within {timeout:?}: {cause}; check that the job is running, and \
                  that it was started with BURNRING_MIN_RANKS"
