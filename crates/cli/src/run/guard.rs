@@ -6,7 +6,7 @@
 //! job spares it for long enough to end the ranks' descendants.
 
 use std::ffi::c_int;
-use std::io::{self, PipeReader};
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::process::ExitCode;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread;
@@ -41,7 +41,7 @@ pub(super) fn run(supervise: impl FnOnce(Events) -> Result<ExitCode>) -> Result<
     let strangers = processes::children();
     processes::adopt_orphans();
     match processes::fork().context("cannot start the supervisor")? {
-        Some(supervisor) => guard(supervisor, &strangers),
+        Some(supervisor) => guard(supervisor, &strangers, held),
         None => {
             drop(held);
             rustix::process::setsid().context("cannot start a session")?;
@@ -51,8 +51,9 @@ pub(super) fn run(supervise: impl FnOnce(Events) -> Result<ExitCode>) -> Result<
     }
 }
 
-fn guard(supervisor: Pid, strangers: &[Pid]) -> Result<ExitCode> {
+fn guard(supervisor: Pid, strangers: &[Pid], mut lifeline: PipeWriter) -> Result<ExitCode> {
     let mut signals = catch_signals().context("cannot listen for signals")?;
+    let _ = lifeline.write_all(&[0]);
     let ending = loop {
         if let Some((_, status)) = waitpid(Some(supervisor), WaitOptions::NOHANG)? {
             break Ending::from(status);
@@ -74,13 +75,15 @@ fn guard(supervisor: Pid, strangers: &[Pid]) -> Result<ExitCode> {
 fn listen(mut lifeline: PipeReader) -> io::Result<Events> {
     let (sender, receiver) = channel();
     let mut signals = catch_signals()?;
+    // No rank may start while a signal that is meant for it would still kill the guard.
+    lifeline.read_exact(&mut [0])?;
     let on_signal = sender.clone();
     thread::Builder::new().spawn(move || {
         signals.forever().try_for_each(|signal| on_signal.send(Event::Signal(signal)))
     })?;
     let on_abandon = sender.clone();
     thread::Builder::new().spawn(move || {
-        // Nothing is ever written, so this returns when the guard's end closes.
+        // Nothing more is written, so this returns when the guard's end closes.
         let _ = io::copy(&mut lifeline, &mut io::sink());
         on_abandon.send(Event::Abandoned)
     })?;
