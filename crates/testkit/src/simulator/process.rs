@@ -104,7 +104,8 @@ impl Process {
         loop {
             let links = self.links.get_mut();
             links.begin_turn();
-            let (result, moved) = (call.advance(links), links.take_moved());
+            let result = call.advance(links);
+            let (moved, advanced) = (links.take_moved(), links.take_advanced());
             match result {
                 Ok(Some(true)) => {
                     stage.referee.finished(now, self.rank, self.generation());
@@ -123,7 +124,7 @@ impl Process {
                 Ok(None) => {}
             }
             let awaited: Vec<_> = links.awaited().collect();
-            if let Some(verdict) = watch.judge(&self.view(stage, others), moved, &awaited) {
+            if let Some(verdict) = watch.judge(&self.view(stage, others), advanced, &awaited) {
                 call.abandon(self.links.get_mut());
                 return self.fail(verdict, self.entered() - 1, stage);
             }

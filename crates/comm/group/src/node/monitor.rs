@@ -153,8 +153,6 @@ impl Observer for Monitor {
         self.recorder.departed(rank, how != Departure::Left && !how.is_own_fault(), how);
         // First, or a thread could find the departure in one look and miss it in the next.
         self.troubled.store(true, Ordering::SeqCst);
-        // First, so that whoever was waiting for this departure does not skip the look at it.
-        self.troubled.store(true, Ordering::SeqCst);
         self.departures.lock().push((rank, how));
         self.announce();
         self.raise_alarm();
