@@ -28,7 +28,7 @@ pub(crate) fn run(Options { mut flags }: Options) -> Result<ExitCode> {
     let ranks = take_count(&mut flags, "--ranks", 1)?.unwrap_or(2);
     let host_count = take_count(&mut flags, "--hosts", 1)?.unwrap_or(1);
     anyhow::ensure!(ranks % host_count == 0, "--ranks {ranks} is not a multiple of --hosts");
-    let mut launcher_flags = vec!["--quiet".to_owned()];
+    let mut launcher_flags = vec!["--no-summary".to_owned()];
     for (flag, least) in [("--min-ranks", 1), ("--max-restarts", 0)] {
         let count = take_count(&mut flags, flag, least)?;
         launcher_flags.extend(count.map(|count| format!("{flag}={count}")));

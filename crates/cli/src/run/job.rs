@@ -31,6 +31,8 @@ impl Job {
         let settings = settings(&options)?;
         let (least, all) = (options.min_ranks.unwrap_or(1), settings.world_size);
         ensure!(least <= all, "--min-ranks is {least}, but the job starts with {all}: raise -n");
+        // The launcher has two pipes for each rank, as a rank has two sockets for each peer.
+        burnring_control::reserve_descriptors(settings.world_size)?;
         let meeting = Meeting::new(&options, &settings)?;
         let token = token::choose(&options, &settings, meeting.node)?;
         let core_shares =
@@ -66,8 +68,8 @@ impl Job {
         self.options.pid_file.as_deref()
     }
 
-    pub(super) fn is_quiet(&self) -> bool {
-        self.options.quiet
+    pub(super) fn omits_summary(&self) -> bool {
+        self.options.no_summary
     }
 
     /// The cores that `rank` is bound to, if it is bound.
@@ -95,6 +97,7 @@ impl Job {
             ("BURNRING_TOKEN", &self.token),
             ("BURNRING_IFNAME", &options.ifname),
             ("BURNRING_PORT_RANGE", &options.port_range),
+            ("BURNRING_JOB_ID", &options.torchrun.rdzv_id),
         ];
         command.envs(settings.iter().filter_map(|(name, value)| Some((name, value.as_ref()?))));
 
@@ -147,6 +150,9 @@ impl Job {
         }
         if let Some(ports) = &self.settings.port_range {
             line += &format!(" --port-range {}-{}", ports.start(), ports.end());
+        }
+        if let Some(id) = options.torchrun.rdzv_id.clone().or_else(|| variable("BURNRING_JOB_ID")) {
+            line += &format!(" --rdzv-id {}", quote(id));
         }
         if let Some(least) = self.min_ranks() {
             line += &format!(" --min-ranks {least} --max-restarts {}", self.max_restarts());

@@ -37,7 +37,9 @@ impl Meeting {
         let (host, port) = if alone {
             (Ipv4Addr::LOCALHOST.to_string(), port.unwrap_or(0))
         } else {
-            let host = match host {
+            // "Every interface" is no address that another host could call.
+            let is_any = |host: &String| host.parse().is_ok_and(|ip: IpAddr| ip.is_unspecified());
+            let host = match host.filter(|host| !is_any(host)) {
                 Some(host) => host,
                 None if node == 0 => own_address(settings)?.to_string(),
                 None => bail!("node {node} needs --master-addr: node 0 prints it when it starts"),

@@ -32,7 +32,7 @@ pub(crate) struct Options {
 
     /// Add no summary when ranks fail with an exit code, since they have said why themselves
     #[arg(long)]
-    pub(super) quiet: bool,
+    pub(super) no_summary: bool,
 
     /// Keep a line in this file for each running rank, with its number and its process id
     #[arg(long, alias = "pid_file", value_name = "FILE")]
@@ -97,9 +97,8 @@ pub(super) struct Torchrun {
     #[arg(long, alias = "rdzv_backend", hide = true, value_parser = ["static", "c10d"])]
     pub(super) rdzv_backend: Option<String>,
 
-    /// Unused, because the token keeps jobs apart.
-    #[arg(long = "rdzv-id", alias = "rdzv_id", hide = true)]
-    _rdzv_id: Option<String>,
+    #[arg(long, alias = "rdzv_id", hide = true)]
+    pub(super) rdzv_id: Option<String>,
 
     /// Unused, because an exit is noticed at once.
     #[arg(long = "monitor-interval", alias = "monitor_interval", hide = true)]
@@ -132,6 +131,7 @@ pub(crate) fn refusal(flag: &str) -> Option<String> {
 pub(crate) fn ranks_per_host(text: &str) -> Result<usize, String> {
     match text.trim() {
         "cpu" => Ok(usable_cores()),
+        "p" => Err("mpirun's -np is -n here".into()),
         "auto" | "gpu" | "xpu" => Err("devices are not counted: give a number, or `cpu`".into()),
         number => count(number),
     }

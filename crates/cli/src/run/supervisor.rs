@@ -34,7 +34,7 @@ pub(super) fn supervise(job: &Job, events: &Events) -> Result<ExitCode> {
         outcome: Outcome::default(),
         relays: Relays::new(job.world_size()).context("cannot start a thread to relay output")?,
     };
-    let started = job.ranks().try_for_each(|rank| supervisor.start(rank, None));
+    let started = supervisor.start_all(events);
     if started.is_ok() {
         supervisor.watch(events);
     }
@@ -65,6 +65,22 @@ enum Phase {
 }
 
 impl Supervisor<'_> {
+    /// Hundreds of ranks take seconds to start, and a signal or an exit must not wait for that.
+    fn start_all(&mut self, events: &Events) -> Result<()> {
+        for rank in self.job.ranks() {
+            self.start(rank, None)?;
+            // An elastic job's answer to a failure counts on all ranks having started.
+            if self.job.min_ranks().is_none() {
+                self.reap();
+            }
+            events.receiver.try_iter().for_each(|event| self.on_event(event));
+            if matches!(self.phase, Phase::Stopping(_) | Phase::Killing) {
+                break;
+            }
+        }
+        Ok(())
+    }
+
     fn start(&mut self, rank: usize, receipt: Option<PathBuf>) -> Result<()> {
         let mut command = self.job.command(rank, receipt.as_deref());
         command.envs(self.crew.hosts_file().map(|file| ("BURNRING_HOSTS_FILE", file)));
@@ -84,15 +100,21 @@ impl Supervisor<'_> {
                 Phase::Killing => return self.outcome.killed(self.crew.ranks()),
             };
             match (event, self.phase) {
-                (Some(Event::Signal(signal)), _) => self.on_signal(signal),
-                (Some(Event::Abandoned), _) => {
-                    self.outcome.interrupted(SIGKILL);
-                    self.phase = Phase::Killing;
-                }
-                (Some(Event::Flushed), _) => {}
+                (Some(event), _) => self.on_event(event),
                 (None, Phase::Lingering(_)) => self.stop(SIGTERM),
                 (None, _) => self.phase = Phase::Killing,
             }
+        }
+    }
+
+    fn on_event(&mut self, event: Event) {
+        match event {
+            Event::Signal(signal) => self.on_signal(signal),
+            Event::Abandoned => {
+                self.outcome.interrupted(SIGKILL);
+                self.phase = Phase::Killing;
+            }
+            Event::Flushed => {}
         }
     }
 
@@ -211,7 +233,7 @@ impl Supervisor<'_> {
         let Self { job, crew, outcome, relays, .. } = self;
         drop(crew);
         let summary =
-            outcome.summary().filter(|_| !(job.is_quiet() && outcome.speaks_for_itself()));
+            outcome.summary().filter(|_| !(job.omits_summary() && outcome.speaks_for_itself()));
         let on_flush = events.sender.clone();
         thread::Builder::new().spawn(move || {
             relays.finish();

@@ -173,9 +173,11 @@ fn preempted_ranks_are_not_replaced_and_their_code_is_passed_on() {
 
 #[test]
 fn quiet_leaves_the_word_to_ranks_that_could_speak() {
-    let Finished { code, stderr, .. } = finish(&mut script("-n 2 --quiet", "exit 2"));
+    let Finished { code, stderr, .. } = finish(&mut script("-n 2 --no-summary", "exit 2"));
     assert_eq!((code, &*stderr), (Some(2), ""));
-    assert!(finish(&mut script("--quiet", "kill -KILL $$")).stderr.contains("died of SIGKILL"));
+    assert!(
+        finish(&mut script("--no-summary", "kill -KILL $$")).stderr.contains("died of SIGKILL")
+    );
 }
 
 #[test]

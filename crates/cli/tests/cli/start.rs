@@ -145,3 +145,34 @@ fn bad_input_is_refused_in_one_line() {
         assert_refused(&mut burnring(&format!("run {flags}")), expected);
     }
 }
+
+#[test]
+fn the_launcher_raises_a_low_limit_on_open_files() {
+    let mut command = with_words(std::process::Command::new("sh"), "-c");
+    command.args([r#"ulimit -Sn 40; exec "$0" run -n 40 -- sleep 1"#, BURNRING]);
+    finish(&mut command).success();
+}
+
+#[test]
+fn a_signal_stops_the_starting_of_ranks() {
+    let first = r#"[ $RANK = 0 ] && kill -TERM $PPID; echo started; exec sleep 600"#;
+    let job = finish(&mut script("-n 1000", first));
+    assert_eq!(job.code, Some(128 + 15), "{}", job.stderr);
+    assert!(job.sorted_lines().len() < 1000);
+}
+
+#[test]
+fn hosts_with_different_job_ids_do_not_meet() {
+    let port = free_port();
+    let node = |rank: usize, id: &str| {
+        let flags = format!("--nnodes 2 --node-rank {rank} --rdzv-id {id} --master-addr 127.0.0.1");
+        let mut command = burnring(&format!("run {flags} --master-port {port} --"));
+        command.args([BURNRING, "doctor"]);
+        Running::start(
+            command.envs([("BURNRING_TOKEN", "shared"), ("BURNRING_CONNECT_TIMEOUT", "3")]),
+        )
+    };
+    let [first, second] = [node(0, "a"), node(1, "b")].map(Running::finish);
+    assert!(first.code == Some(1) && first.stderr.contains("rank 1"), "{}", first.stderr);
+    assert_eq!(second.code, Some(1));
+}

@@ -58,7 +58,7 @@ pub(crate) fn ancestor_that_set(_variables: &[&str]) -> Ancestor {
 
 /// Raises the soft limit on open files if a job of this size could reach it.
 #[cfg(unix)]
-pub(crate) fn reserve_descriptors(world_size: WorldSize) -> CommResult<()> {
+pub fn reserve_descriptors(world_size: WorldSize) -> CommResult<()> {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
     // A control and a data connection to each peer, and some to spare for the program.
@@ -81,7 +81,8 @@ pub(crate) fn reserve_descriptors(world_size: WorldSize) -> CommResult<()> {
     }
 }
 
+/// Other systems have no such limit.
 #[cfg(not(unix))]
-pub(crate) fn reserve_descriptors(_world_size: WorldSize) -> CommResult<()> {
+pub fn reserve_descriptors(_world_size: WorldSize) -> CommResult<()> {
     Ok(())
 }
