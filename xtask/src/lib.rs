@@ -13,7 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 /// is never touched, and nothing is left however this process ends.
 pub struct Hosts {
     hosts: Vec<Namespace>,
-    _switch: Namespace,
+    switch: Namespace,
 }
 
 impl Hosts {
@@ -37,12 +37,23 @@ impl Hosts {
             host.ip(&[&address, "link set eth0 up", "link set lo up"])?;
             hosts.push(host);
         }
-        Ok(Self { hosts, _switch: switch })
+        Ok(Self { hosts, switch })
     }
 
     /// The address of a host.
     pub fn address(host: usize) -> Ipv4Addr {
         Ipv4Addr::new(10, 77, 0, host as u8 + 1)
+    }
+
+    /// How many hosts there are.
+    pub fn count(&self) -> usize {
+        self.hosts.len()
+    }
+
+    /// Cuts a host off from the others, or connects it again. Its packets vanish with no error.
+    pub fn set_connected(&self, host: usize, is_connected: bool) -> Result<()> {
+        let master = if is_connected { "master switch" } else { "nomaster" };
+        self.switch.ip(&[&format!("link set port{host} {master}")])
     }
 
     /// A command that runs on a host. It gets SIGTERM if the thread that starts it ends.

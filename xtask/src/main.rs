@@ -1,6 +1,8 @@
 //! Commands for working on burnring: `cargo xtask --help`.
 
 mod cargo;
+#[cfg(target_os = "linux")]
+mod chaos;
 mod check;
 mod compare;
 mod demo;
@@ -22,6 +24,9 @@ enum Task {
     Lint,
     /// Time all-reduce against Open MPI, on shared memory and on TCP
     Compare(compare::Options),
+    /// Train under random kills, stops, joins and partitions, and time the recovery
+    #[cfg(target_os = "linux")]
+    Chaos(chaos::Options),
     /// Run a program on several network namespaces, as if they were hosts (needs root)
     Hosts(hosts::Options),
 }
@@ -32,6 +37,8 @@ fn main() -> ExitCode {
         Task::Test(options) => check::test(&options),
         Task::Lint => check::lint(),
         Task::Compare(options) => compare::run(&options),
+        #[cfg(target_os = "linux")]
+        Task::Chaos(options) => chaos::run(&options),
         Task::Hosts(options) => hosts::run(&options),
     };
     outcome.unwrap_or_else(|error| {

@@ -1,0 +1,62 @@
+//! `cargo xtask chaos`: real training processes under random faults.
+
+mod audit;
+mod faults;
+mod figures;
+mod job;
+mod protocol;
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use crate::cargo;
+use protocol::Sabotage;
+
+/// Short, so that a freeze or a partition takes little time.
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(1);
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// Make faults for this long [default: 60, unless --faults is given]
+    #[arg(long, value_name = "N")]
+    seconds: Option<u64>,
+
+    /// Stop after this many faults; 0 only measures
+    #[arg(long, value_name = "N")]
+    faults: Option<usize>,
+
+    /// Seed of the faults [default: random]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+
+    /// Stay on one host, even where network namespaces can be made
+    #[arg(long)]
+    one_host: bool,
+
+    /// Give newcomers a defect, to see the run fail
+    #[arg(long, value_name = "DEFECT")]
+    sabotage: Option<Sabotage>,
+}
+
+pub(crate) fn run(options: &Options) -> Result<ExitCode> {
+    // With the demo's packages, Burn has the demo's features and is not built again.
+    let packages = ["burnring-gpt", "burnring-cli", "xtask-trainee"];
+    let [trainee] = cargo::build(&packages, ["xtask-trainee"])?;
+    let logs = tempfile::Builder::new().prefix("burnring-chaos-").tempdir()?;
+    let stage = job::Stage { trainee: &trainee, logs: logs.path() };
+
+    let seed = options.seed.unwrap_or_else(|| rand::random::<u32>().into());
+    let outcome = match options.faults {
+        Some(0) => Ok(()),
+        _ => faults::run(stage, options, seed).with_context(|| format!("with --seed {seed}")),
+    };
+    match outcome.and_then(|()| figures::report(stage)) {
+        Ok(()) => Ok(ExitCode::SUCCESS),
+        Err(error) => {
+            eprintln!("The processes' logs and traces are in {}", logs.keep().display());
+            Err(error)
+        }
+    }
+}
