@@ -3,16 +3,19 @@
 use std::collections::HashMap;
 use std::fmt::Display;
 
+use burn::Tensor;
+use burn::backend::TensorMetadata;
 use burn::lr_scheduler::LrSchedulerRecord;
 use burn::module::Module;
 use burn::optim::OptimizerRecord;
-use burn::tensor::Bytes;
+use burn::tensor::{Bytes, Device};
 use burn_pack::{Reader, Writer};
-use burnring_core::{CommError, CommResult, ErrorKind, Rank};
+use burnring_core::{CommError, CommResult, ErrorKind, Rank, dtype_name};
 use burnring_group::ProcessGroup;
 use serde::{Deserialize, Serialize};
 
 use super::{Origin, Progress, Replica};
+use crate::parameters::Slot;
 use crate::weights::Weights;
 
 #[derive(Serialize, Deserialize)]
@@ -38,6 +41,30 @@ impl<M: Module> Replica<M> {
             Origin::Job if all.iter().all(|standing| *standing == best) => Ok(()),
             origin => self.copy_from(group, leader, origin == Origin::Founder || own < best),
         }
+    }
+
+    /// Refuses an optimizer whose state would not survive a copy, now and not at the first loss.
+    /// Burn loads every record as the default device's float type.
+    pub(crate) fn check_copyable(&self) -> CommResult<()> {
+        let loaded = Tensor::<1>::zeros([1], &Device::default()).dtype();
+        if self.parameters.leaves(self.model()).iter().all(|(_, leaf)| leaf.dtype() == loaded) {
+            return Ok(());
+        }
+        // Only a step shows which weights the optimizer keeps state for.
+        let zeros = |slot: &Slot| Some(Tensor::zeros([slot.len], (&slot.device, slot.dtype)));
+        let zeros = self.parameters.slots.iter().map(zeros).collect();
+        let zeros = self.parameters.shape_gradients(self.model(), zeros);
+        let mut optimizer = self.optimizer.clone();
+        optimizer.step(0.0, self.model().clone(), zeros);
+        let record = Reader::from_bytes(optimizer.into_bytes().map_err(unusable)?);
+        let state = record.and_then(Reader::into_tensors).map_err(unusable)?;
+        let Some(odd) = state.iter().find(|tensor| tensor.dtype != loaded) else { return Ok(()) };
+        let (odd, loaded) = (dtype_name(odd.dtype), dtype_name(loaded));
+        let message = format!(
+            "an elastic job cannot copy the optimizer's {odd} state, which Burn would load as \
+             {loaded}. Keep the weights in {loaded}, or run without --min-ranks"
+        );
+        Err(CommError::new(ErrorKind::InvalidCall, message))
     }
 
     fn copy_from(&mut self, group: &ProcessGroup, leader: Rank, is_behind: bool) -> CommResult<()> {

@@ -236,6 +236,9 @@ impl<M: Module> Trainer<M> {
             facts,
         };
         trainer.settle().or_else(|error| trainer.recover(error))?;
+        if group.min_ranks().is_some() {
+            trainer.replica.check_copyable()?;
+        }
         trainer.replica.seed_devices(trainer.group.rank())?;
         Ok(trainer)
     }

@@ -2,11 +2,12 @@
 
 use burn::module::Param;
 use burn::nn::Linear;
+use burn::optim::AdamConfig;
 use burn::prelude::*;
 use burn::tensor::DType;
 use burnring_core::{CommError, ErrorKind};
 use burnring_group::ProcessGroup;
-use burnring_testkit::on_threads;
+use burnring_testkit::{Ranks, on_threads};
 use burnring_train::{Trainer, TrainerOptions};
 
 use crate::fixture::*;
@@ -68,5 +69,17 @@ fn a_model_that_cannot_be_trained_is_refused() {
         let model = Net { input: online.clone().no_grad(), tied: online, ..Net::new(0) };
         let expected = "`tied.bias` has the `ParamId` of `input.bias`";
         assert_says(&refusal(&group, model), ErrorKind::InvalidCall, expected);
+    });
+}
+
+#[test]
+fn an_elastic_job_refuses_optimizer_state_that_it_could_not_copy() {
+    Ranks::new(3).configure(|_, settings| settings.min_ranks(2)).on_threads(|group| {
+        let model = || Param::from_tensor(rows(0..3).cast(DType::F64));
+        let error = Trainer::new(&group, model(), AdamConfig::new().init(), RATE).unwrap_err();
+        assert_says(&error, ErrorKind::InvalidCall, "f64 state, which Burn would load as f32");
+
+        let stateless = Trainer::new(&group, model(), sgd(), RATE).unwrap();
+        assert_eq!(values(stateless.model()), values(&model()));
     });
 }

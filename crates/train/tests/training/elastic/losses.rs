@@ -10,7 +10,7 @@ use burnring_testkit::Ranks;
 
 use super::job::{Job, die, publish, raise, shared, within_deadline};
 use super::lossy::{self, LIMIT, SENT};
-use super::run::{Moment, STEPS, take_part};
+use super::run::{DIES_WHEN_COPIED, Moment, STEPS, take_part};
 use crate::fixture::*;
 
 /// An elastic job in which `interfere` gets each process's name and moments.
@@ -37,26 +37,30 @@ fn rank_0_is_killed_in_the_middle_of_a_step() {
 
 /// Rank 0 dies when rank 2 has finished step `number` and rank 1 lacks its last byte. Rank 3 dies
 /// after the loop.
+fn die_with_one_behind(name: usize, number: u64) -> impl FnMut(Moment) {
+    let mut sent_before = 0;
+    move |moment| match (name, moment) {
+        (0, Moment::After(step, _)) if step < number => {
+            let sent = SENT.load(SeqCst);
+            if step == number - 1 {
+                LIMIT.store(2 * sent - sent_before - 1, SeqCst);
+            }
+            sent_before = sent;
+        }
+        (0, Moment::After(..)) => {
+            within_deadline(|| shared("ahead").exists().then_some(()));
+            die();
+        }
+        (2, Moment::After(step, _)) if step == number => publish("ahead", ""),
+        (3, Moment::Concluding(_)) => die(),
+        _ => {}
+    }
+}
+
 fn leave_one_behind(number: u64) {
     let mut job = Job::start(4, Some(1), |name, settings| {
         let group = ProcessGroup::with_settings(&lossy::choose(settings)).unwrap();
-        let mut sent_before = 0;
-        take_part(name, &group, |moment| match (name, moment) {
-            (0, Moment::After(step, _)) if step < number => {
-                let sent = SENT.load(SeqCst);
-                if step == number - 1 {
-                    LIMIT.store(2 * sent - sent_before - 1, SeqCst);
-                }
-                sent_before = sent;
-            }
-            (0, Moment::After(..)) => {
-                within_deadline(|| shared("ahead").exists().then_some(()));
-                die();
-            }
-            (2, Moment::After(step, _)) if step == number => publish("ahead", ""),
-            (3, Moment::Concluding(_)) => die(),
-            _ => {}
-        });
+        take_part(name, &group, die_with_one_behind(name, number));
     });
 
     let [behind, ahead] = job.assert_undisturbed([1, 2]);
@@ -73,6 +77,18 @@ fn a_survivor_that_is_one_step_behind_copies_the_state() {
 #[test]
 fn a_survivor_that_misses_the_last_step_copies_the_state() {
     leave_one_behind(STEPS);
+}
+
+#[test]
+fn the_step_is_taken_again_if_all_who_finished_it_die_while_it_is_copied() {
+    let mut job = Job::start(3, Some(1), |name, settings| {
+        let group = ProcessGroup::with_settings(&lossy::choose(settings)).unwrap();
+        DIES_WHEN_COPIED.store(name == 2, SeqCst);
+        take_part(name, &group, die_with_one_behind(name, 8));
+    });
+
+    let [behind] = job.assert_undisturbed([1]);
+    assert_eq!((behind.steps[7].ranks, behind.steps[7].passes), (1, 4));
 }
 
 #[test]

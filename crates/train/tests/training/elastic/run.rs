@@ -1,6 +1,8 @@
 //! One training run, with every kind of state, and the check of a job against it on one rank.
 
-use burn::lr_scheduler::linear::LinearLrSchedulerConfig;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use burn::lr_scheduler::{LrScheduler, LrSchedulerRecord};
 use burn::optim::AdamConfig;
 use burnring_core::CommResult;
 use burnring_group::ProcessGroup;
@@ -8,7 +10,7 @@ use burnring_testkit::on_threads;
 use burnring_train::{Trainer, TrainerOptions};
 use serde::{Deserialize, Serialize};
 
-use super::job::{Job, publish};
+use super::job::{Job, die, publish};
 use crate::fixture::*;
 use crate::modules::Normalized;
 
@@ -20,6 +22,30 @@ pub(super) const SKIPPED: u64 = 4;
 
 /// The second part has running statistics and no say in the loss, which thus suits any ranks.
 pub(super) type Model = (Net, Normalized);
+
+/// Makes this process die half-way through giving its state to others.
+pub(super) static DIES_WHEN_COPIED: AtomicBool = AtomicBool::new(false);
+
+#[derive(Clone)]
+struct Decay(f64);
+
+impl LrScheduler for Decay {
+    fn step(&mut self) -> f64 {
+        self.0 *= 0.9;
+        self.0
+    }
+
+    fn to_record(&self) -> LrSchedulerRecord {
+        if DIES_WHEN_COPIED.load(SeqCst) {
+            die();
+        }
+        LrSchedulerRecord::new().with_scalar("rate", self.0)
+    }
+
+    fn load_record(&mut self, record: LrSchedulerRecord) {
+        self.0 = record.scalar("rate").unwrap();
+    }
+}
 
 /// Where a test can interfere with the run.
 pub(super) enum Moment<'a> {
@@ -55,9 +81,8 @@ pub(super) fn train(
     mut interfere: impl FnMut(Moment),
 ) -> CommResult<Record> {
     let (model, optimizer) = ((net, Normalized::new()), AdamConfig::new().init());
-    let schedule = LinearLrSchedulerConfig::new(0.05, 0.01, 15).init().unwrap();
     let mut batches = numbers(60, 6).workers(1).training(3).accumulate(2).steps(STEPS);
-    let mut trainer = Trainer::with_options(group, model, optimizer, schedule, options)?;
+    let mut trainer = Trainer::with_options(group, model, optimizer, Decay(0.05), options)?;
 
     let mut record = Record::default();
     loop {
