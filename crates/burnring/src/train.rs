@@ -43,5 +43,5 @@
 //! ```
 
 pub use burnring_train::{
-    Batches, DistributedSampler, Loss, PREEMPTED_EXIT_CODE, Step, Trainer, TrainerOptions,
+    Batches, DistributedSampler, Loss, PREEMPTED_EXIT_CODE, Shard, Step, Trainer, TrainerOptions,
 };

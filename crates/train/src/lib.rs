@@ -16,7 +16,7 @@ mod step;
 mod trainer;
 mod weights;
 
-pub use data::{Batches, DistributedSampler};
+pub use data::{Batches, DistributedSampler, Shard};
 pub use options::TrainerOptions;
 pub use preemption::PREEMPTED_EXIT_CODE;
 pub use step::{Loss, Step};

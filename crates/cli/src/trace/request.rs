@@ -15,7 +15,7 @@ use crate::say;
 const STRAY: Duration = Duration::from_secs(3);
 const PAUSE: Duration = Duration::from_millis(100);
 
-/// Returns the new dumps of one job that writes to `directory`, or whose own folder it is.
+/// Returns the new dumps of the youngest job that writes to `directory`, or whose own folder it is.
 pub(super) fn ask(directory: &Path, limit: Duration) -> Result<Vec<PathBuf>> {
     let directory = std::path::absolute(directory)?;
     let root = directory.parent().filter(|_| is_job_folder(&directory)).unwrap_or(&directory);
@@ -34,15 +34,22 @@ pub(super) fn ask(directory: &Path, limit: Duration) -> Result<Vec<PathBuf>> {
         }
     }
     let folders: BTreeSet<_> = fresh.iter().filter_map(|file| file.parent()).collect();
-    let Some(shown) = folders.first() else {
+    // A job that has grown is a new one, beside which the old may linger.
+    let newest =
+        fresh.iter().max_by_key(|file| Dump::read(file).ok().map(|dump| joined_unix_us(&dump)));
+    let Some(shown) = newest.and_then(|file| file.parent()) else {
         bail!(
             "no job answered within {limit:?}; is one running with {root:?} as its BURNRING_TRACE_DIR?"
         );
     };
-    for other in folders.iter().skip(1) {
-        say(format_args!("another job answered too, in {other:?}"));
+    for other in folders.iter().filter(|folder| **folder != shown) {
+        say(format_args!("an older job, or this one before it grew, answered too, in {other:?}"));
     }
     Ok(fresh.iter().filter(|file| file.parent() == Some(shown)).cloned().collect())
+}
+
+fn joined_unix_us(dump: &Dump) -> u64 {
+    dump.taken_unix_us.saturating_sub(dump.taken_ns / 1000)
 }
 
 fn is_complete(files: &[PathBuf]) -> bool {

@@ -3,7 +3,6 @@ use std::fmt;
 use burnring_core::{CommError, CommResult, ErrorKind};
 use burnring_group::ProcessGroup;
 use burnring_ir::Handle;
-use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::DistributedSampler;
 use super::loader::Loader;
@@ -91,12 +90,12 @@ impl<B: Send + 'static> Batches<B> {
             Fact::new("the number of steps", self.end()),
             Fact::new("the position in the data", self.position),
         ];
-        self.sampler.facts().into_iter().chain(own).collect()
+        self.sampler.deal.facts().into_iter().chain(own).collect()
     }
 
     pub(crate) fn check(&self) -> CommResult<()> {
-        self.sampler.check()?;
-        let problem = match (self.sampler.len, self.batches_per_step) {
+        self.sampler.deal.check()?;
+        let problem = match (self.sampler.deal.len, self.batches_per_step) {
             (0, _) => "it has no samples to train on",
             (_, 0) => "a step accumulates 0 batches, but it needs at least 1",
             _ => return Ok(()),
@@ -109,7 +108,7 @@ impl<B: Send + 'static> Batches<B> {
         &mut self,
         group: &ProcessGroup,
     ) -> impl Iterator<Item = Handle<B>> + use<'_, B> {
-        let (places, steps_per_epoch) = (self.sampler.places(group), self.steps_per_epoch());
+        let (places, steps_per_epoch) = (self.sampler.deal.places(group), self.steps_per_epoch());
         let (epoch, step) = (self.position / steps_per_epoch, self.position % steps_per_epoch);
         let (first, end) =
             (step as usize * self.batches_per_step, self.sampler.batches_per_epoch());
@@ -118,13 +117,10 @@ impl<B: Send + 'static> Batches<B> {
 
         let Self { sampler, order, loader, seed, .. } = self;
         order.take_if(|(known, _)| *known != epoch);
-        let order = &order.get_or_insert_with(|| (epoch, shuffled(sampler.len, *seed, epoch))).1;
-        let size = sampler.global_batch;
+        let order = &order.get_or_insert_with(|| (epoch, sampler.deal.shuffled(*seed, epoch))).1;
+        let deal = sampler.deal;
         (first..first + count).map(move |batch| {
-            // The last batch is filled up with the epoch's first samples.
-            let samples = |batch: usize| {
-                places.clone().map(|place| order[(batch * size + place) % order.len()]).collect()
-            };
+            let samples = |batch: usize| deal.for_training(order, batch, places.clone());
             loader.load(samples(batch), (batch + 1..end).map(samples)).into()
         })
     }
@@ -144,16 +140,4 @@ impl<B> fmt::Debug for Batches<B> {
             .field("position", &self.position)
             .finish_non_exhaustive()
     }
-}
-
-/// A Fisher-Yates shuffle of `0..len`. It draws from a hash because `rand` may change its output
-/// in a new release, and a run must be repeatable after an upgrade.
-fn shuffled(len: usize, seed: u64, epoch: u64) -> Vec<usize> {
-    let key = xxh3_64_with_seed(&epoch.to_le_bytes(), seed);
-    let mut order: Vec<usize> = (0..len).collect();
-    for last in 1..len {
-        let random = xxh3_64_with_seed(&(last as u64).to_le_bytes(), key);
-        order.swap(last, (random % (last as u64 + 1)) as usize);
-    }
-    order
 }

@@ -1,8 +1,11 @@
 //! Which samples a rank learns from, and loading them.
 
 mod batches;
+mod deal;
 mod loader;
 mod sampler;
+mod shard;
 
 pub use batches::Batches;
 pub use sampler::DistributedSampler;
+pub use shard::Shard;

@@ -1,16 +1,15 @@
 use std::fmt;
-use std::ops::Range;
 use std::sync::Arc;
 
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::{Dataset, DatasetError};
 use burn::tensor::Device;
-use burnring_core::{CommError, CommResult, ErrorKind};
+use burnring_core::CommResult;
 use burnring_group::ProcessGroup;
 
 use super::Batches;
+use super::deal::Deal;
 use super::loader::{Load, Loader};
-use crate::agreement::{Fact, agree};
 
 /// Deals a dataset out to the ranks of a group, as batches of type `B`.
 ///
@@ -19,8 +18,7 @@ use crate::agreement::{Fact, agree};
 pub struct DistributedSampler<B> {
     load: Load<B>,
     workers: usize,
-    pub(super) len: usize,
-    pub(super) global_batch: usize,
+    pub(super) deal: Deal,
 }
 
 impl<B: Send + 'static> DistributedSampler<B> {
@@ -34,7 +32,7 @@ impl<B: Send + 'static> DistributedSampler<B> {
     ) -> Self {
         let (len, device) = (dataset.len(), device.clone());
         let load = Arc::new(move |samples| Ok(batcher.batch(dataset.get_many(samples)?, &device)));
-        Self { load, workers: 0, len, global_batch }
+        Self { load, workers: 0, deal: Deal { len, global_batch } }
     }
 
     /// Loads the next `count` batches of the epoch ahead, each on a thread. They keep their order.
@@ -60,56 +58,27 @@ impl<B: Send + 'static> DistributedSampler<B> {
         &self,
         group: &ProcessGroup,
     ) -> CommResult<impl Iterator<Item = Result<B, DatasetError>> + use<B>> {
-        agree(group, &self.facts())
-            .and_then(|()| self.check())
-            .map_err(|error| error.context("cannot divide the dataset"))?;
-        let (Range { start, end }, len) = (self.places(group), self.len);
-        let mut shares = (0..len)
-            .step_by(self.global_batch)
-            .map(move |batch| Vec::from_iter(batch + start..len.min(batch + end)))
-            .take_while(|samples| !samples.is_empty());
+        self.deal.agree(group, Vec::new())?;
+        let mut shares = self.deal.for_evaluation(self.deal.places(group));
         let mut loader = self.loader();
         Ok(std::iter::from_fn(move || Some(loader.load(shares.next()?, shares.clone()))))
     }
 
     /// How many global batches make an epoch.
     pub fn batches_per_epoch(&self) -> usize {
-        self.len.div_ceil(self.global_batch.max(1))
+        self.deal.batches_per_epoch()
     }
 
     pub(super) fn loader(&self) -> Loader<B> {
         Loader::new(self.load.clone(), self.workers)
-    }
-
-    /// The places in each global batch that are this rank's.
-    pub(super) fn places(&self, group: &ProcessGroup) -> Range<usize> {
-        let ranks = group.world_size();
-        let (each, extra) = (self.global_batch / ranks, self.global_batch % ranks);
-        let start = |rank: usize| rank * each + rank.min(extra);
-        start(group.rank())..start(group.rank() + 1)
-    }
-
-    pub(super) fn facts(&self) -> Vec<Fact> {
-        vec![
-            Fact::new("the dataset's length", self.len),
-            Fact::new("the global batch size", self.global_batch),
-        ]
-    }
-
-    pub(super) fn check(&self) -> CommResult<()> {
-        if self.global_batch == 0 {
-            let message = "the global batch size is 0, but it must be at least 1";
-            return Err(CommError::new(ErrorKind::InvalidCall, message));
-        }
-        Ok(())
     }
 }
 
 impl<B> fmt::Debug for DistributedSampler<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("DistributedSampler")
-            .field("len", &self.len)
-            .field("global_batch", &self.global_batch)
+            .field("len", &self.deal.len)
+            .field("global_batch", &self.deal.global_batch)
             .finish_non_exhaustive()
     }
 }

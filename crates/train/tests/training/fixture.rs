@@ -65,29 +65,29 @@ impl Net {
 
 /// A sampler of the numbers below `len`, of which [`UNREADABLE`] fails to load.
 pub(crate) fn numbers(len: usize, global_batch: usize) -> DistributedSampler<Vec<usize>> {
-    struct Numbers(usize);
-
-    impl Dataset<usize> for Numbers {
-        fn get(&self, index: usize) -> Result<usize, DatasetError> {
-            assert!(index < self.0);
-            let unreadable = || DatasetError::new(std::io::Error::other("unreadable"));
-            (index != UNREADABLE).then_some(index).ok_or_else(unreadable)
-        }
-
-        fn len(&self) -> usize {
-            self.0
-        }
-    }
-
-    struct AsIs;
-
-    impl Batcher<usize, Vec<usize>> for AsIs {
-        fn batch(&self, items: Vec<usize>, _: &Device) -> Vec<usize> {
-            items
-        }
-    }
-
     DistributedSampler::new(Numbers(len), AsIs, &device(), global_batch)
+}
+
+pub(crate) struct Numbers(pub(crate) usize);
+
+impl Dataset<usize> for Numbers {
+    fn get(&self, index: usize) -> Result<usize, DatasetError> {
+        assert!(index < self.0);
+        let unreadable = || DatasetError::new(std::io::Error::other("unreadable"));
+        (index != UNREADABLE).then_some(index).ok_or_else(unreadable)
+    }
+
+    fn len(&self) -> usize {
+        self.0
+    }
+}
+
+pub(crate) struct AsIs;
+
+impl Batcher<usize, Vec<usize>> for AsIs {
+    fn batch(&self, items: Vec<usize>, _: &Device) -> Vec<usize> {
+        items
+    }
 }
 
 pub(crate) const UNREADABLE: usize = 25;

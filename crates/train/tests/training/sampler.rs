@@ -2,8 +2,9 @@
 
 use std::collections::HashSet;
 
+use burn::data::dataloader::DataLoaderBuilder;
 use burnring_testkit::on_threads;
-use burnring_train::Batches;
+use burnring_train::{Batches, Shard};
 
 use crate::fixture::*;
 
@@ -122,4 +123,37 @@ fn ranks_that_differ_and_sizes_that_cannot_work_are_refused() {
         let error = numbers(20 + odd, 4).evaluation(&group).err().unwrap();
         assert!(error.to_string().contains("length is 20 on rank 0 but 21"), "{error}");
     });
+}
+
+#[test]
+fn burns_own_loader_gets_the_same_batches_from_a_shard() {
+    let load =
+        |shard: Shard<usize>| shard.loader(DataLoaderBuilder::new(AsIs).set_device(device()));
+    for (ranks, len, batch) in [(2, 21, 4), (3, 11, 5), (7, 3, 5)] {
+        let dealt = on_threads(ranks, |group| {
+            let (mut trainer, mut steps) = (trainer(&group, Net::new(0), sgd()), Vec::new());
+            for epoch in 0..2 {
+                let loader = load(Shard::training(&group, Numbers(len), batch, 1, epoch).unwrap());
+                let (mut batches, mut seen) = (loader.iter(), Vec::new());
+                while let Some(_step) = {
+                    let next = batches.next().inspect(|it| seen.clone_from(it.as_ref().unwrap()));
+                    trainer.step_on(next, loss_of_numbers).unwrap()
+                } {
+                    steps.push(std::mem::take(&mut seen));
+                }
+            }
+            let loader = load(Shard::evaluation(&group, Numbers(len), batch).unwrap());
+            (steps, loader.iter().map(Result::unwrap).collect::<Vec<_>>())
+        });
+
+        let (trained, evaluated): (Dealt, Dealt) = dealt.into_iter().unzip();
+        assert_eq!(trained, train(ranks, || numbers(len, batch).training(1).epochs(2)));
+        assert_eq!(evaluated, evaluate(ranks, len, batch));
+    }
+
+    let firsts = on_threads(3, |group| {
+        let loader = load(Shard::evaluation(&group, Numbers(40), 12).unwrap());
+        loader.iter().take(9).map(|batch| Some(batch.ok()?[0])).collect::<Vec<_>>()
+    });
+    assert_eq!(firsts[0], [Some(0), Some(12), None, Some(36)]);
 }

@@ -5,8 +5,10 @@
 //! rounds. One "no" settles it. "Yes" stands after a round in which no further member was lost,
 //! since then no living member can know of a "no".
 
+use std::time::Instant;
+
 use burnring_control::Departure;
-use burnring_core::{Bootstrap, ErrorKind, Rank};
+use burnring_core::{Bootstrap, CommResult, ErrorKind, Rank, Store};
 
 use crate::logic::is_quorum;
 use crate::scope::Scope;
@@ -25,7 +27,7 @@ pub(super) fn decide(talks: &Scope, ready: bool) -> bool {
     let write = |round: usize, vote: Vote| {
         store.set(&format!("{round} {}", talks.rank), [vote as u8]).is_ok()
     };
-    let read = |round: usize, rank: Rank| match store.get_from(rank, &format!("{round} {rank}")) {
+    let read = |round: usize, rank: Rank| match await_vote(talks, &store, round, rank) {
         Ok(bytes) if bytes == [Vote::Yes as u8] => Some(Vote::Yes),
         Ok(bytes) if bytes == [Vote::Carried as u8] => Some(Vote::Carried),
         Err(error) if error.kind() == ErrorKind::RankLost => None,
@@ -41,8 +43,25 @@ pub(super) fn decide(talks: &Scope, ready: bool) -> bool {
     voter.vote == Vote::Carried
 }
 
+/// A slow member may yet read this one's "yes", so its silence cannot count as "no". It is waited for
+/// as in any call, and then cut off, which it learns before it can go on.
+fn await_vote(talks: &Scope, store: &Store, round: usize, rank: Rank) -> CommResult<Vec<u8>> {
+    let start = Instant::now();
+    loop {
+        match store.get_from(rank, &format!("{round} {rank}")) {
+            Err(error) if error.kind() == ErrorKind::Timeout => {
+                if start.elapsed() >= talks.node.settings.timeout {
+                    talks.node.job.sever(talks.members[rank]);
+                }
+            }
+            vote => return vote,
+        }
+    }
+}
+
 /// The rule of `shrink`, so that of two sides of a partition only the one that could go on in the
-/// old generation moves to the new one without the other's votes.
+/// old generation moves to the new one without the other's votes. A member that died on another host
+/// counts as exited too: otherwise one that missed its last vote could refuse what others have carried.
 fn has_quorum(talks: &Scope, heard: &[Rank]) -> bool {
     let has_exited = |rank: &Rank| {
         let departure = talks.node.monitor.departures_among(&[talks.members[*rank]]);
