@@ -1,11 +1,12 @@
 //! The command line.
 
 use std::ops::RangeInclusive;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use clap::Parser;
 
+use crate::data::Text;
 use crate::model::HEADS;
 
 /// Trains a small byte-level GPT. Start it with `burnring run -n RANKS --no-prefix --`.
@@ -49,26 +50,30 @@ pub(crate) struct Flags {
     pub json: bool,
 }
 
-impl Flags {
-    /// Returns `None` if the user asked for help, which is printed if `show_help` is set.
-    pub(crate) fn read(show_help: bool) -> Result<Option<Self>> {
-        match Self::try_parse() {
-            Ok(flags) => {
-                ensure!(flags.width % HEADS == 0, "--width must be a multiple of {HEADS}");
-                Ok(Some(flags))
-            }
+/// What the command line asks for.
+pub(crate) enum Request {
+    Train(Flags, Text),
+    Help(clap::Error),
+}
+
+impl Request {
+    pub(crate) fn read() -> Result<Self> {
+        let flags = match Flags::try_parse() {
+            Ok(flags) => flags,
             Err(error) if error.use_stderr() => {
                 let text = error.to_string();
                 let first_line = text.trim_start_matches("error: ").lines().next();
                 bail!("{} (see --help)", first_line.unwrap_or_default())
             }
-            Err(help) => {
-                if show_help {
-                    help.print()?;
-                }
-                Ok(None)
-            }
+            Err(help) => return Ok(Self::Help(help)),
+        };
+        ensure!(flags.width % HEADS == 0, "--width must be a multiple of {HEADS}");
+        if let Some(path) = &flags.save {
+            let in_folder = std::path::absolute(path)?.parent().is_some_and(Path::is_dir);
+            ensure!(in_folder, "cannot save to {path:?}: its folder does not exist");
         }
+        let text = Text::load(flags.data.as_deref())?;
+        Ok(Self::Train(flags, text))
     }
 }
 

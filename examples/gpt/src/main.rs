@@ -24,7 +24,7 @@ use burnring::train::{DistributedSampler, PREEMPTED_EXIT_CODE, Trainer, TrainerO
 use burnring::{CommError, ErrorKind, ProcessGroup};
 
 use crate::data::{Text, TextBatcher};
-use crate::flags::Flags;
+use crate::flags::{Flags, Request};
 use crate::model::Gpt;
 use crate::report::{Report, Summary};
 
@@ -56,8 +56,8 @@ fn train(group: &ProcessGroup, flags: &Flags, text: Text) -> Result<ExitCode> {
     trainer.together(|trainer| {
         let summary = report.summarize(trainer)?;
         let is_main = trainer.group().rank() == 0;
-        Ok(if is_main { conclude(trainer, &summary, &prompt, flags) } else { Ok(()) })
-    })??;
+        if is_main { conclude(trainer, &summary, &prompt, flags) } else { Ok(()) }
+    })?;
     Ok(if trainer.is_preempted() { PREEMPTED_EXIT_CODE.into() } else { ExitCode::SUCCESS })
 }
 
@@ -68,23 +68,27 @@ fn conclude(trainer: &Trainer<Gpt>, summary: &Summary, prompt: &[u8], flags: &Fl
         model.clone().save_file(path).with_context(|| format!("cannot save to {path:?}"))?;
     }
     if trainer.is_preempted() {
-        eprintln!("stopped for a signal after step {} of {}", trainer.steps(), flags.steps);
+        eprintln!("stopped for a signal after step {} of {}", trainer.updates(), flags.steps);
         return summary.print(&[], flags.json);
     }
     summary.print(&model.generate(prompt, flags.sample, flags.seed), flags.json)
 }
 
 fn main() -> ExitCode {
+    // A running job waits for a process from the moment that it joins, so slow work comes first.
+    let request = Request::read();
     let group = match ProcessGroup::from_env() {
         Ok(group) => group,
         Err(error) => return fail(error.into()),
     };
-    let error = match run(&group) {
+    let error = match run(&group, request) {
         Ok(code) => return code,
         Err(error) => error,
     };
     let kind = error.downcast_ref().map(CommError::kind);
-    if group.is_newcomer() || kind.is_some_and(|kind| kind != ErrorKind::Mismatch) {
+    if group.is_newcomer()
+        || !matches!(kind, None | Some(ErrorKind::Mismatch | ErrorKind::ErroredInput))
+    {
         return fail(error);
     }
 
@@ -101,12 +105,12 @@ fn main() -> ExitCode {
     }
 }
 
-fn run(group: &ProcessGroup) -> Result<ExitCode> {
-    let Some(flags) = on_every_rank(group, Flags::read(group.rank() == 0))? else {
-        return Ok(ExitCode::SUCCESS);
-    };
-    let text = on_every_rank(group, Text::load(flags.data.as_deref()))?;
-    train(group, &flags, text)
+fn run(group: &ProcessGroup, request: Result<Request>) -> Result<ExitCode> {
+    match on_every_rank(group, request)? {
+        Request::Train(flags, text) => train(group, &flags, text),
+        Request::Help(help) if group.rank() == 0 => Ok(help.print().map(|()| ExitCode::SUCCESS)?),
+        Request::Help(_) => Ok(ExitCode::SUCCESS),
+    }
 }
 
 /// Makes one rank's failure, such as a file that only its host lacks, the failure of all.

@@ -65,6 +65,7 @@ fn bad_input_gets_one_line_in_total() {
         (["--batch", "0"], "'--batch <N>': give a whole number from 1 to 1024"),
         (["--steps", "-1"], "'--steps <N>'"),
         (["--width", "10"], "--width must be a multiple of 4"),
+        (["--save", "missing/weights"], "its folder does not exist"),
     ] {
         run(&[folder.path(); 3], &flags).assert_refused(expected);
     }

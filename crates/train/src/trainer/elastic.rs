@@ -67,6 +67,7 @@ impl<M: Module> Trainer<M> {
             }
         }
         self.membership.is_newcomer = false;
+        self.membership.has_grown = false;
         self.membership.short_since = None;
         self.membership.vain_recoveries = 0;
         Ok(())
@@ -74,9 +75,8 @@ impl<M: Module> Trainer<M> {
 
     /// Goes on with the survivors, or returns `cause` if that is not the cure.
     pub(super) fn recover(&mut self, mut cause: CommError) -> CommResult<()> {
-        use ErrorKind::{Aborted, RankLost, Timeout};
         while self.group.min_ranks().is_some()
-            && matches!(cause.kind(), RankLost | Aborted | Timeout)
+            && ends_group(&cause)
             && self.membership.vain_recoveries < MAX_VAIN_RECOVERIES
         {
             // Shrinking ends only the caller's group, and a survivor may be waiting in this one.
@@ -184,4 +184,9 @@ impl<M: Module> Trainer<M> {
             error
         }
     }
+}
+
+/// Whether `error` is one that shrinking can cure.
+pub(super) fn ends_group(error: &CommError) -> bool {
+    matches!(error.kind(), ErrorKind::RankLost | ErrorKind::Aborted | ErrorKind::Timeout)
 }

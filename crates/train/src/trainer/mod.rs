@@ -1,15 +1,16 @@
 mod elastic;
 mod learn;
 
+use std::error::Error;
 use std::fmt;
 use std::sync::Arc;
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 use burn::module::Module;
 use burn::optim::ModuleOptimizer;
-use burnring_core::{CommError, CommResult, ErrorKind};
+use burnring_core::{CommError, CommResult, ErrorKind, ReduceOp};
 use burnring_group::ProcessGroup;
-use burnring_ir::Handle;
+use burnring_ir::{Handle, TensorError};
 use parking_lot::Mutex;
 
 use crate::agreement::Fact;
@@ -47,6 +48,9 @@ impl<M: Module> Trainer<M> {
     /// learning rate or any of Burn's schedulers. The model's devices are seeded anew from their
     /// own generator and the rank, so ranks that had the same seed draw different dropout masks,
     /// and the same ones in every run.
+    ///
+    /// In an elastic job, the next rank's weights count if rank 0 is lost during this call. So to
+    /// resume, load the checkpoint on every rank.
     ///
     /// A process that joins a running job takes over that job's state instead. It must make no
     /// collective call before this one, and the job waits for it from the moment that it has `group`.
@@ -145,9 +149,13 @@ impl<M: Module> Trainer<M> {
     ///
     /// # Errors
     ///
-    /// As `work` or [`step`](Self::step) fails. And on a newcomer before its first step, since the
-    /// other ranks are then waiting in that step.
-    pub fn together<T>(&mut self, mut work: impl FnMut(&Self) -> CommResult<T>) -> CommResult<T> {
+    /// If `work` fails on any rank, all get its cause, as [`ErrorKind::ErroredInput`]. Also as
+    /// [`step`](Self::step) fails, and on a newcomer before its first step, since the other ranks are
+    /// then waiting in that step.
+    pub fn together<T, E>(&mut self, mut work: impl FnMut(&Self) -> Result<T, E>) -> CommResult<T>
+    where
+        E: Into<Box<dyn Error + Send + Sync>>,
+    {
         if self.membership.is_newcomer {
             let message = "a process that has joined a running job must take a step first. Leave \
                            out what comes before the loop if `group.is_newcomer()`";
@@ -155,12 +163,21 @@ impl<M: Module> Trainer<M> {
         }
         let mut result = None;
         self.take_turn(|trainer| {
-            result = Some(work(trainer)?);
-            trainer.private.barrier()
+            let outcome = match work(trainer).map_err(Into::into) {
+                Ok(value) => {
+                    result = Some(value);
+                    Handle::Existing(Vec::<u8>::new())
+                }
+                Err(error) => match error.downcast_ref::<CommError>() {
+                    Some(error) if elastic::ends_group(error) => return Err(error.clone()),
+                    _ => Handle::Errored(TensorError::from_error(&*error)),
+                },
+            };
+            Ok(trainer.private.all_reduce(outcome, ReduceOp::Max)?.into_result().map(drop)?)
         })?;
         // No rank may exit before all know that the work is done, or they would do it again.
         self.take_turn(|trainer| trainer.private.barrier())?;
-        Ok(result.expect("no rank passes the barrier before all have done the work"))
+        Ok(result.expect("no rank passes the reduction before all have done the work"))
     }
 
     /// The ranks that train now. In an elastic job, any step may change them and this rank's number,
@@ -196,7 +213,7 @@ impl<M: Module> Trainer<M> {
     }
 
     /// How many steps have updated the weights. Skipped steps do not count.
-    pub fn steps(&self) -> u64 {
+    pub fn updates(&self) -> u64 {
         self.losses().len() as u64
     }
 
@@ -263,7 +280,7 @@ impl<M> fmt::Debug for Trainer<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Trainer")
             .field("group", &self.group)
-            .field("steps", &self.replica.progress.losses.len())
+            .field("updates", &self.replica.progress.losses.len())
             .field("options", &self.options)
             .finish_non_exhaustive()
     }

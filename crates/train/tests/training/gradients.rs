@@ -94,7 +94,7 @@ fn ranks_with_three_five_and_no_batches_finish_with_equal_weights() {
         let mut own = batches(group.rank());
         while step(&mut trainer, own.next(), Net::terms).is_some() {}
 
-        assert_eq!(trainer.steps(), 5);
+        assert_eq!(trainer.updates(), 5);
         assert_matches(&group, &trainer, &expected);
         // The next epoch starts in line.
         assert_eq!(step(&mut trainer, [Batch::of(0..2)], Net::terms).unwrap().samples, 6);
@@ -133,7 +133,7 @@ fn accumulated_batches_make_one_step() {
             let last = Batch { branch: false, ..Batch::of(30..32 + step) };
             [Batch::for_ranks(step).to_vec(), vec![], vec![Batch::of(20..21), last]]
         });
-        assert_eq!(follow(&group, plan).steps(), 3);
+        assert_eq!(follow(&group, plan).updates(), 3);
     });
 }
 
@@ -170,7 +170,7 @@ fn the_schedule_advances_with_each_update_and_only_then() {
             trainer.step_on(batch, |weight, samples| Loss::mean(weight.val(), samples)).unwrap();
         }
 
-        assert_eq!(trainer.steps(), 2);
+        assert_eq!(trainer.updates(), 2);
         assert_close(&values(trainer.model()), &[-0.5 - 0.4], 1e-6);
     });
 }

@@ -30,7 +30,7 @@ fn an_errored_batch_makes_all_ranks_skip_the_step_and_tells_them_why() {
         }
 
         assert_eq!(causes, [None, Some(("image 17 is truncated".to_owned(), Some(1))), None]);
-        assert_eq!(faulty.steps(), 2);
+        assert_eq!(faulty.updates(), 2);
         assert_eq!(faulty.weight_digest(), sound.weight_digest());
         assert_same_bits(&group, &faulty);
     });
@@ -75,5 +75,19 @@ fn a_rank_that_leaves_is_named_and_the_others_keep_their_weights() {
         let error = trainer.step_on([batch], |net, batch| loss(net.terms(batch))).unwrap_err();
         assert_eq!((error.kind(), error.ranks()), (ErrorKind::RankLost, &[1][..]), "{error}");
         assert_eq!(trainer.weight_digest(), before);
+    });
+}
+
+#[test]
+fn work_that_fails_on_one_rank_between_steps_fails_on_all() {
+    on_threads(3, |group| {
+        let mut trainer = trainer(&group, Net::new(0), sgd());
+        let save = |rank| if rank == 1 { Err(std::io::Error::other("disk full")) } else { Ok(()) };
+
+        let error = trainer.together(|trainer| save(trainer.group().rank())).unwrap_err();
+
+        let cause = error.tensor_error().unwrap();
+        assert_eq!((cause.root_cause(), cause.rank()), ("disk full", Some(1)));
+        trainer.together(|_| save(0)).unwrap();
     });
 }
