@@ -1,22 +1,15 @@
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, RwLock, mpsc};
-use std::time::Duration;
+use std::sync::{Arc, RwLock};
 
-use burnring_control::{Door, Interest, Job, Resolved, Settings};
-use burnring_core::{
-    Backend, Bootstrap, CommError, CommResult, ErrorKind, LinkCost, Rank, Store, WorldSize,
-};
-use burnring_trace::{Flight, Track};
+use burnring_core::{Backend, Bootstrap, CommError, CommResult, ErrorKind, Rank, Store, WorldSize};
+use burnring_trace::Flight;
 
 use crate::BackendType;
 use crate::api::Offspring;
 use crate::background::{Lease, Pending, Turnstile, catching};
-use crate::call::{Member, Operation, Site, Terms, brief, hash};
-use crate::native::Native;
-use crate::node::{Node, WHOLE_JOB};
-use crate::scope::Scope;
+use crate::call::{Member, Operation, Site, brief};
+use crate::node::Node;
 
 /// The ranks of a job, or some of them, and the collectives between them.
 ///
@@ -37,136 +30,6 @@ pub struct ProcessGroup {
 }
 
 impl ProcessGroup {
-    /// Joins a job of `world_size` ranks, which meet at rank 0's `master_addr` and `master_port`.
-    ///
-    /// The other [`Settings`] come from the environment. Any executor can run the future, and
-    /// dropping it gives up the wait and frees the port.
-    pub async fn new(
-        backend_type: BackendType,
-        rank: Rank,
-        world_size: WorldSize,
-        master_addr: &str,
-        master_port: u16,
-    ) -> CommResult<Self> {
-        let settings = Settings::new().rank(rank).world_size(world_size);
-        let mut settings = settings.master_addr(master_addr).master_port(master_port);
-        if backend_type != BackendType::Custom {
-            settings = settings.backend(backend_type);
-        } else if BackendType::named(&Resolved::new(&settings)?.backend) != backend_type {
-            let message =
-                "BackendType::Custom needs a registered backend's name in BURNRING_BACKEND";
-            return Err(CommError::new(ErrorKind::InvalidSetting, message));
-        }
-        let (sender, receiver) = tokio::sync::oneshot::channel();
-        let (mut settings, (running, ended)) = (Resolved::new(&settings)?, mpsc::channel());
-        let _joining = Joining { interest: Some(settings.cancellable()), ended };
-        let join = move || {
-            let outcome = Self::join(settings);
-            drop(running);
-            drop(sender.send(outcome));
-        };
-        let failed = |cause: &dyn fmt::Display| {
-            CommError::new(
-                ErrorKind::Startup,
-                format!("the thread that joins the job failed: {cause}"),
-            )
-        };
-        std::thread::Builder::new()
-            .name("burnring-join".into())
-            .spawn(join)
-            .map_err(|error| failed(&error))?;
-        receiver.await.map_err(|_| failed(&"it panicked"))?
-    }
-
-    /// Joins the job that a launcher describes in the environment. With no launcher, this process is
-    /// a group of one. With `BURNRING_JOIN=1` it waits until a running job [grows](Self::grow).
-    pub fn from_env() -> CommResult<Self> {
-        Self::with_settings(&Settings::new())
-    }
-
-    /// Joins a job, with the environment filling in what `settings` leave open.
-    pub fn with_settings(settings: &Settings) -> CommResult<Self> {
-        Self::join(Resolved::new(settings)?)
-    }
-
-    fn join(settings: Resolved) -> CommResult<Self> {
-        if settings.join_running {
-            return Self::join_running(&settings);
-        }
-        let node = Node::start(settings, Job::join)?;
-        if node.settings.min_ranks.is_some() {
-            let door = Door::open(&node.settings, node.job.local_address())?;
-            node.keep_open(Arc::new(door));
-        }
-        Self::of_job(node)
-    }
-
-    pub(crate) fn of_job(node: Arc<Node>) -> CommResult<Self> {
-        let (rank, size) = (node.job.rank(), node.job.world_size());
-        Self::form(
-            Scope::new(node, WHOLE_JOB, (0..size).collect(), rank),
-            Arc::default(),
-            Site::here("join"),
-        )
-    }
-
-    /// Waits for the other members of `scope`, and opens its backend.
-    pub(crate) fn form(scope: Arc<Scope>, lease: Arc<Lease>, site: Site) -> CommResult<Self> {
-        let native = Native::new(scope.clone(), Self::dearest_link(&scope, site)?);
-        let backend = match &scope.node.open_backend {
-            Some(open) => open(Arc::new(scope.view("backend"))).map_err(|error| {
-                let (name, rank) = (&scope.node.settings.backend, scope.rank);
-                scope.fail(error.context(format_args!("opening the {name} backend on rank {rank}")))
-            })?,
-            None => Box::new(native.clone()),
-        };
-        let member = Arc::new(Member::new(scope, native, backend));
-        Ok(Self {
-            lease,
-            member,
-            turnstile: Arc::default(),
-            offspring: Arc::default(),
-            is_newcomer: false,
-        })
-    }
-
-    /// A handle to a group that has failed before it formed. It can only be shrunk.
-    pub(crate) fn broken(scope: Arc<Scope>, lease: Arc<Lease>) -> Self {
-        let native = Native::new(scope.clone(), LinkCost::SOCKET);
-        let member = Arc::new(Member::new(scope, native.clone(), Box::new(native)));
-        Self {
-            lease,
-            member,
-            turnstile: Arc::default(),
-            offspring: Arc::default(),
-            is_newcomer: false,
-        }
-    }
-
-    /// Plans depend on it, so the members find it in a passing group whose plans do not.
-    fn dearest_link(scope: &Scope, site: Site) -> CommResult<LinkCost> {
-        let Scope { node, members, rank, .. } = scope;
-        let routes = members.iter().filter_map(|member| node.routes[*member].as_ref());
-        let mut any_socket =
-            [u8::from(routes.map(|route| route.cost).any(|cost| cost != LinkCost::MEMORY))];
-
-        let passing =
-            Scope::new(node.clone(), hash(&(scope.id, "forming")), members.clone(), *rank);
-        let native = Native::new(passing.clone(), LinkCost::SOCKET);
-        let (result, _) =
-            Member::new(passing, native.clone(), Box::new(native)).call(site, |operation| {
-                operation.timeout = Some(node.settings.connect_timeout);
-                let any = burnring_core::Reduction::new(
-                    burn_std::DType::U8,
-                    burnring_core::ReduceOp::Max,
-                )?;
-                let terms = Terms::default().detail(format!("job ranks {members:?}"));
-                operation
-                    .round(&terms, |backend, call| backend.all_reduce(call, &mut any_socket, any))
-            });
-        result.map(|()| if any_socket == [0] { LinkCost::MEMORY } else { LinkCost::SOCKET })
-    }
-
     /// This process's number in the group, from 0.
     pub fn rank(&self) -> Rank {
         self.member.scope.rank
@@ -291,29 +154,6 @@ impl ProcessGroup {
             };
             Some(self.turnstile.submit(Box::new(job)))
         })
-    }
-}
-
-/// Stops the thread that joins a job, so that a retry finds the master port free.
-struct Joining {
-    interest: Option<Interest>,
-    ended: mpsc::Receiver<()>,
-}
-
-impl Drop for Joining {
-    fn drop(&mut self) {
-        self.interest = None;
-        // A thread that takes longer is past the rendezvous, and no longer holds the port.
-        let _ = self.ended.recv_timeout(Duration::from_secs(1));
-    }
-}
-
-impl Member {
-    fn new(scope: Arc<Scope>, native: Native, backend: Box<dyn Backend>) -> Self {
-        let recorder = scope.node.monitor.recorder.clone();
-        let track = Arc::new(Track::new(recorder, scope.id, scope.members.clone()));
-        let backend = Arc::new(RwLock::new(backend));
-        Self { scope, native, backend, track, calls: AtomicU64::new(0), next_sender: 0.into() }
     }
 }
 

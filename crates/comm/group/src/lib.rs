@@ -11,6 +11,7 @@ mod backend_type;
 mod background;
 mod call;
 mod communicator;
+mod forming;
 #[cfg(test)]
 mod fuzz;
 mod group;

@@ -99,17 +99,17 @@ impl Node {
     }
 }
 
-/// A rank that cannot connect leaves, and would be blamed for no more than that. So it tells why,
-/// unless another has told it first.
+/// A rank that cannot connect leaves, and would be blamed for no more than that. So it tells why, or
+/// passes on what another has told it.
 fn first_cause(job: &Job, monitor: &Monitor, error: CommError) -> CommError {
-    if let Some(failure) = &*monitor.health(WHOLE_JOB).failure.lock() {
-        return failure.cause.clone();
-    }
-    let cause = CommError::new(error.kind(), brief(&error)).about([job.rank()]);
-    let cause = cause.context(format_args!("rank {} cannot start", job.rank()));
-    if let Ok(notice) = postcard::to_stdvec(&Notice::Failed(WHOLE_JOB, Failure { from: 0, cause }))
-    {
+    let told = monitor.health(WHOLE_JOB).failure.lock().clone().map(|failure| failure.cause);
+    let cause = told.clone().unwrap_or_else(|| {
+        let message = format!("rank {} cannot start: {}", job.rank(), brief(&error));
+        CommError::new(error.kind(), message).about([job.rank()])
+    });
+    let notice = Notice::Failed(WHOLE_JOB, Failure { from: 0, cause });
+    if let Ok(notice) = postcard::to_stdvec(&notice) {
         job.notify(&(0..job.world_size()).collect::<Vec<_>>(), &notice);
     }
-    error
+    told.unwrap_or(error)
 }
