@@ -10,7 +10,7 @@ use socket2::{Domain, Socket, Type};
 ///
 /// # Panics
 ///
-/// As the first rank that panics does.
+/// If any rank does, with the messages of all that did.
 pub fn on_threads<R: Send>(count: WorldSize, test: impl Fn(ProcessGroup) -> R + Sync) -> Vec<R> {
     Ranks::new(count).on_threads(test)
 }

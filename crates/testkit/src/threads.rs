@@ -1,5 +1,6 @@
+use std::any::Any;
 use std::io::Write;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Instant;
 
@@ -15,13 +16,13 @@ impl Ranks {
     ///
     /// # Panics
     ///
-    /// As the first rank that panics does.
+    /// If any rank does, with the messages of all that did.
     pub fn on_threads<R: Send>(&self, test: impl Fn(ProcessGroup) -> R + Sync) -> Vec<R> {
         let (venue, deadline) = (Venue::new(), Instant::now() + self.deadline);
         let (report, reports) = mpsc::channel();
         let mut results: Vec<Option<R>> =
             std::iter::repeat_with(|| None).take(self.count).collect();
-        let mut first_panic = None;
+        let mut failures = Vec::new();
         std::thread::scope(|scope| {
             for rank in 0..self.count {
                 let (report, test, venue) = (report.clone(), &test, &venue);
@@ -35,7 +36,9 @@ impl Ranks {
             loop {
                 match reports.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
                     Ok((rank, Ok(result))) => results[rank] = Some(result),
-                    Ok((_, Err(panic))) => drop(first_panic.get_or_insert(panic)),
+                    Ok((rank, Err(panic))) => {
+                        failures.push(format!("rank {rank} panicked: {}", message(&*panic)))
+                    }
                     Err(RecvTimeoutError::Disconnected) => break,
                     Err(RecvTimeoutError::Timeout) => {
                         let (test, limit) = (std::thread::current(), self.deadline);
@@ -49,9 +52,13 @@ impl Ranks {
                 }
             }
         });
-        match first_panic {
-            Some(panic) => resume_unwind(panic),
-            None => results.into_iter().flatten().collect(),
-        }
+        // A rank leaves the job as it unwinds, so those that miss it may well report before it does.
+        assert!(failures.is_empty(), "{}", failures.join("\n"));
+        results.into_iter().flatten().collect()
     }
+}
+
+fn message(panic: &(dyn Any + Send)) -> &str {
+    let owned = panic.downcast_ref::<String>().map(String::as_str);
+    owned.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
 }

@@ -5,8 +5,8 @@ use std::time::Duration;
 use burnring_testkit::{Ranks, on_processes, on_threads};
 
 #[test]
-#[should_panic(expected = "the first to go wrong")]
-fn the_first_panic_of_a_thread_fails_the_test() {
+#[should_panic(expected = "rank 2 panicked: the first to go wrong")]
+fn the_panic_of_a_thread_fails_the_test_and_is_not_hidden_by_those_that_follow() {
     on_threads(3, |group| {
         assert!(group.rank() != 2, "the first to go wrong");
         group.barrier().unwrap();
