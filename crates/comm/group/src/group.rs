@@ -85,7 +85,7 @@ impl ProcessGroup {
         &self.member.backend
     }
 
-    /// How long ranks wait for each other to arrive: see [`Settings::connect_timeout`].
+    /// How long ranks wait for each other to arrive: see [`Settings::connect_timeout`](crate::Settings::connect_timeout).
     pub fn connect_timeout(&self) -> std::time::Duration {
         self.node().settings.connect_timeout
     }
