@@ -111,7 +111,7 @@ fn broadcast<T: Payload>(operation: &Operation, value: T, root: Rank) -> CommRes
         if input.is_ok()
             && let Some(faults) = attempt(&mut input)?
         {
-            input = Err(faults.first());
+            input = Err(faults.first);
         }
     }
     give(input, &placement)

@@ -110,7 +110,7 @@ fn combine(
         }
         Err(_) => operation.attempt(&terms, |_, _| Ok(()))?,
     };
-    Ok(faults.map_or(input, |faults| Err(faults.first())))
+    Ok(faults.map_or(input, |faults| Err(faults.first)))
 }
 
 fn reduce_scatter<T: Payload>(operation: &Operation, value: T, op: ReduceOp) -> CommResult<T> {
@@ -134,7 +134,7 @@ fn reduce_scatter<T: Payload>(operation: &Operation, value: T, op: ReduceOp) -> 
         }
         errored => (operation.attempt(&terms, |_, _| Ok(()))?, errored),
     };
-    give(faults.map_or(output, |faults| Err(faults.first())), &placement)
+    give(faults.map_or(output, |faults| Err(faults.first)), &placement)
 }
 
 fn all_reduce_packed(

@@ -174,7 +174,7 @@ impl Operation<'_> {
     ) -> CommResult<()> {
         match self.attempt(terms, body)? {
             None => Ok(()),
-            Some(faults) => Err(faults.first().passed_on().into()),
+            Some(faults) => Err(faults.first.passed_on().into()),
         }
     }
 

@@ -24,14 +24,8 @@ pub(super) struct Report<'a> {
 pub(crate) struct Faults {
     /// By rank.
     pub(crate) inputs: Vec<Result<Layout<'static>, TensorError>>,
-    pub(crate) first: TensorError,
-}
-
-impl Faults {
     /// The error of the lowest rank that has one, so that all ranks name the same cause.
-    pub(crate) fn first(self) -> TensorError {
-        self.first
-    }
+    pub(crate) first: TensorError,
 }
 
 impl<'a> Report<'a> {
