@@ -1,0 +1,1 @@
+//! An inventory of GPUs, and host memory imported into them, through Vulkan.

@@ -1,0 +1,1 @@
+//! Device memory and a runner for GPUs, through wgpu.

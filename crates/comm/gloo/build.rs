@@ -1,0 +1,3 @@
+//! Compiles the bridge to Gloo.
+
+fn main() {}

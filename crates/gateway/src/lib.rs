@@ -1,0 +1,1 @@
+//! Routed devices as ordinary Burn devices.

@@ -1,0 +1,1 @@
+//! One Burn program on devices in any process.
