@@ -30,7 +30,7 @@ pub use burnring_core::{
 };
 pub use burnring_group::{
     BackendType, Communicator, DType, Element, Mesh, Payload, Pending, ProcessGroup, Settings,
-    TcpComm, TensorData, bf16, f16,
+    SharedBuffer, TcpComm, TensorData, bf16, f16,
 };
 #[cfg(feature = "burn")]
 pub use burnring_group::{pack, unpack};

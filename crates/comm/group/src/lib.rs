@@ -28,6 +28,7 @@ pub use backend_type::BackendType;
 pub use background::Pending;
 pub use burn_std::{DType, Element, TensorData, bf16, f16};
 pub use burnring_control::Settings;
+pub use burnring_shm::SharedBuffer;
 pub use communicator::{Communicator, TcpComm};
 pub use group::ProcessGroup;
 pub use payload::Payload;

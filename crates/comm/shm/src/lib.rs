@@ -5,12 +5,15 @@
 //! the size of `/dev/shm` does not matter. The socket stays open, to wake a rank that sleeps and to
 //! tell it when its peer has gone.
 
+mod buffer;
 #[cfg(target_os = "linux")]
 mod linux;
 
 use std::sync::Arc;
 
 use burnring_core::{Bootstrap, Transport};
+
+pub use buffer::SharedBuffer;
 
 /// Opens the transport, or returns `None` on a system that does not have it.
 pub fn open(bootstrap: Arc<dyn Bootstrap>) -> Option<Box<dyn Transport>> {

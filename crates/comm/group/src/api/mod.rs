@@ -1,5 +1,6 @@
 //! The methods of [`ProcessGroup`](crate::ProcessGroup), by family.
 
+mod buffers;
 mod grow;
 mod main_rank;
 mod mesh;

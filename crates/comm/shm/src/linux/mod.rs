@@ -1,5 +1,7 @@
 mod handover;
 mod link;
+mod mapping;
+mod region;
 mod ring;
 
 use std::collections::HashMap;
@@ -7,6 +9,8 @@ use std::io;
 use std::sync::Arc;
 
 use burnring_core::{Bootstrap, CommResult, Link, Rank, RankList, Transport, warn};
+
+pub(crate) use region::Region;
 
 /// The most that a rank maps for all its peers together, until the rings reach their least size.
 const MAPPED_LEN: usize = 16 << 20;
