@@ -29,8 +29,8 @@ pub use burnring_core::{
     Backend, CommError, CommResult, DeviceBuffer, ErrorKind, Rank, ReduceOp, Store, WorldSize,
 };
 pub use burnring_group::{
-    BackendType, Communicator, DType, Element, Mesh, Payload, Pending, ProcessGroup, Settings,
-    SharedBuffer, TcpComm, TensorData, bf16, f16,
+    BackendType, Communicator, DType, DistributedBackend, Element, Mesh, Payload, Pending,
+    ProcessGroup, Settings, SharedBuffer, TcpComm, TensorData, bf16, f16,
 };
 #[cfg(feature = "burn")]
 pub use burnring_group::{pack, unpack};
@@ -41,8 +41,9 @@ pub use burnring_testkit as testkit;
 /// For authors of transports, backends and device memory.
 pub mod extend {
     pub use burnring_core::{
-        AnyTensor, Backend, Bootstrap, Call, CopyEvent, DeviceBuffer, DeviceMemory, Interest, Link,
-        LinkCost, RawSocket, Reduction, Transport, Wakeup, register_device_memory,
+        AnyTensor, Backend, Bootstrap, Call, Composed, CopyEvent, DeviceBuffer, DeviceMemory,
+        Interest, Library, Link, LinkCost, RawSocket, Reduction, Transport, Wakeup,
+        register_device_memory, wait_for,
     };
     pub use burnring_group::{register_backend, register_transport};
 }

@@ -233,6 +233,19 @@ impl Bootstrap for Job {
     fn connect_timeout(&self) -> Duration {
         self.settings.connect_timeout
     }
+
+    fn timeout(&self) -> Duration {
+        self.settings.timeout
+    }
+
+    fn interface_name(&self) -> Option<String> {
+        let mut all = burnring_tcp::interfaces().ok()?.into_iter();
+        all.find(|interface| interface.address == self.local_address()).map(|found| found.name)
+    }
+
+    fn leave(&self) {
+        self.formed.mesh.leave();
+    }
 }
 
 impl Drop for Job {

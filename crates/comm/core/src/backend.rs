@@ -154,7 +154,7 @@ pub trait Backend: Send + Sync {
 /// The most that a provided method copies at a time. Every element's size divides it.
 const COPY_LEN: usize = 4 << 20;
 
-fn empty_blocks<'a>(count: usize) -> Vec<&'a mut [u8]> {
+pub(crate) fn empty_blocks<'a>(count: usize) -> Vec<&'a mut [u8]> {
     std::iter::repeat_with(Default::default).take(count).collect()
 }
 

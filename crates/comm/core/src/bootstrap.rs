@@ -3,7 +3,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{CommResult, Rank, WorldSize};
+use crate::{Backend, CommResult, Rank, WorldSize};
 
 /// What a transport or a backend knows while it connects: who the ranks are, and how to reach them
 /// before it has connections of its own.
@@ -31,6 +31,37 @@ pub trait Bootstrap: Send + Sync {
 
     /// How long connecting may take.
     fn connect_timeout(&self) -> Duration;
+
+    /// How long a call may wait for a living rank.
+    fn timeout(&self) -> Duration {
+        self.connect_timeout()
+    }
+
+    /// This process's number among the job's ranks on its host, the same in every subgroup.
+    fn local_rank(&self) -> usize {
+        (0..self.rank()).filter(|rank| self.host_of(*rank) == self.host_of(self.rank())).count()
+    }
+
+    /// The name of the interface that has the [local address](Self::local_address).
+    fn interface_name(&self) -> Option<String> {
+        None
+    }
+
+    /// Fails once a backend's group has failed, or one of its ranks has died or frozen. An opener that
+    /// waits for other ranks looks at this meanwhile.
+    fn check(&self) -> CommResult<()> {
+        Ok(())
+    }
+
+    /// For a backend, its group's native one. All members must call it alike, and only while they open
+    /// the backend or are in a call to it. A lost rank fails such a call.
+    fn native(&self) -> Option<Arc<dyn Backend>> {
+        None
+    }
+
+    /// Says goodbye to all ranks of the job, for a process that exits but has to wait for them first.
+    #[doc(hidden)]
+    fn leave(&self) {}
 }
 
 /// A key-value store that every rank of a group can read and write, meant for small facts such as

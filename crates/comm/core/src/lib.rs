@@ -8,6 +8,7 @@ mod bootstrap;
 mod device;
 mod error;
 mod kernels;
+mod library;
 pub mod plan;
 mod reduction;
 mod transport;
@@ -20,6 +21,7 @@ pub use device::{
     through_host,
 };
 pub use error::{CommError, CommResult, ErrorKind, RankList, warn};
+pub use library::{Composed, Library, wait_for};
 pub use reduction::{ReduceOp, Reduction, dtype_name};
 pub use transport::{Interest, Link, LinkCost, RawSocket, Transport, Wakeup};
 

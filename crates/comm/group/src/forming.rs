@@ -8,15 +8,16 @@ use std::time::Duration;
 use burn_std::DType;
 use burnring_control::{Door, Interest, Job, Resolved, Settings};
 use burnring_core::{
-    Backend, Bootstrap, CommError, CommResult, ErrorKind, LinkCost, Rank, ReduceOp, Reduction,
-    WorldSize,
+    Backend, Bootstrap, Call, CommError, CommResult, ErrorKind, LinkCost, Rank, ReduceOp,
+    Reduction, WorldSize,
 };
 use burnring_trace::Track;
 
 use crate::background::Lease;
 use crate::call::{Member, Site, Terms, hash};
 use crate::native::Native;
-use crate::node::{Node, WHOLE_JOB};
+use crate::node::{Node, View, WHOLE_JOB};
+use crate::registry::Opener;
 use crate::scope::Scope;
 use crate::{BackendType, ProcessGroup};
 
@@ -98,13 +99,29 @@ impl ProcessGroup {
     pub(crate) fn form(scope: Arc<Scope>, lease: Arc<Lease>, site: Site) -> CommResult<Self> {
         let native = Native::new(scope.clone(), Self::dearest_link(&scope, site)?);
         let backend = match &scope.node.open_backend {
-            Some(open) => open(Arc::new(scope.view("backend"))).map_err(|error| {
-                let (name, rank) = (&scope.node.settings.backend, scope.rank);
-                scope.fail(error.context(format_args!("opening the {name} backend on rank {rank}")))
-            })?,
+            Some(open) => Self::open_backend(open, &scope, &native)?,
             None => Box::new(native.clone()),
         };
         Ok(Self::of_member(Member::new(scope, native, backend), lease))
+    }
+
+    /// Returns once all members have theirs, so that none is left behind in its library's start-up.
+    fn open_backend(
+        open: &Opener<dyn Backend>,
+        scope: &Arc<Scope>,
+        native: &Native,
+    ) -> CommResult<Box<dyn Backend>> {
+        let Resolved { backend: name, connect_timeout, .. } = &scope.node.settings;
+        let view = View { group: Some((scope.clone(), native.clone())), ..scope.view("backend") };
+        let backend = open(Arc::new(view)).map_err(|error| match error.kind() {
+            ErrorKind::RankLost => scope.fail(error),
+            _ => scope.explain(
+                error.context(format_args!("opening the {name} backend on rank {}", scope.rank)),
+            ),
+        })?;
+        let mut call = Call::default();
+        call.timeout = Some(*connect_timeout);
+        native.barrier(&call).map(|()| backend)
     }
 
     /// A handle to a group that has failed before it formed. It can only be shrunk.

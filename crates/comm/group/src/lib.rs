@@ -15,6 +15,7 @@ mod forming;
 #[cfg(test)]
 mod fuzz;
 mod group;
+mod libraries;
 #[doc(hidden)]
 pub mod logic;
 mod native;
@@ -31,6 +32,7 @@ pub use burnring_control::Settings;
 pub use burnring_shm::SharedBuffer;
 pub use communicator::{Communicator, TcpComm};
 pub use group::ProcessGroup;
+pub use libraries::DistributedBackend;
 pub use payload::Payload;
 #[cfg(feature = "burn")]
 pub use payload::{pack, unpack};

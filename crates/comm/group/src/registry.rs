@@ -6,13 +6,14 @@ use std::sync::Arc;
 use burnring_core::{Backend, Bootstrap, CommError, CommResult, ErrorKind, Transport};
 use parking_lot::Mutex;
 
-use crate::BackendType;
+use crate::{BackendType, DistributedBackend};
 
 pub(crate) type Opener<T> = Arc<dyn Fn(Arc<dyn Bootstrap>) -> CommResult<Box<T>> + Send + Sync>;
 
 static TRANSPORTS: Registry<dyn Transport> =
-    Registry::new("transport", "BURNRING_TRANSPORT", &["auto", "shm", "tcp"]);
-static BACKENDS: Registry<dyn Backend> = Registry::new("backend", "BURNRING_BACKEND", &["native"]);
+    Registry::new("transport", "BURNRING_TRANSPORT", &["auto", "shm", "tcp"], &[]);
+static BACKENDS: Registry<dyn Backend> =
+    Registry::new("backend", "BURNRING_BACKEND", &["native"], &["gloo", "mpi", "nccl"]);
 
 /// Lets `BURNRING_TRANSPORT` and [`Settings::transport`](crate::Settings::transport) choose a
 /// transport by `name`, in any case. Pairs of ranks that it does not reach use the built-in ones.
@@ -44,16 +45,25 @@ pub(crate) fn transport(name: &str) -> CommResult<Option<Opener<dyn Transport>>>
 
 /// `None` stands for the native one.
 pub(crate) fn backend(name: &str) -> CommResult<Option<Opener<dyn Backend>>> {
-    BACKENDS.find(name).map_err(|error| match BackendType::named(name) {
-        BackendType::Custom => error,
-        _ => invalid(format!("this build has no {name} backend: use BURNRING_BACKEND=native")),
-    })
+    match library(name) {
+        Some(library) => library.opener().map(Some),
+        None => BACKENDS.find(name),
+    }
+}
+
+/// The built-in library that `name` stands for, unless a registration has taken its place.
+pub(crate) fn library(name: &str) -> Option<DistributedBackend> {
+    let mut all = DistributedBackend::ALL.into_iter();
+    let library = all.find(|library| BackendType::from(*library) == BackendType::named(name));
+    library.filter(|_| !BACKENDS.openers.lock().contains_key(name))
 }
 
 struct Registry<T: ?Sized> {
     noun: &'static str,
     variable: &'static str,
     built_in: &'static [&'static str],
+    /// Also built in, but a registration may replace them.
+    libraries: &'static [&'static str],
     openers: Mutex<BTreeMap<String, Opener<T>>>,
 }
 
@@ -62,8 +72,9 @@ impl<T: ?Sized> Registry<T> {
         noun: &'static str,
         variable: &'static str,
         built_in: &'static [&'static str],
+        libraries: &'static [&'static str],
     ) -> Self {
-        Self { noun, variable, built_in, openers: Mutex::new(BTreeMap::new()) }
+        Self { noun, variable, built_in, libraries, openers: Mutex::new(BTreeMap::new()) }
     }
 
     fn insert(&self, name: &str, opener: Opener<T>) -> CommResult<()> {
@@ -83,7 +94,8 @@ impl<T: ?Sized> Registry<T> {
             return Ok(openers.get(name).cloned());
         }
         let registered = openers.keys().map(String::as_str);
-        let names: Vec<_> = self.built_in.iter().copied().chain(registered).collect();
+        let names: Vec<_> =
+            self.built_in.iter().chain(self.libraries).copied().chain(registered).collect();
         let Self { noun, variable, .. } = self;
         Err(invalid(format!("there is no {noun} {name:?}: {variable} takes {}", names.join(", "))))
     }

@@ -16,6 +16,7 @@ use crate::node::{Health, Idler, Node, Notice, Question, View};
 const ROLL_CALL_LIMIT: Duration = Duration::from_secs(2);
 /// An audit that goes unanswered is made again, and other news should not wait behind it.
 const AUDIT_LIMIT: Duration = Duration::from_millis(200);
+const NEWS_LIMIT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Scope {
     pub(crate) node: Arc<Node>,
@@ -34,7 +35,8 @@ impl Scope {
 
     pub(crate) fn view(&self, purpose: &str) -> View {
         let name = format!("{purpose} of group {:x}", self.id);
-        View { job: self.node.job.clone(), members: self.members.clone(), rank: self.rank, name }
+        let (job, local_rank) = (self.node.job.clone(), self.node.local_rank);
+        View { job, members: self.members.clone(), rank: self.rank, name, local_rank, group: None }
     }
 
     /// What marks the messages of the group as a [`Communicator`](crate::Communicator).
@@ -96,6 +98,11 @@ impl Scope {
 
     /// The loss that explains why a blind backend failed, if there is one.
     pub(crate) fn explain(&self, error: CommError) -> CommError {
+        // A library may see a connection end before the news of who has gone arrives.
+        let start = Instant::now();
+        while start.elapsed() < NEWS_LIMIT && logic::before_start(self, &self.members).is_none() {
+            std::thread::sleep(NEWS_LIMIT / 200);
+        }
         self.check_before(&self.members).err().unwrap_or_else(|| self.fail(error))
     }
 

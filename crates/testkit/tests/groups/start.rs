@@ -1,7 +1,7 @@
 use std::collections::HashMap;
 
 use burnring_core::{CommError, CommResult, ErrorKind, Link, Rank, ReduceOp, Transport};
-use burnring_group::{BackendType, ProcessGroup, Settings, register_transport};
+use burnring_group::{BackendType, DistributedBackend, ProcessGroup, Settings, register_transport};
 use burnring_testkit::Ranks;
 
 #[test]
@@ -60,7 +60,6 @@ fn a_name_that_nothing_has_is_refused_before_any_waiting() {
             "no transport \"rdma\": BURNRING_TRANSPORT takes auto, shm, tcp",
         ),
         (absent_peers().backend("ncl"), "no backend \"ncl\": BURNRING_BACKEND takes native"),
-        (absent_peers().backend("NCCL"), "this build has no nccl backend"),
     ];
     for (settings, words) in cases {
         let error = ProcessGroup::with_settings(&settings).unwrap_err();
@@ -68,6 +67,12 @@ fn a_name_that_nothing_has_is_refused_before_any_waiting() {
             error.kind() == ErrorKind::InvalidSetting && error.to_string().contains(words),
             "{error}"
         );
+    }
+    for library in DistributedBackend::ALL.into_iter().filter(|it| !it.is_compiled_in()) {
+        let error = ProcessGroup::with_settings(&absent_peers().backend(library)).unwrap_err();
+        let feature = format!("turn on the feature `{}`", BackendType::from(library));
+        assert!(error.to_string().contains(&feature), "{error}");
+        assert_eq!(library.version(), Err(error));
     }
     assert!(register_transport("TCP", |_| unreachable!()).is_err());
 }

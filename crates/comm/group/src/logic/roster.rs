@@ -13,7 +13,7 @@ pub struct Roster<'a> {
 impl Roster<'_> {
     /// The error for `departures`, in the order seen. A rank that left may have done so over an
     /// earlier loss, so any other departure is the more likely root.
-    pub(super) fn loss(&self, departures: &[(Rank, Departure)]) -> Option<CommError> {
+    pub(crate) fn loss(&self, departures: &[(Rank, Departure)]) -> Option<CommError> {
         let is_root = |how: &Departure| !matches!(how, Departure::Left | Departure::Resigned);
         let root = departures.iter().find(|(_, how)| is_root(how));
         let &(peer, how) = root.or(departures.first())?;

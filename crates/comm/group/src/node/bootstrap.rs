@@ -2,10 +2,14 @@ use std::net::IpAddr;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use burnring_control::Job;
+use burnring_control::{Departure, Job};
 use burnring_core::{
-    Bootstrap, CommError, CommResult, ErrorKind, Rank, Store, StoreEntries, WorldSize,
+    Backend, Bootstrap, CommError, CommResult, ErrorKind, Rank, Store, StoreEntries, WorldSize,
 };
+
+use crate::logic::Witness;
+use crate::native::Native;
+use crate::scope::Scope;
 
 /// The job as one transport, backend or group sees it: with its own ranks, keys and secrets.
 pub(crate) struct View {
@@ -13,6 +17,9 @@ pub(crate) struct View {
     pub(crate) members: Arc<[Rank]>,
     pub(crate) rank: Rank,
     pub(crate) name: String,
+    pub(crate) local_rank: usize,
+    /// For a backend's view.
+    pub(crate) group: Option<(Arc<Scope>, Native)>,
 }
 
 impl Bootstrap for View {
@@ -43,6 +50,34 @@ impl Bootstrap for View {
 
     fn connect_timeout(&self) -> Duration {
         self.job.connect_timeout()
+    }
+
+    fn timeout(&self) -> Duration {
+        self.job.timeout()
+    }
+
+    fn local_rank(&self) -> usize {
+        self.local_rank
+    }
+
+    fn interface_name(&self) -> Option<String> {
+        self.job.interface_name()
+    }
+
+    fn check(&self) -> CommResult<()> {
+        let Some((scope, _)) = &self.group else { return Ok(()) };
+        let mut lost = scope.departures();
+        lost.retain(|(_, how)| *how != Departure::Left);
+        let failure = scope.failure().map(|failure| failure.cause);
+        failure.or_else(|| scope.roster().loss(&lost)).map_or(Ok(()), Err)
+    }
+
+    fn native(&self) -> Option<Arc<dyn Backend>> {
+        self.group.as_ref().map(|(_, native)| Arc::new(native.clone()) as _)
+    }
+
+    fn leave(&self) {
+        self.job.leave();
     }
 }
 

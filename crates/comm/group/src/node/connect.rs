@@ -16,13 +16,21 @@ type Connections = (Vec<Option<Route>>, Vec<Box<dyn Link>>);
 /// Returns the route to each rank, and the links to the others in order of rank.
 pub(super) fn connect(
     job: &Arc<Job>,
+    local_rank: usize,
     setting: &str,
     registered: Option<Opener<dyn Transport>>,
 ) -> CommResult<Connections> {
     let (rank, size) = (job.rank(), job.world_size());
     let view = |name: &str| {
         let name = format!("transport {name}");
-        Arc::new(View { job: job.clone(), members: (0..size).collect(), rank, name })
+        Arc::new(View {
+            job: job.clone(),
+            members: (0..size).collect(),
+            rank,
+            name,
+            local_rank,
+            group: None,
+        })
     };
     let mut transports = Vec::new();
     if let Some(open) = registered {

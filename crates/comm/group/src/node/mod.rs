@@ -67,8 +67,9 @@ impl Node {
 
         let local_rank = cores::local_rank(&*job, settings.local_rank)?;
         let pace = Pace::new(cores::each_rank_has_one(&*job)?);
-        let (routes, links) = connect::connect(&job, &settings.transport, open_transport)
-            .map_err(|error| first_cause(&job, &monitor, error))?;
+        let (routes, links) =
+            connect::connect(&job, local_rank, &settings.transport, open_transport)
+                .map_err(|error| first_cause(&job, &monitor, error))?;
         let links = Arc::new(Mutex::new(Links::new(job.rank(), links)));
         monitor.meter(&links);
         let courier = Courier::default();

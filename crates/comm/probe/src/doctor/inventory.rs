@@ -1,47 +1,6 @@
-//! Finds libraries and GPUs by their files. Nothing is loaded, so a broken driver does no harm.
+//! Finds GPUs by their files. Nothing is loaded, so a broken driver does no harm.
 
 use std::path::{Path, PathBuf};
-
-use serde::{Deserialize, Serialize};
-
-/// Each library, and the names of its files up to the first dot.
-const LIBRARIES: [(&str, &[&str]); 3] =
-    [("MPI", &["libmpi", "libmpich"]), ("NCCL", &["libnccl"]), ("Gloo", &["libgloo"])];
-
-/// A collective library, and whether it is installed.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Library {
-    /// `MPI`, `NCCL` or `Gloo`.
-    pub name: String,
-    /// Its file, if one is in a folder that the loader searches.
-    pub path: Option<String>,
-}
-
-pub(super) fn libraries() -> Vec<Library> {
-    let variables = ["LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH"].map(std::env::var_os);
-    let mut folders: Vec<PathBuf> =
-        variables.iter().flatten().flat_map(std::env::split_paths).collect();
-    for file in entries("/etc/ld.so.conf.d") {
-        folders.extend(text(file).lines().filter(|line| line.starts_with('/')).map(PathBuf::from));
-    }
-    folders
-        .extend(["/usr/lib64", "/usr/lib", "/usr/local/lib", "/opt/homebrew/lib"].map(Into::into));
-    libraries_in(&folders)
-}
-
-fn libraries_in(folders: &[PathBuf]) -> Vec<Library> {
-    let files: Vec<PathBuf> = folders.iter().flat_map(entries).collect();
-    let library = |(name, stems): (&str, &[&str])| {
-        let fits = |file: &&PathBuf| {
-            file.file_prefix().is_some_and(|found| stems.iter().any(|&stem| found == stem))
-                && file.is_file()
-        };
-        let path = files.iter().filter(|file| file.extension() != Some("a".as_ref())).find(fits);
-        Library { name: name.to_owned(), path: path.map(|path| path.display().to_string()) }
-    };
-    LIBRARIES.map(library).into()
-}
 
 pub(super) fn gpus() -> Vec<String> {
     gpus_under(Path::new("/"))
@@ -72,12 +31,12 @@ fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
     text.lines().find_map(|line| line.strip_prefix(key)).map(str::trim)
 }
 
-fn text(file: PathBuf) -> String {
+pub(super) fn text(file: PathBuf) -> String {
     std::fs::read_to_string(file).unwrap_or_default()
 }
 
 /// What is in a folder, sorted. One that cannot be read is empty.
-fn entries(folder: impl AsRef<Path>) -> Vec<PathBuf> {
+pub(super) fn entries(folder: impl AsRef<Path>) -> Vec<PathBuf> {
     let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
     let mut paths: Vec<PathBuf> = entries.map(|entry| entry.path()).collect();
     paths.sort();
@@ -96,17 +55,6 @@ mod tests {
             std::fs::write(path, text).unwrap();
         }
         root
-    }
-
-    #[test]
-    fn a_library_is_found_by_its_whole_name() {
-        let root = tree(&[("libmpi_cxx.so", ""), ("libnccl.so.2", ""), ("libgloo.a", "")]);
-        let paths: Vec<_> =
-            libraries_in(&[root.path().into()]).into_iter().map(|library| library.path).collect();
-        assert_eq!(
-            paths,
-            [None, Some(root.path().join("libnccl.so.2").display().to_string()), None]
-        );
     }
 
     #[test]

@@ -4,7 +4,8 @@ use std::net::IpAddr;
 use burnring_control::{Resolved, Settings};
 use serde::{Deserialize, Serialize};
 
-use super::inventory::{self, Library};
+use super::inventory;
+use super::libraries::{Library, libraries};
 use crate::memory;
 use crate::size::Size;
 
@@ -45,7 +46,7 @@ pub struct Address {
 }
 
 impl Machine {
-    /// Looks at this host. It needs no group, sends nothing and loads no library.
+    /// Looks at this host. It needs no group, and sends nothing.
     pub fn inspect() -> Self {
         let name = std::fs::read_to_string("/proc/sys/kernel/hostname").ok();
         let launcher = Resolved::new(&Settings::new()).map_or(Some("unknown"), |it| it.launcher);
@@ -57,7 +58,7 @@ impl Machine {
             launcher: launcher.map(str::to_owned),
             addresses: addresses(),
             shared_memory_problem: burnring_shm::probe().err().map(|error| error.to_string()),
-            libraries: inventory::libraries(),
+            libraries: libraries(),
             gpus: inventory::gpus(),
         }
     }
@@ -92,7 +93,7 @@ impl fmt::Display for Machine {
             None => line("shared memory", &"yes")?,
         }
         for library in &self.libraries {
-            line(&library.name, &library.path.as_deref().unwrap_or("not found"))?;
+            line(&library.name, library)?;
         }
         if self.gpus.is_empty() {
             line("GPU", &"not found")?;

@@ -1,6 +1,7 @@
 //! What each host offers, and how well each pair of ranks is connected.
 
 mod inventory;
+mod libraries;
 mod machine;
 
 use std::collections::HashMap;
@@ -11,7 +12,7 @@ use burnring_group::ProcessGroup;
 use serde::{Deserialize, Serialize};
 
 use crate::timing::{median, round_trip, seconds_per_call};
-pub use inventory::Library;
+pub use libraries::Library;
 pub use machine::{Address, Machine};
 
 const LATENCY_BYTES: usize = 8;

@@ -1,0 +1,103 @@
+//! The backends over external libraries, which features compile in.
+
+use std::fmt;
+use std::sync::Arc;
+
+use burnring_core::{Backend, Bootstrap, CommError, CommResult, ErrorKind};
+
+use crate::BackendType;
+use crate::registry::Opener;
+
+/// An external collective library, which a group can have as its backend.
+///
+/// ```
+/// # use burnring_group::{BackendType, DistributedBackend};
+/// match DistributedBackend::Gloo.version() {
+///     Ok(version) => println!("Gloo {version}"),
+///     Err(why_not) => println!("{why_not}"),
+/// }
+/// assert_eq!(BackendType::from(DistributedBackend::Gloo), BackendType::Gloo);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum DistributedBackend {
+    /// NVIDIA's NCCL, with the feature `nccl`.
+    NCCL,
+    /// Open MPI, MPICH or another MPI, with the feature `mpi`.
+    MPI,
+    /// Gloo, with the feature `gloo`.
+    Gloo,
+}
+
+/// What a library's crate provides.
+struct Entry {
+    library: DistributedBackend,
+    version: fn() -> CommResult<String>,
+    open: Open,
+}
+
+type Open = fn(Arc<dyn Bootstrap>) -> CommResult<Box<dyn Backend>>;
+
+const COMPILED_IN: &[Entry] = &[];
+
+impl DistributedBackend {
+    /// Every library.
+    pub const ALL: [Self; 3] = [Self::MPI, Self::NCCL, Self::Gloo];
+
+    /// Whether this build has the library's feature.
+    pub fn is_compiled_in(self) -> bool {
+        self.entry().is_ok()
+    }
+
+    /// Whether the library is compiled in and found. [`version`](Self::version) tells why not.
+    pub fn is_available(self) -> bool {
+        self.version().is_ok()
+    }
+
+    /// The library's version, in its own words. This may load the library, but does not start it.
+    ///
+    /// # Errors
+    ///
+    /// If it is not compiled in or not found. The error names the feature or the package.
+    pub fn version(self) -> CommResult<String> {
+        (self.entry()?.version)()
+    }
+
+    /// Fails if the library is absent, before any rank is kept waiting for it.
+    pub(crate) fn opener(self) -> CommResult<Opener<dyn Backend>> {
+        self.version()?;
+        Ok(Arc::new(self.entry()?.open))
+    }
+
+    fn entry(self) -> CommResult<&'static Entry> {
+        COMPILED_IN.iter().find(|entry| entry.library == self).ok_or_else(|| {
+            let name = BackendType::from(self);
+            let needs = match self {
+                Self::NCCL => "libnccl2 when it runs",
+                Self::MPI => "libopenmpi-dev or libmpich-dev, and libclang-dev",
+                Self::Gloo => "libgloo-dev",
+            };
+            let message = format!(
+                "this build has no {name} backend: turn on the feature `{name}`, which needs \
+                 {needs}, or use BURNRING_BACKEND=native"
+            );
+            CommError::new(ErrorKind::InvalidSetting, message)
+        })
+    }
+}
+
+impl From<DistributedBackend> for BackendType {
+    fn from(library: DistributedBackend) -> Self {
+        match library {
+            DistributedBackend::NCCL => Self::Nccl,
+            DistributedBackend::MPI => Self::Mpi,
+            DistributedBackend::Gloo => Self::Gloo,
+        }
+    }
+}
+
+/// The library's name, which `BURNRING_BACKEND` takes too.
+impl fmt::Display for DistributedBackend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
