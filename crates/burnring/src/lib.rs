@@ -41,8 +41,8 @@ pub use burnring_testkit as testkit;
 /// For authors of transports, backends and device memory.
 pub mod extend {
     pub use burnring_core::{
-        AnyTensor, Backend, Bootstrap, Call, Composed, CopyEvent, DeviceBuffer, DeviceMemory,
-        Interest, Library, Link, LinkCost, RawSocket, Reduction, Transport, Wakeup,
+        AnyTensor, Backend, Bootstrap, Call, Composed, DeviceBuffer, DeviceMemory, Interest,
+        Library, Link, LinkCost, PIECE_LEN, RawSocket, Reduction, Transport, Wakeup,
         register_device_memory, wait_for,
     };
     pub use burnring_group::{register_backend, register_transport};

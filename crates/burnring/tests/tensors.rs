@@ -6,9 +6,7 @@ use std::sync::Arc;
 use burn::prelude::*;
 use burnring::extend::{AnyTensor, DeviceBuffer, DeviceMemory, register_device_memory};
 use burnring::testkit::{on_processes, on_threads};
-use burnring::{
-    CommError, CommResult, DType, ErrorKind, Handle, ReduceOp, TensorError, pack, unpack,
-};
+use burnring::{DType, ErrorKind, Handle, ReduceOp, TensorError, pack, unpack};
 
 fn grid(factor: usize) -> Tensor<2> {
     Tensor::<1, Int>::arange(0..12, &Device::flex()).float().reshape([3, 4]) * factor as f32
@@ -106,25 +104,34 @@ fn a_message_of_another_kind_or_rank_is_an_error() {
     });
 }
 
-/// Claims the tensors of one odd length.
 struct FullDevice;
 
 impl DeviceMemory for FullDevice {
-    fn handles(&self, tensor: &dyn Any) -> bool {
-        tensor.downcast_ref::<Tensor<1>>().is_some_and(|tensor| tensor.dims() == [77])
+    fn handles(&self, device: &dyn Any) -> bool {
+        device.downcast_ref() == Some(&Device::flex())
     }
 
-    fn pack(&self, tensors: Vec<AnyTensor>) -> CommResult<Box<dyn DeviceBuffer>> {
-        Err(CommError::new(ErrorKind::Backend, format!("no room for {}", tensors.len())))
+    fn pack(&self, tensors: Vec<AnyTensor>) -> Result<Box<dyn DeviceBuffer>, TensorError> {
+        Err(TensorError::new(format_args!("no room for {}", tensors.len())))
     }
 }
 
 #[test]
-fn tensors_are_packed_by_their_device_or_else_in_host_memory() {
-    register_device_memory(Arc::new(FullDevice));
-    let claimed = Tensor::zeros([77], &Device::flex());
-    assert_eq!(pack(vec![claimed; 2]).map(drop).unwrap_err().to_string(), "no room for 2");
+fn a_device_that_cannot_pack_fails_the_call_on_every_rank() {
+    on_processes(3, |group| {
+        if group.rank() == 1 {
+            register_device_memory(Arc::new(FullDevice));
+        }
+        let packed = pack(vec![Tensor::zeros([77], &Device::flex()); 2]).unwrap();
+        let error = group.all_reduce_packed(packed, ReduceOp::Sum).map(drop).unwrap_err();
+        let cause = error.tensor_error().unwrap();
+        assert_eq!((cause.root_cause(), cause.rank()), ("no room for 2", Some(1)));
+        group.barrier().unwrap();
+    });
+}
 
+#[test]
+fn tensors_of_other_devices_are_packed_in_host_memory() {
     let tensors = |factor| vec![grid(factor).flatten(0, 1), grid(factor).sum()];
     on_threads(3, |group| {
         let packed = pack(tensors(group.rank() + 1)).unwrap();

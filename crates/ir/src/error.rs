@@ -1,5 +1,6 @@
 use std::error::Error;
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -53,6 +54,16 @@ impl TensorError {
             }
         }
         Self::new(cause)
+    }
+
+    /// Runs `work`, and makes a panic in it the root cause. Burn reports many failures that way.
+    #[doc(hidden)]
+    pub fn catching<T>(work: impl FnOnce() -> Result<T, Self>) -> Result<T, Self> {
+        catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+            let text = panic.downcast_ref::<String>().map(String::as_str);
+            let text = text.or(panic.downcast_ref::<&str>().copied());
+            Err(Self::new(text.unwrap_or("a panic with no message")))
+        })
     }
 
     /// Records the rank where the failure arose, unless one is recorded already.

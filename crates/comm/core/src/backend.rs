@@ -134,13 +134,16 @@ pub trait Backend: Send + Sync {
 
     /// [`all_reduce`](Self::all_reduce) for a buffer that may be on a device. Unless this is
     /// overridden, the buffer goes through host memory in pieces.
+    ///
+    /// An error with a [`tensor_error`](CommError::tensor_error) leaves the group usable. It says that
+    /// this rank's device failed, and that the rank has nonetheless done all that the others wait for.
     fn all_reduce_device(
         &self,
         call: &Call,
         buffer: &mut dyn DeviceBuffer,
         reduction: Reduction,
     ) -> CommResult<()> {
-        through_host(buffer, |piece| self.all_reduce(call, piece, reduction))
+        through_host(call, buffer, |piece| self.all_reduce(call, piece, reduction))
     }
 
     /// Whether the backend itself compares fingerprints and watches for lost ranks. If not, the

@@ -2,28 +2,42 @@
 //!
 //! A GPU backend implements [`DeviceMemory`] and registers it when it opens a device. Training and
 //! communication then handle its tensors without knowing its API.
+//!
+//! A device that fails gives a [`TensorError`]. Every rank then gets that error for the call, and
+//! the group stays usable.
 
 use std::any::Any;
 use std::ops::Range;
 use std::sync::{Arc, PoisonError, RwLock};
+use std::time::Duration;
 
 use burn_std::DType;
+use burnring_ir::TensorError;
 
-use crate::CommResult;
+use crate::{Call, CommResult};
 
 /// A tensor of some framework, such as a flat `burn::Tensor<1>`.
 pub type AnyTensor = Box<dyn Any + Send>;
 
 /// Packs tensors into one buffer on the device where they live.
 pub trait DeviceMemory: Send + Sync {
-    /// Whether `tensor` is of a type and on a device that this handles.
-    fn handles(&self, tensor: &dyn Any) -> bool;
+    /// Whether this handles the tensors of `device`, such as a `burn::Device`.
+    fn handles(&self, device: &dyn Any) -> bool;
 
     /// Lays `tensors`, which have one dtype and device, end to end in one buffer.
-    fn pack(&self, tensors: Vec<AnyTensor>) -> CommResult<Box<dyn DeviceBuffer>>;
+    fn pack(&self, tensors: Vec<AnyTensor>) -> Result<Box<dyn DeviceBuffer>, TensorError>;
+
+    /// Why nothing that is read from the device can be trusted any more, if that is so.
+    fn failure(&self) -> Option<TensorError> {
+        None
+    }
 }
 
-/// Tensors laid end to end in a device's memory. Offsets and lengths count bytes.
+/// Tensors laid end to end in a device's memory. Ranges count bytes.
+///
+/// A collective takes the buffer in pieces of at most [`PIECE_LEN`] bytes, in order. Each piece is
+/// downloaded, lent and uploaded, and the next one is downloaded before this one is lent. Memory
+/// that the host can address needs only to be lent.
 pub trait DeviceBuffer: Any + Send {
     /// The type of the elements.
     fn dtype(&self) -> DType;
@@ -31,33 +45,37 @@ pub trait DeviceBuffer: Any + Send {
     /// The size of the buffer in bytes.
     fn byte_len(&self) -> usize;
 
-    /// The buffer itself, where the host can address it. Nothing is then downloaded or uploaded.
-    fn host_bytes(&mut self) -> Option<&mut [u8]> {
-        None
+    /// Starts to copy a piece to host memory of the buffer's own choosing.
+    fn download(&mut self, _piece: Range<usize>) -> Result<(), TensorError> {
+        Ok(())
     }
 
-    /// Starts to copy `range` of the buffer to `staging`, which has the range's length.
-    fn download(&mut self, range: Range<usize>, staging: Vec<u8>) -> Box<dyn CopyEvent>;
+    /// Waits for the download of a piece, and lends its bytes. Until the piece is uploaded, it can be
+    /// lent again.
+    fn lend(
+        &mut self,
+        piece: Range<usize>,
+        timeout: Option<Duration>,
+    ) -> Result<&mut [u8], TensorError>;
 
-    /// Starts to copy `staging` into the buffer at `offset`.
-    fn upload(&mut self, offset: usize, staging: Vec<u8>) -> Box<dyn CopyEvent>;
+    /// Starts to copy the piece that was lent back to the device.
+    fn upload(&mut self, _piece: Range<usize>) -> Result<(), TensorError> {
+        Ok(())
+    }
+
+    /// Waits for the uploads that have started. It is also called before a collective, which an
+    /// error then keeps from running.
+    fn wait(&mut self, _timeout: Option<Duration>) -> Result<(), TensorError> {
+        Ok(())
+    }
 
     /// Splits the buffer back into tensors like those that were packed.
-    fn unpack(self: Box<Self>) -> CommResult<Vec<AnyTensor>>;
+    fn unpack(self: Box<Self>) -> Result<Vec<AnyTensor>, TensorError>;
 }
 
-/// A copy between host and device that is under way. It owns its staging buffer until it is done.
-pub trait CopyEvent: Send {
-    /// Waits for the copy and hands the staging buffer back.
-    fn wait(self: Box<Self>) -> CommResult<Vec<u8>>;
-}
-
-/// A copy that is done already.
-impl CopyEvent for CommResult<Vec<u8>> {
-    fn wait(self: Box<Self>) -> CommResult<Vec<u8>> {
-        *self
-    }
-}
+/// The length of the pieces of a [`DeviceBuffer`]. Every rank cuts its buffer at the same places,
+/// whatever its device, so that their calls line up.
+pub const PIECE_LEN: usize = 4 << 20;
 
 static REGISTERED: RwLock<Vec<Arc<dyn DeviceMemory>>> = RwLock::new(Vec::new());
 
@@ -66,19 +84,19 @@ pub fn register_device_memory(memory: Arc<dyn DeviceMemory>) {
     REGISTERED.write().unwrap_or_else(PoisonError::into_inner).push(memory);
 }
 
-/// Returns the registered [`DeviceMemory`] that handles `tensor`.
-pub fn device_memory_for(tensor: &dyn Any) -> Option<Arc<dyn DeviceMemory>> {
+/// Returns the registered [`DeviceMemory`] that handles `device`.
+pub fn device_memory_for(device: &dyn Any) -> Option<Arc<dyn DeviceMemory>> {
     let registered = REGISTERED.read().unwrap_or_else(PoisonError::into_inner);
-    registered.iter().rev().find(|memory| memory.handles(tensor)).cloned()
+    registered.iter().rev().find(|memory| memory.handles(device)).cloned()
 }
 
-/// Every rank cuts a buffer at the same places, whatever its device, so that their calls line up.
-const STAGING_LEN: usize = 4 << 20;
-
-/// Lets `work` change `buffer` in host memory, piece by piece, and at least once.
+/// Lets `work` change `buffer` in host memory, piece by piece, and at least once. While one piece is
+/// worked on, the next is being downloaded and the last uploaded.
 ///
-/// While one piece is worked on, the next is being downloaded and the last uploaded.
+/// If the device fails, `work` gets zeros for the remaining pieces, so that no other rank is left
+/// waiting. The error that is returned then has a [`tensor_error`](crate::CommError::tensor_error).
 pub fn through_host(
+    call: &Call,
     buffer: &mut dyn DeviceBuffer,
     mut work: impl FnMut(&mut [u8]) -> CommResult<()>,
 ) -> CommResult<()> {
@@ -86,25 +104,22 @@ pub fn through_host(
     if len == 0 {
         return work(&mut []);
     }
-    if let Some(bytes) = buffer.host_bytes() {
-        return bytes.chunks_mut(STAGING_LEN).try_for_each(work);
+    let piece_at = |start: usize| start..len.min(start + PIECE_LEN);
+    let mut health = buffer.download(piece_at(0));
+    for piece in (0..len).step_by(PIECE_LEN).map(piece_at) {
+        if piece.end < len {
+            health = health.and_then(|()| buffer.download(piece_at(piece.end)));
+        }
+        health = match health.and_then(|()| buffer.lend(piece.clone(), call.timeout)) {
+            Ok(bytes) => {
+                work(bytes)?;
+                buffer.upload(piece)
+            }
+            Err(error) => {
+                work(&mut vec![0; piece.len()])?;
+                Err(error)
+            }
+        };
     }
-    let download = |buffer: &mut dyn DeviceBuffer, start: usize, mut staging: Vec<u8>| {
-        let range = start..len.min(start + STAGING_LEN);
-        staging.resize(range.len(), 0);
-        buffer.download(range, staging)
-    };
-    let mut arriving = Some(download(buffer, 0, Vec::new()));
-    let mut leaving: Box<dyn CopyEvent> = Box::new(Ok(Vec::new()));
-    let mut spare = Vec::new();
-    let mut start = 0;
-    while let Some(event) = arriving {
-        let mut piece = event.wait()?;
-        let next = start + STAGING_LEN;
-        arriving = (next < len).then(|| download(buffer, next, std::mem::take(&mut spare)));
-        work(&mut piece)?;
-        spare = std::mem::replace(&mut leaving, buffer.upload(start, piece)).wait()?;
-        start = next;
-    }
-    leaving.wait().map(drop)
+    Ok(health.and_then(|()| buffer.wait(call.timeout))?)
 }

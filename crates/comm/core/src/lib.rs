@@ -17,7 +17,7 @@ pub mod wire;
 pub use backend::{Backend, Call};
 pub use bootstrap::{Bootstrap, Store, StoreEntries};
 pub use device::{
-    AnyTensor, CopyEvent, DeviceBuffer, DeviceMemory, device_memory_for, register_device_memory,
+    AnyTensor, DeviceBuffer, DeviceMemory, PIECE_LEN, device_memory_for, register_device_memory,
     through_host,
 };
 pub use error::{CommError, CommResult, ErrorKind, RankList, warn};

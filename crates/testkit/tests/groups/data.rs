@@ -1,10 +1,8 @@
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::Mutex;
 
 use burn_std::{DType, QuantScheme, TensorData, f16};
-use burnring_core::{AnyTensor, CommResult, CopyEvent, DeviceBuffer, ErrorKind, ReduceOp};
-use burnring_group::ProcessGroup;
+use burnring_core::{ErrorKind, ReduceOp};
 use burnring_testkit::on_threads;
 use serde::{Deserialize, Serialize};
 
@@ -170,59 +168,6 @@ fn any_serde_value_travels() {
             assert!(error.to_string().contains("the value of rank 0 is no u32"), "{error}");
         }
         group.barrier().unwrap();
-    });
-}
-
-/// Memory that the host cannot address, unless it says so.
-struct Remote {
-    values: Vec<f32>,
-    addressable: bool,
-}
-
-impl DeviceBuffer for Remote {
-    fn dtype(&self) -> DType {
-        DType::F32
-    }
-
-    fn byte_len(&self) -> usize {
-        4 * self.values.len()
-    }
-
-    fn host_bytes(&mut self) -> Option<&mut [u8]> {
-        self.addressable.then(|| bytemuck::cast_slice_mut(&mut self.values))
-    }
-
-    fn download(&mut self, range: Range<usize>, mut staging: Vec<u8>) -> Box<dyn CopyEvent> {
-        staging.copy_from_slice(&bytemuck::cast_slice(&self.values)[range]);
-        Box::new(Ok(staging))
-    }
-
-    fn upload(&mut self, offset: usize, staging: Vec<u8>) -> Box<dyn CopyEvent> {
-        bytemuck::cast_slice_mut(&mut self.values)[offset..][..staging.len()]
-            .copy_from_slice(&staging);
-        Box::new(Ok(staging))
-    }
-
-    fn unpack(self: Box<Self>) -> CommResult<Vec<AnyTensor>> {
-        Ok(vec![Box::new(self.values)])
-    }
-}
-
-#[test]
-fn ranks_with_device_memory_and_ranks_without_reduce_together() {
-    let check = |group: &ProcessGroup, len: usize, op, factor: usize| {
-        let values = |factor: usize| {
-            (0..len).map(|index| (index % 9973 * factor) as f32).collect::<Vec<_>>()
-        };
-        let buffer = Remote { values: values(group.rank() + 1), addressable: group.rank() == 1 };
-        let tensors = group.all_reduce_packed(Box::new(buffer), op).unwrap().unpack().unwrap();
-        assert!(tensors[0].downcast_ref() == Some(&values(factor)), "{op} of {len}");
-    };
-    on_threads(3, |group| {
-        for len in [0, 5, 2_500_000] {
-            check(&group, len, ReduceOp::Sum, 6);
-            check(&group, len, ReduceOp::Mean, 2);
-        }
     });
 }
 

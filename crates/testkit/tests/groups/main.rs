@@ -2,6 +2,7 @@
 
 mod conformance;
 mod data;
+mod device_buffers;
 mod disagreement;
 mod failures;
 #[cfg(target_os = "linux")]

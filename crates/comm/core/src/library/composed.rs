@@ -49,7 +49,11 @@ impl<L: Library> Composed<L> {
     ) -> CommResult<()> {
         self.check()?;
         let result = calls(blocks).unwrap_or_else(|| composes(blocks));
-        result.map_err(|error| self.ended.get_or_init(|| error).clone())
+        result.map_err(|error| match error.tensor_error() {
+            // A device has failed, and the library has not.
+            Some(_) => error,
+            None => self.ended.get_or_init(|| error).clone(),
+        })
     }
 
     fn check(&self) -> CommResult<()> {
@@ -275,7 +279,7 @@ impl<L: Library> Backend for Composed<L> {
         self.either(
             buffer,
             |buffer| self.library.all_reduce_device(call, buffer, reduction),
-            |buffer| through_host(buffer, |piece| self.all_reduce(call, piece, reduction)),
+            |buffer| through_host(call, buffer, |piece| self.all_reduce(call, piece, reduction)),
         )
     }
 }

@@ -1,6 +1,7 @@
 //! Collectives that combine payloads.
 
 use burnring_core::{CommResult, DeviceBuffer, Rank, ReduceOp};
+use burnring_ir::TensorError;
 
 use crate::call::{Offer, Operation, Reducer, Terms, even_shares, split};
 use crate::payload::{HostTensor, Input, Layout, give, take};
@@ -50,7 +51,8 @@ impl ProcessGroup {
     }
 
     /// [`all_reduce`](Self::all_reduce) for tensors that are packed into one buffer, which a backend
-    /// may reduce on its device.
+    /// may reduce on its device. If a rank's device fails, all ranks get an error of kind
+    /// [`ErroredInput`](burnring_core::ErrorKind::ErroredInput), and the group stays usable.
     #[track_caller]
     pub fn all_reduce_packed(
         &self,
@@ -144,9 +146,22 @@ fn all_reduce_packed(
 ) -> CommResult<Box<dyn DeviceBuffer>> {
     let (dtype, byte_len) = (buffer.dtype(), buffer.byte_len());
     let reducer = operation.vet(Reducer::new(dtype, op))?;
-    let terms =
-        Terms::of(Layout { dtype, shape: vec![byte_len / dtype.size()].into(), byte_len }).op(op);
-    operation
-        .round(&terms, |backend, call| reducer.all_reduce_device(backend, call, &mut *buffer))?;
+    let layout = Layout { dtype, shape: vec![byte_len / dtype.size()].into(), byte_len };
+    let terms = |fault: Option<TensorError>| match fault {
+        Some(error) => Terms::new(Offer::Errored(error.on_rank(operation.job_rank()))).op(op),
+        None => Terms::of(layout.clone()).op(op),
+    };
+    let mut fault = None;
+    operation.round(&terms(buffer.wait(operation.timeout).err()), |backend, call| {
+        reducer.all_reduce_device(backend, call, &mut *buffer).or_else(|error| {
+            fault = error.tensor_error().cloned();
+            if fault.is_some() { Ok(()) } else { Err(error) }
+        })
+    })?;
+    // A device can fail after the opening, and the others have then summed zeros in its place.
+    operation.round(&terms(fault), |backend, call| match backend.checks_calls() {
+        true => backend.barrier(call),
+        false => Ok(()),
+    })?;
     Ok(buffer)
 }

@@ -134,7 +134,7 @@ impl Reducer {
     ) -> CommResult<()> {
         match self {
             Self::Plain(reduction) => backend.all_reduce_device(call, buffer, reduction),
-            _ => through_host(buffer, |piece| self.reduce(backend, call, piece, None)),
+            _ => through_host(call, buffer, |piece| self.reduce(backend, call, piece, None)),
         }
     }
 }

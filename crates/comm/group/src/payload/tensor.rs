@@ -1,17 +1,17 @@
 //! `burn::Tensor` as a payload, alone or packed with others.
 
 use std::ops::Range;
+use std::time::Duration;
 
-use burn_std::{BoolStore, DType, TensorData};
+use burn_std::{BoolStore, DType, Reader, TensorData};
 use burn_tensor::kind::Basic;
 use burn_tensor::{Bool, Device, Float, Int, Tensor};
 use burnring_core::{
-    AnyTensor, CommError, CommResult, CopyEvent, DeviceBuffer, ErrorKind, device_memory_for,
-    dtype_name,
+    AnyTensor, CommError, CommResult, DeviceBuffer, ErrorKind, device_memory_for, dtype_name,
 };
 use burnring_ir::TensorError;
 
-use super::{HostTensor, Layout, Payload};
+use super::{HostTensor, Layout, Payload, unreadable};
 
 /// A result is on the device of the call's input, and is not tracked by autodiff.
 impl<const D: usize, K: Basic + 'static> Payload for Tensor<D, K>
@@ -22,14 +22,21 @@ where
 
     fn into_host(self) -> Result<(TensorData, Device), TensorError> {
         let device = self.device();
-        let unreadable =
-            |error| TensorError::from_error(&error).on_device(format_args!("{device:?}"));
-        let data = match self.try_into_data().map_err(unreadable)? {
-            // Each kind of device stores bools in its own way.
-            data if data.dtype().is_bool() => data.convert_dtype(DType::Bool(BoolStore::Native)),
-            data => data,
-        };
-        Ok((data, device))
+        let data = TensorError::catching(|| {
+            let data = self.try_into_data().map_err(|error| TensorError::from_error(&error))?;
+            // A GPU is read only when the bytes are first asked for.
+            data.bytes().read(Reader::new()).map_err(unreadable)?;
+            Ok(match data.dtype() {
+                // Each kind of device stores bools in its own way.
+                DType::Bool(_) => data.convert_dtype(DType::Bool(BoolStore::Native)),
+                _ => data,
+            })
+        });
+        let failure = device_memory_for(&device).and_then(|memory| memory.failure());
+        match failure.map_or(data, Err) {
+            Ok(data) => Ok((data, device)),
+            Err(error) => Err(error.on_device(format_args!("{device:?}"))),
+        }
     }
 
     fn from_host(data: TensorData, device: Device) -> CommResult<Self> {
@@ -47,6 +54,7 @@ where
                 format!("{dtype} {shape:?} arrived, which needs a Tensor<{rank}, {name}>");
             return Err(CommError::new(ErrorKind::Mismatch, message));
         }
+        let dtype = if dtype.is_bool() { device.settings().bool_dtype.into() } else { dtype };
         Ok(Self::from_data(data, (&device, dtype)))
     }
 }
@@ -54,7 +62,8 @@ where
 /// Lays `tensors`, which have one dtype, end to end, so that one collective serves them all.
 ///
 /// They stay on their device if it has registered a [`DeviceMemory`](burnring_core::DeviceMemory),
-/// and are otherwise copied to host memory.
+/// and are otherwise copied to host memory. If the device fails, the buffer holds the error, and a
+/// collective on it gives that error to every rank.
 pub fn pack(tensors: Vec<Tensor<1>>) -> CommResult<Box<dyn DeviceBuffer>> {
     let dtype = tensors.first().map_or(DType::F32, Tensor::dtype);
     if let Some(odd) =
@@ -65,16 +74,28 @@ pub fn pack(tensors: Vec<Tensor<1>>) -> CommResult<Box<dyn DeviceBuffer>> {
             format!("only tensors of one float dtype can be packed, not {dtype} with {odd}");
         return Err(CommError::new(ErrorKind::InvalidCall, message));
     }
-    if let Some(memory) = tensors.first().and_then(|first| device_memory_for(first)) {
-        return memory
-            .pack(tensors.into_iter().map(|tensor| Box::new(tensor) as AnyTensor).collect());
-    }
     let parts: Vec<_> = tensors.iter().map(|tensor| (tensor.dims()[0], tensor.device())).collect();
-    let mut bytes = Vec::with_capacity(parts.iter().map(|(len, _)| len * dtype.size()).sum());
+    let byte_len = parts.iter().map(|(len, _)| len * dtype.size()).sum();
+    let memory = parts
+        .first()
+        .filter(|(_, first)| parts.iter().all(|(_, device)| device == first))
+        .and_then(|(_, device)| device_memory_for(device));
+    let packed = match memory {
+        Some(memory) => {
+            memory.pack(tensors.into_iter().map(|tensor| Box::new(tensor) as AnyTensor).collect())
+        }
+        None => concatenated(tensors, byte_len)
+            .map(|bytes| Box::new(HostBuffer { dtype, bytes, parts }) as _),
+    };
+    Ok(packed.unwrap_or_else(|error| Box::new(ErroredBuffer { dtype, byte_len, error })))
+}
+
+fn concatenated(tensors: Vec<Tensor<1>>, byte_len: usize) -> Result<Vec<u8>, TensorError> {
+    let mut bytes = Vec::with_capacity(byte_len);
     for tensor in tensors {
-        bytes.extend_from_slice(&HostTensor::new(tensor.into_host()?.0)?.bytes);
+        bytes.extend_from_slice(tensor.into_host()?.0.bytes());
     }
-    Ok(Box::new(HostBuffer { dtype, bytes, parts }))
+    Ok(bytes)
 }
 
 /// Splits a buffer of [`pack`] back into tensors.
@@ -100,21 +121,11 @@ impl DeviceBuffer for HostBuffer {
         self.bytes.len()
     }
 
-    fn host_bytes(&mut self) -> Option<&mut [u8]> {
-        Some(&mut self.bytes)
+    fn lend(&mut self, piece: Range<usize>, _: Option<Duration>) -> Result<&mut [u8], TensorError> {
+        Ok(&mut self.bytes[piece])
     }
 
-    fn download(&mut self, range: Range<usize>, mut staging: Vec<u8>) -> Box<dyn CopyEvent> {
-        staging.copy_from_slice(&self.bytes[range]);
-        Box::new(Ok(staging))
-    }
-
-    fn upload(&mut self, offset: usize, staging: Vec<u8>) -> Box<dyn CopyEvent> {
-        self.bytes[offset..][..staging.len()].copy_from_slice(&staging);
-        Box::new(Ok(staging))
-    }
-
-    fn unpack(self: Box<Self>) -> CommResult<Vec<AnyTensor>> {
+    fn unpack(self: Box<Self>) -> Result<Vec<AnyTensor>, TensorError> {
         let (dtype, mut rest) = (self.dtype, &self.bytes[..]);
         let unpack_one = |(len, device): (usize, Device)| {
             let byte_len = len * dtype.size();
@@ -124,6 +135,35 @@ impl DeviceBuffer for HostBuffer {
             rest = &rest[byte_len..];
             Ok(Box::new(Tensor::<1>::from_host(tensor.into_data()?, device)?) as AnyTensor)
         };
-        self.parts.into_iter().map(unpack_one).collect()
+        self.parts.into_iter().map(unpack_one).collect::<CommResult<_>>().map_err(TensorError::new)
+    }
+}
+
+/// Stands for tensors that could not be packed.
+struct ErroredBuffer {
+    dtype: DType,
+    byte_len: usize,
+    error: TensorError,
+}
+
+impl DeviceBuffer for ErroredBuffer {
+    fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    fn byte_len(&self) -> usize {
+        self.byte_len
+    }
+
+    fn lend(&mut self, _: Range<usize>, _: Option<Duration>) -> Result<&mut [u8], TensorError> {
+        Err(self.error.clone())
+    }
+
+    fn wait(&mut self, _: Option<Duration>) -> Result<(), TensorError> {
+        Err(self.error.clone())
+    }
+
+    fn unpack(self: Box<Self>) -> Result<Vec<AnyTensor>, TensorError> {
+        Err(self.error)
     }
 }
