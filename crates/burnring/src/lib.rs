@@ -20,6 +20,7 @@
 //! | `burn` | collectives on `burn::Tensor`, on any Burn device |
 //! | `cpu` (default) | Burn's Flex backend |
 //! | `train` (default) | data-parallel training, in `train` |
+//! | `nccl` | the NCCL backend, and memory of any framework on a CUDA card, in `nccl` |
 //! | `testkit` | tests on several ranks and the conformance suite, in `testkit` |
 
 #[cfg(feature = "train")]
@@ -37,6 +38,12 @@ pub use burnring_group::{pack, unpack};
 pub use burnring_ir::{Handle, TensorError};
 #[cfg(feature = "testkit")]
 pub use burnring_testkit as testkit;
+
+/// What a program needs beside `BURNRING_BACKEND=nccl` if it has CUDA memory of its own.
+#[cfg(feature = "nccl")]
+pub mod nccl {
+    pub use burnring_nccl::{CudaBuffer, card_count, card_for};
+}
 
 /// For authors of transports, backends and device memory.
 pub mod extend {

@@ -146,6 +146,12 @@ pub trait Backend: Send + Sync {
         through_host(call, buffer, |piece| self.all_reduce(call, piece, reduction))
     }
 
+    /// Like [`all_reduce_device`](Self::all_reduce_device), for a mean that is taken on the device.
+    /// With `None`, which all ranks must return alike, the group takes it in host memory.
+    fn average_device(&self, _: &Call, _: &mut dyn DeviceBuffer) -> Option<CommResult<()>> {
+        None
+    }
+
     /// Whether the backend itself compares fingerprints and watches for lost ranks. If not, the
     /// group puts a native round before and after each call.
     #[doc(hidden)]

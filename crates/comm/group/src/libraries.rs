@@ -37,7 +37,14 @@ struct Entry {
 
 type Open = fn(Arc<dyn Bootstrap>) -> CommResult<Box<dyn Backend>>;
 
-const COMPILED_IN: &[Entry] = &[];
+const COMPILED_IN: &[Entry] = &[
+    #[cfg(feature = "nccl")]
+    Entry {
+        library: DistributedBackend::NCCL,
+        version: burnring_nccl::version,
+        open: burnring_nccl::open,
+    },
+];
 
 impl DistributedBackend {
     /// Every library.

@@ -134,7 +134,9 @@ impl Reducer {
     ) -> CommResult<()> {
         match self {
             Self::Plain(reduction) => backend.all_reduce_device(call, buffer, reduction),
-            _ => through_host(call, buffer, |piece| self.reduce(backend, call, piece, None)),
+            _ => backend.average_device(call, buffer).unwrap_or_else(|| {
+                through_host(call, buffer, |piece| self.reduce(backend, call, piece, None))
+            }),
         }
     }
 }
