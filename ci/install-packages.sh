@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# Installs what the optional tests need: Debian's packages, and torchrun in the folder given.
+# Installs what the optional tests need: Debian's packages, and torchrun and NCCL in the folders given.
 # It needs root and micromamba, and does nothing when all is there.
 set -euo pipefail
-torch=${1:?usage: install-packages.sh FOLDER_FOR_TORCH}
+usage='usage: install-packages.sh FOLDER_FOR_TORCH FOLDER_FOR_NCCL'
+torch=${1:?$usage} nccl=${2:?$usage}
 
 missing=()
 for package in iproute2 libopenmpi-dev mpich openmpi-bin util-linux; do
@@ -14,14 +15,20 @@ if ((${#missing[@]})); then
   DEBIAN_FRONTEND=noninteractive apt-get install --quiet --yes --no-install-recommends "${missing[@]}"
 fi
 
-# The mark is made last, so that an installation that was cut short is done again.
-if [[ ! -e $torch/.complete ]]; then
+from_conda_forge() {
+  local prefix=$1 action=create
+  shift
+  [[ ! -e $prefix/.complete ]] || return 0
   if ! command -v micromamba >/dev/null; then
-    echo "install-packages.sh: micromamba is needed to install torchrun, and is not on PATH" >&2
+    echo "install-packages.sh: micromamba is needed to install $1, and is not on PATH" >&2
     exit 1
   fi
-  action=create
-  [[ ! -d $torch/conda-meta ]] || action=install
-  micromamba "$action" --quiet --yes --prefix "$torch" --channel conda-forge pytorch-cpu=2.14
-  touch "$torch/.complete"
-fi
+  [[ ! -d $prefix/conda-meta ]] || action=install
+  micromamba "$action" --quiet --yes --prefix "$prefix" --channel conda-forge "$@"
+  # The mark is made last, so that an installation that was cut short is done again.
+  touch "$prefix/.complete"
+}
+
+from_conda_forge "$torch" pytorch-cpu=2.14
+# Its header and library, and the newer C++ runtime that it was built with. It needs nothing of CUDA.
+from_conda_forge "$nccl" nccl=2.32 libgcc libstdcxx --no-deps
