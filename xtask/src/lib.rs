@@ -1,4 +1,8 @@
-//! Several "hosts" on one Linux machine, for `cargo xtask hosts` and for tests.
+//! The parts of `cargo xtask` that tests use too: several "hosts" on one Linux machine, and the
+//! benchmark.
+
+#[cfg(target_os = "linux")]
+pub mod bench;
 
 use std::ffi::OsStr;
 use std::io::{Read, Write};
@@ -56,6 +60,23 @@ impl Hosts {
         self.switch.ip(&[&format!("link set port{host} {master}")])
     }
 
+    /// Limits what each host can send, and what it can receive. Headers count.
+    pub fn limit_rate(&self, bits_per_second: u64) -> Result<()> {
+        // The bucket must hold the 64 KiB that TCP hands over at once, and cover a late timer.
+        let limit = format!("root tbf rate {bits_per_second}bit burst 128kb latency 50ms");
+        self.hosts.iter().enumerate().try_for_each(|(index, host)| {
+            host.run("tc", &format!("qdisc add dev eth0 {limit}"))?;
+            self.switch.run("tc", &format!("qdisc add dev port{index} {limit}"))
+        })
+    }
+
+    /// Sets a file of `/proc/sys/net/ipv4` on every host.
+    pub fn set_ipv4_option(&self, name: &str, value: &str) -> Result<()> {
+        self.hosts
+            .iter()
+            .try_for_each(|host| host.run("sysctl", &format!("net.ipv4.{name}={value}")))
+    }
+
     /// A command that runs on a host. It gets SIGTERM if the thread that starts it ends.
     pub fn command(&self, host: usize, program: impl AsRef<OsStr>) -> Command {
         self.hosts[host].command(program)
@@ -94,12 +115,15 @@ impl Namespace {
     }
 
     fn ip(&self, lines: &[&str]) -> Result<()> {
-        for line in lines {
-            let output = self.command("ip").args(line.split(' ')).output();
-            let output = output.context("cannot run `nsenter` (util-linux)")?;
-            let reason = String::from_utf8_lossy(&output.stderr);
-            ensure!(output.status.success(), "`ip {line}` (iproute2) failed: {}", reason.trim());
-        }
+        lines.iter().try_for_each(|line| self.run("ip", line))
+    }
+
+    fn run(&self, tool: &str, line: &str) -> Result<()> {
+        let package = if tool == "sysctl" { "procps" } else { "iproute2" };
+        let output = self.command(tool).args(line.split(' ')).output();
+        let output = output.context("cannot run `nsenter` (util-linux)")?;
+        let reason = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "`{tool} {line}` ({package}) failed: {}", reason.trim());
         Ok(())
     }
 }

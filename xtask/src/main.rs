@@ -4,7 +4,6 @@ mod cargo;
 #[cfg(target_os = "linux")]
 mod chaos;
 mod check;
-mod compare;
 mod demo;
 mod hosts;
 
@@ -22,8 +21,9 @@ enum Task {
     Test(check::TestOptions),
     /// Check formatting, clippy, rustdoc and the facade's dependencies
     Lint,
-    /// Time all-reduce against Open MPI, on shared memory and on TCP
-    Compare(compare::Options),
+    /// Time the collectives against Open MPI, Gloo and bare loops
+    #[cfg(target_os = "linux")]
+    Bench(xtask::bench::Options),
     /// Train under random kills, stops, joins and partitions, and time the recovery
     #[cfg(target_os = "linux")]
     Chaos(chaos::Options),
@@ -36,7 +36,8 @@ fn main() -> ExitCode {
         Task::Demo(options) => demo::run(options),
         Task::Test(options) => check::test(&options),
         Task::Lint => check::lint(),
-        Task::Compare(options) => compare::run(&options),
+        #[cfg(target_os = "linux")]
+        Task::Bench(options) => bench(&options),
         #[cfg(target_os = "linux")]
         Task::Chaos(options) => chaos::run(&options),
         Task::Hosts(options) => hosts::run(&options),
@@ -45,4 +46,13 @@ fn main() -> ExitCode {
         eprintln!("xtask: {error:#}");
         ExitCode::FAILURE
     })
+}
+
+#[cfg(target_os = "linux")]
+fn bench(options: &xtask::bench::Options) -> anyhow::Result<ExitCode> {
+    let [worker] = match &options.worker {
+        Some(worker) => [worker.clone()],
+        None => cargo::build(&["burnring-bench-worker"], ["bench-worker"])?,
+    };
+    xtask::bench::run(options, &worker).map(|()| ExitCode::SUCCESS)
 }

@@ -1,0 +1,65 @@
+//! Who is measured, and in which cases.
+
+use std::fmt;
+
+use clap::ValueEnum;
+use serde::Serialize;
+
+use super::case::{Case, Collective, Link};
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum Contender {
+    /// burnring on ordinary slices
+    Burnring,
+    /// burnring in a SharedBuffer
+    SharedBuffer,
+    OpenMpi,
+    /// Gloo, called from C++
+    Gloo,
+    /// Gloo, called through torch.distributed
+    Pytorch,
+    /// A bare loop that copies private buffers through shared slots
+    BareStaged,
+    /// A bare loop that reads the other rank's buffer in place
+    BareShared,
+    /// A bare exchange over a socket
+    BareTcp,
+}
+
+use Contender::*;
+
+impl Contender {
+    pub(super) const PEERS: [Self; 3] = [OpenMpi, Gloo, Pytorch];
+
+    pub(super) fn is_ours(self) -> bool {
+        matches!(self, Burnring | SharedBuffer)
+    }
+
+    pub(super) fn enters(self, case: &Case) -> bool {
+        let is_shm = case.link == Link::Shm;
+        let suits_bare_loop = case.ranks == 2 && case.collective == Collective::AllReduce;
+        match self {
+            Burnring | OpenMpi => true,
+            SharedBuffer => is_shm && case.collective.has_size(),
+            Gloo | Pytorch => !is_shm,
+            BareStaged | BareShared => is_shm && suits_bare_loop,
+            BareTcp => !is_shm && suits_bare_loop,
+        }
+    }
+}
+
+impl fmt::Display for Contender {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Burnring => "burnring",
+            SharedBuffer => "SharedBuffer",
+            OpenMpi => "Open MPI",
+            Gloo => "Gloo",
+            Pytorch => "PyTorch",
+            BareStaged => "bare, staged",
+            BareShared => "bare, shared",
+            BareTcp => "bare TCP",
+        })
+    }
+}

@@ -1,0 +1,78 @@
+//! The results as text.
+
+use super::case::{Case, size_name};
+use super::contender::Contender;
+use super::machine::Machine;
+use super::results::{Measurement, Report, Waits};
+
+pub(super) fn preamble(machine: &Machine) -> String {
+    let Machine { cpu, cores, kernel, burnring_variables, .. } = machine;
+    let mut lines = vec![format!("{} cores of {cpu}, {kernel}", cores.len())];
+    lines.extend(burnring_variables.iter().map(|(name, value)| format!("{name}={value}")));
+    lines.push("Times are microseconds for one call on f32 values.".into());
+    lines.push("A lead is the fastest peer's time over ours, within each round.".into());
+    lines.join("\n")
+}
+
+pub(super) fn heading(case: &Case, contenders: &[Contender]) -> String {
+    let mut line = format!("\n{}, {} ranks, {}\n{:>9}", case.collective, case.ranks, case.link, "");
+    line.extend(contenders.iter().map(|contender| format!("{contender:>14}")));
+    if contenders.iter().any(|contender| Contender::PEERS.contains(contender)) {
+        line.extend(contenders.iter().filter(|it| it.is_ours()).map(|&contender| {
+            format!("{:>8}", if contender == Contender::Burnring { "lead" } else { "shared" })
+        }));
+        line += "  fastest peer";
+    }
+    line
+}
+
+pub(super) fn row(measurement: &Measurement) -> String {
+    let Measurement { case, outcomes, .. } = measurement;
+    let size = if case.collective.has_size() { size_name(case.bytes) } else { String::new() };
+    let mut line = format!("{size:>9}");
+    for outcome in outcomes.values() {
+        let decimals = [100.0, 10.0].into_iter().filter(|&limit| outcome.time_us < limit).count();
+        line += &format!("{:>14.decimals$}", outcome.time_us);
+    }
+    let leads = outcomes.keys().filter(|it| it.is_ours()).filter_map(|&it| measurement.lead(it));
+    line.extend(leads.map(|(lead, _)| format!("{lead:>8.2}")));
+    let peers = outcomes.iter().filter(|(contender, _)| Contender::PEERS.contains(contender));
+    if let Some((peer, best)) = peers.min_by(|a, b| a.1.time_us.total_cmp(&b.1.time_us)) {
+        let settings = [best.setup, &best.algorithm].join("; ");
+        line += &format!("  {peer} ({})", settings.trim_start_matches("; "));
+    }
+    line
+}
+
+pub(super) fn waits(waits: &Waits) -> String {
+    let Waits { case: Case { ranks, link, .. }, lateness_s, shares_of_a_core } = waits;
+    let mut lines =
+        vec![format!("\nshare of a core in a wait of {lateness_s} s, {ranks} ranks, {link}")];
+    lines.extend(
+        shares_of_a_core.iter().map(|(it, share)| format!("{it:>9}{:>13.2}%", share * 100.0)),
+    );
+    lines.join("\n")
+}
+
+pub(super) fn conclusion(report: &Report) -> String {
+    let mut lines = vec![String::new()];
+    if !report.targets.is_empty() {
+        lines.push(format!("{:<42}{:<22}{:<34}", "target", "goal", "measured").trim_end().into());
+        for target in &report.targets {
+            let verdict = match target.is_met {
+                Some(true) => "met",
+                Some(false) => "MISSED",
+                None => "(not every size and peer ran)",
+            };
+            let (name, goal, measured) = (&target.name, &target.goal, &target.measured);
+            lines.push(format!("{name:<42}{goal:<22}{measured:<34}{verdict}"));
+        }
+        lines.push(String::new());
+    }
+    lines.extend(report.left_out.iter().map(|what| format!("Left out: {what}")));
+    let mut versions: Vec<&str> = report.versions.values().map(String::as_str).collect();
+    versions.dedup();
+    lines.push(format!("Measured {} in {:.0} s.", versions.join(", "), report.seconds));
+    lines.push("Every result was right.".into());
+    lines.join("\n")
+}

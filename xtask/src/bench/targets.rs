@@ -1,0 +1,172 @@
+//! The speeds that burnring aims at, and whether a run reached them.
+
+use clap::ValueEnum;
+use serde::Serialize;
+
+use super::case::{Case, Collective, KIB, Link, MIB, size_name};
+use super::contender::Contender;
+use super::results::{Measurement, Waits};
+
+const SIZES: [usize; 6] = [8, KIB, 64 * KIB, MIB, 16 * MIB, 64 * MIB];
+
+struct Target {
+    name: String,
+    cases: Vec<Case>,
+    goal: Goal,
+}
+
+enum Goal {
+    /// The geometric mean and the least of the fastest peer's time over the contender's.
+    Lead { contender: Contender, mean: f64, least: Option<f64> },
+    /// The least share of the link's rate that carries payload.
+    LinkRate(f64),
+    /// The share of a core to stay under.
+    Waiting(f64),
+}
+
+#[derive(Serialize)]
+pub(super) struct Verdict {
+    pub(super) name: String,
+    pub(super) goal: String,
+    pub(super) measured: String,
+    /// Nothing unless every case ran, against every peer.
+    pub(super) is_met: Option<bool>,
+}
+
+fn all() -> Vec<Target> {
+    use Collective::*;
+    let cases = |link, ranks, collective: Collective, sizes: &[usize]| -> Vec<Case> {
+        let sizes = if collective.has_size() { sizes } else { &[0] };
+        sizes.iter().map(|&bytes| Case { link, ranks, collective, bytes }).collect()
+    };
+    let lead = |link: Link, ranks, collective, mean, least| Target {
+        name: format!("{collective}, {ranks} ranks, {link}"),
+        cases: cases(link, ranks, collective, &SIZES),
+        goal: Goal::Lead { contender: Contender::Burnring, mean, least },
+    };
+    let mut targets = vec![
+        lead(Link::Shm, 2, AllReduce, 1.8, Some(1.0)),
+        Target {
+            name: "the same in a SharedBuffer, from 64 KiB".into(),
+            cases: cases(Link::Shm, 2, AllReduce, &SIZES[2..]),
+            goal: Goal::Lead { contender: Contender::SharedBuffer, mean: 2.7, least: None },
+        },
+        lead(Link::Tcp, 2, AllReduce, 1.5, Some(1.0)),
+        lead(Link::Shm, 4, AllReduce, 1.5, None),
+        lead(Link::Tcp, 4, AllReduce, 1.5, None),
+    ];
+    let others =
+        Collective::value_variants().iter().filter(|it| !matches!(it, AllReduce | LatePeer));
+    for link in [Link::Shm, Link::Tcp] {
+        targets.extend(others.clone().map(|&collective| lead(link, 2, collective, 1.1, None)));
+    }
+    targets.push(Target {
+        name: "all-reduce of 64 MiB, 2 ranks, 1 Gbit/s".into(),
+        cases: cases(Link::Gigabit, 2, AllReduce, &[64 * MIB]),
+        goal: Goal::LinkRate(0.92),
+    });
+    targets.extend([Link::Shm, Link::Tcp].map(|link| Target {
+        name: format!("waiting for a late peer, {link}"),
+        cases: cases(link, 2, LatePeer, &[]),
+        goal: Goal::Waiting(0.02),
+    }));
+    targets
+}
+
+pub(super) fn cases() -> Vec<Case> {
+    all().into_iter().flat_map(|target| target.cases).collect()
+}
+
+/// A verdict on each target of which anything was measured.
+pub(super) fn judge(measurements: &[Measurement], waits: &[Waits]) -> Vec<Verdict> {
+    let verdict = |Target { name, cases, goal }| {
+        let found: Vec<_> = measurements.iter().filter(|it| cases.contains(&it.case)).collect();
+        let (goal, measured, is_met) = match goal {
+            Goal::Lead { contender, mean, least } => {
+                let goal = least.map(|least| format!(", least {least:.1}")).unwrap_or_default();
+                let (measured, is_met) = judge_lead(&found, cases.len(), contender, mean, least)?;
+                (format!("mean {mean}{goal}"), measured, is_met)
+            }
+            Goal::LinkRate(least) => {
+                // On two ranks each must send as many bytes as it has.
+                let seconds = found.first()?.outcomes.get(&Contender::Burnring)?.time_us / 1e6;
+                let rate = cases[0].bytes as f64 * 8.0 / seconds;
+                let share = rate / Link::GIGABIT_BITS_PER_SECOND as f64;
+                let goal = format!("{:.0}% of the rate", least * 100.0);
+                (goal, format!("{:.1}%", share * 100.0), Some(share >= least))
+            }
+            Goal::Waiting(limit) => {
+                let waits = waits.iter().find(|waits| waits.case == cases[0])?;
+                let share = *waits.shares_of_a_core.get(&Contender::Burnring)?;
+                let goal = format!("under {:.0}% of a core", limit * 100.0);
+                (goal, format!("{:.2}%", share * 100.0), Some(share < limit))
+            }
+        };
+        Some(Verdict { name, goal, measured, is_met })
+    };
+    all().into_iter().filter_map(verdict).collect()
+}
+
+fn judge_lead(
+    found: &[&Measurement],
+    needed: usize,
+    contender: Contender,
+    mean_goal: f64,
+    least_goal: Option<f64>,
+) -> Option<(String, Option<bool>)> {
+    let leads = found.iter().filter_map(|it| Some((it.lead(contender)?.0, it.case.bytes)));
+    let leads: Vec<(f64, usize)> = leads.collect();
+    let &(least, bytes) = leads.iter().min_by(|a, b| a.0.total_cmp(&b.0))?;
+    let mean = (leads.iter().map(|lead| lead.0.ln()).sum::<f64>() / leads.len() as f64).exp();
+
+    let has_every_peer = |measurement: &&Measurement| {
+        let peers = Contender::PEERS.iter().filter(|peer| peer.enters(&measurement.case));
+        peers.into_iter().all(|peer| measurement.outcomes.contains_key(peer))
+    };
+    let is_complete = leads.len() == needed && found.iter().all(has_every_peer);
+    let is_met = mean >= mean_goal && least_goal.is_none_or(|goal| least >= goal);
+    let measured = match needed {
+        1 => format!("{mean:.2}"),
+        _ => format!("mean {mean:.2}, least {least:.2} at {}", size_name(bytes)),
+    };
+    Some((measured, is_complete.then_some(is_met)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::results::Outcome;
+    use super::*;
+
+    /// The verdict on 2 ranks over TCP, where burnring takes 1 µs and the peers the times given.
+    fn verdict(peers_at_each_size: &[&[f64]]) -> (String, Option<bool>) {
+        let outcome = |&time_us: &f64| Outcome {
+            time_us,
+            rounds_us: vec![time_us],
+            setup: "",
+            algorithm: String::new(),
+        };
+        let measurement = |(bytes, times): (usize, &&[f64])| {
+            let case = Case { link: Link::Tcp, ranks: 2, collective: Collective::AllReduce, bytes };
+            let peers = Contender::PEERS.into_iter().zip(times.iter().map(outcome));
+            Measurement::new(case, peers.chain([(Contender::Burnring, outcome(&1.0))]).collect())
+        };
+        let all: Vec<_> = SIZES.into_iter().zip(peers_at_each_size).map(measurement).collect();
+        let verdict = judge(&all, &[]).remove(0);
+        (verdict.measured, verdict.is_met)
+    }
+
+    #[test]
+    fn a_lead_is_over_the_fastest_peer_at_each_size() {
+        let mut times: [&[f64]; 6] = [&[2.0, 9.0, 9.0]; 6];
+        assert_eq!(verdict(&times), ("mean 2.00, least 2.00 at 8 B".into(), Some(true)));
+        times[3] = &[9.0, 0.5, 9.0];
+        assert_eq!(verdict(&times), ("mean 1.59, least 0.50 at 1 MiB".into(), Some(false)));
+        assert_eq!(verdict(&[&[9.0, 9.0, 1.4][..]; 6]).1, Some(false));
+    }
+
+    #[test]
+    fn there_is_no_verdict_without_every_size_and_peer() {
+        assert_eq!(verdict(&[&[2.0, 2.0, 2.0][..]; 5]).1, None);
+        assert_eq!(verdict(&[&[2.0, 2.0][..]; 6]).1, None);
+    }
+}
