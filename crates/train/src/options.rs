@@ -12,11 +12,18 @@ pub struct TrainerOptions {
     pub(crate) bucket_bytes: Option<usize>,
     pub(crate) max_skipped_steps: u64,
     pub(crate) grace: Option<Duration>,
+    pub(crate) share_updates: Option<bool>,
 }
 
 impl Default for TrainerOptions {
     fn default() -> Self {
-        Self { clip_norm: None, bucket_bytes: None, max_skipped_steps: 100, grace: None }
+        Self {
+            clip_norm: None,
+            bucket_bytes: None,
+            max_skipped_steps: 100,
+            grace: None,
+            share_updates: None,
+        }
     }
 }
 
@@ -57,12 +64,25 @@ impl TrainerOptions {
         self
     }
 
-    pub(crate) fn facts(&self) -> [Fact; 3] {
+    /// Says whether each parameter and running statistic takes its new value from one rank, so that
+    /// replicas that round differently stay the same. It costs one more transfer of the weights in
+    /// each step.
+    ///
+    /// By default that is done where the ranks differ in Burn's backend, the model of their GPU or
+    /// the architecture of their processor.
+    #[must_use]
+    pub fn share_updates(mut self, is_shared: bool) -> Self {
+        self.share_updates = Some(is_shared);
+        self
+    }
+
+    pub(crate) fn facts(&self) -> Vec<Fact> {
         let shown = |value: Option<String>| value.unwrap_or_else(|| "not set".to_owned());
-        [
+        vec![
             Fact::new("clip_norm", shown(self.clip_norm.map(|norm| norm.to_string()))),
             Fact::new("bucket_bytes", shown(self.bucket_bytes.map(|bytes| bytes.to_string()))),
             Fact::new("max_skipped_steps", self.max_skipped_steps),
+            Fact::new("share_updates", shown(self.share_updates.map(|is| is.to_string()))),
         ]
     }
 

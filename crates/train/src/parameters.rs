@@ -11,11 +11,14 @@ use burn::backend::ops::FloatTensorOps;
 use burn::backend::{AutodiffBackend, Dispatch, DispatchTensor, TensorMetadata};
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::optim::GradientsParams;
-use burn::tensor::{Bool, DType, Device, Int, Shape};
+use burn::tensor::{Bool, BoolStore, DType, Device, Int, Shape};
 use burnring_core::{CommError, CommResult, ErrorKind, dtype_name};
 
 use crate::agreement::Fact;
 use crate::backward::Leaf;
+
+/// Each kind of device stores bools in its own way, so ranks compare them as this.
+pub(crate) const HOST_BOOL: DType = DType::Bool(BoolStore::Native);
 
 /// The layout of one model.
 pub(crate) struct Parameters {
@@ -39,6 +42,8 @@ pub(crate) struct Slot {
     pub(crate) len: usize,
     /// The type in which it is summed. Half floats would overflow when weighted by a count.
     pub(crate) dtype: DType,
+    /// The type in which its value is kept between steps.
+    pub(crate) stored: DType,
     pub(crate) device: Device,
     /// The position of the first field that holds the tensor.
     position: usize,
@@ -100,8 +105,8 @@ impl Parameters {
         self.with_role(Role::Statistic).map(|(index, slot)| (index, value(slot))).collect()
     }
 
-    /// Writes back what [`Self::statistics`] returns.
-    pub(crate) fn set_statistics<M: Module>(&self, model: M, values: &[(usize, Tensor<1>)]) -> M {
+    /// Writes flat `values`, keyed by slot, to the first fields that hold them.
+    pub(crate) fn set<M: Module>(&self, model: M, values: &[(usize, Tensor<1>)]) -> M {
         if values.is_empty() {
             return model;
         }
@@ -109,13 +114,14 @@ impl Parameters {
             values.iter().map(|(slot, value)| (self.slots[*slot].position, value)).collect();
         map_floats(model, |position, old| {
             let Some(&value) = values.get(&position) else { return old };
-            let shape = old.shape();
+            let (shape, is_weight) = (old.shape(), Dispatch::float_is_require_grad(&old));
             let old = flattened(old);
-            let mut new = value.clone().cast(old.dtype());
+            let mut new = rounded(value, old.dtype());
             if let Some(strategy) = old.gradient_checkpointing_strategy() {
                 new = new.autodiff().with_gradient_checkpointing_strategy(strategy);
             }
-            Dispatch::float_reshape(new.into_dispatch(), shape)
+            let new = Dispatch::float_reshape(new.into_dispatch(), shape);
+            if is_weight { Dispatch::float_set_require_grad(new, true) } else { new }
         })
     }
 
@@ -155,6 +161,15 @@ pub(crate) fn flattened(tensor: DispatchTensor) -> Tensor<1> {
     Tensor::from_dispatch(Dispatch::float_reshape(tensor, flat))
 }
 
+/// Converts on the host, since devices differ in which way they round.
+fn rounded(value: &Tensor<1>, dtype: DType) -> Tensor<1> {
+    match (value.dtype() != dtype).then(|| value.clone().try_into_data()) {
+        Some(Ok(data)) => Tensor::from_data(data.convert_dtype(dtype), (&value.device(), dtype)),
+        // A tensor that cannot be read carries its error on.
+        _ => value.clone().cast(dtype),
+    }
+}
+
 struct Survey {
     parameters: Parameters,
     is_statistic: Vec<bool>,
@@ -187,10 +202,12 @@ impl Survey {
     }
 
     fn add_slot<const D: usize>(&mut self, role: Role, tensor: &Tensor<D>) -> usize {
+        let dtype = if tensor.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
         self.parameters.slots.push(Slot {
             role,
             len: tensor.shape().num_elements(),
-            dtype: if tensor.dtype() == DType::F64 { DType::F64 } else { DType::F32 },
+            dtype,
+            stored: if role == Role::Weight { tensor.dtype() } else { dtype },
             device: tensor.device().without_autodiff(),
             position: self.parameters.slot_at.len(),
         });
@@ -240,7 +257,7 @@ impl ModuleVisitor for Survey {
     }
 
     fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
-        self.describe("constant", param.dtype(), &param.shape(), &param.device());
+        self.describe("constant", HOST_BOOL, &param.shape(), &param.device());
     }
 }
 

@@ -71,8 +71,8 @@ pub(crate) struct Totals {
     pub(crate) tally: Tally,
     /// What any rank wishes.
     pub(crate) wishes: Wishes,
-    /// By slot. One that no rank contributed to has no sum.
-    pub(crate) sums: Vec<Option<Tensor<1>>>,
+    /// By slot, the sum over the number of samples. One that no rank contributed to has none.
+    pub(crate) means: Vec<Option<Tensor<1>>>,
 }
 
 impl Reducer {
@@ -143,10 +143,13 @@ impl Reducer {
         if used.iter().any(|&ranks| ranks > 0.0) {
             self.learn(waited)?;
         }
+        let mean = |(sum, &by): (Option<Tensor<1>>, &f64)| {
+            Some(sum.filter(|_| by > 0.0)?.mul_scalar(head[1].recip()))
+        };
         Ok(Ok(Totals {
             tally: Tally { loss: head[0], samples: head[1] },
             wishes: Wishes { stop: head[2] > 0.0, admit: head[3] > 0.0 },
-            sums: sums.into_iter().zip(used).map(|(sum, &by)| sum.filter(|_| by > 0.0)).collect(),
+            means: sums.into_iter().zip(used).map(mean).collect(),
         }))
     }
 

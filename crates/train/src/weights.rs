@@ -11,6 +11,8 @@ use burnring_core::{CommError, CommResult, ErrorKind, Rank};
 use burnring_group::{Payload, ProcessGroup};
 use xxhash_rust::xxh3::Xxh3;
 
+use crate::parameters::HOST_BOOL;
+
 /// The values of all tensors of a model, in visiting order.
 pub(crate) struct Weights(VecDeque<Box<dyn Any>>);
 
@@ -103,6 +105,9 @@ struct Digest {
 impl Digest {
     fn add<const D: usize, K: Basic>(&mut self, tensor: Tensor<D, K>) {
         match tensor.try_into_data() {
+            Ok(data) if data.dtype().is_bool() => {
+                self.hasher.update(data.convert_dtype(HOST_BOOL).as_bytes());
+            }
             Ok(data) => self.hasher.update(data.as_bytes()),
             Err(error) => {
                 let error = CommError::new(ErrorKind::Backend, error);

@@ -1,10 +1,12 @@
 use std::fmt;
+use std::ops::Range;
 
-use burnring_core::{CommError, CommResult, ErrorKind};
+use burnring_core::CommResult;
 use burnring_group::ProcessGroup;
 use burnring_ir::Handle;
 
 use super::DistributedSampler;
+use super::deal::refusal;
 use super::loader::Loader;
 use crate::agreement::Fact;
 
@@ -19,6 +21,8 @@ pub struct Batches<B> {
     pub(crate) position: u64,
     /// The trainer's line-up in which the ranks last compared their batches.
     pub(crate) compared_in: Option<u64>,
+    /// This rank's places in each global batch, in that line-up.
+    places: Range<usize>,
     /// An epoch, and the order of its samples.
     order: Option<(u64, Vec<usize>)>,
     loader: Loader<B>,
@@ -40,6 +44,7 @@ impl<B: Send + 'static> Batches<B> {
             batches_per_step: 1,
             position: 0,
             compared_in: None,
+            places: 0..0,
             order: None,
         }
     }
@@ -83,32 +88,25 @@ impl<B: Send + 'static> Batches<B> {
         self.position >= self.end()
     }
 
-    pub(crate) fn facts(&self) -> Vec<Fact> {
-        let own = [
+    /// Checks that all ranks have the same batches, and finds this rank's part of each.
+    pub(crate) fn divide(&mut self, group: &ProcessGroup) -> CommResult<()> {
+        let facts = vec![
             Fact::new("the shuffling seed", self.seed),
             Fact::new("the number of batches in a step", self.batches_per_step),
             Fact::new("the number of steps", self.end()),
             Fact::new("the position in the data", self.position),
         ];
-        self.sampler.deal.facts().into_iter().chain(own).collect()
-    }
-
-    pub(crate) fn check(&self) -> CommResult<()> {
-        self.sampler.deal.check()?;
-        let problem = match (self.sampler.deal.len, self.batches_per_step) {
-            (0, _) => "it has no samples to train on",
-            (_, 0) => "a step accumulates 0 batches, but it needs at least 1",
-            _ => return Ok(()),
-        };
-        Err(CommError::new(ErrorKind::InvalidCall, problem))
+        self.places = self.sampler.deal.divide(group, facts)?;
+        match (self.sampler.deal.len, self.batches_per_step) {
+            (0, _) => Err(refusal("it has no samples to train on")),
+            (_, 0) => Err(refusal("a step accumulates 0 batches, but it needs at least 1")),
+            _ => Ok(()),
+        }
     }
 
     /// This rank's part of the next step. It does not move the position on.
-    pub(crate) fn share(
-        &mut self,
-        group: &ProcessGroup,
-    ) -> impl Iterator<Item = Handle<B>> + use<'_, B> {
-        let (places, steps_per_epoch) = (self.sampler.deal.places(group), self.steps_per_epoch());
+    pub(crate) fn own_part(&mut self) -> impl Iterator<Item = Handle<B>> + use<'_, B> {
+        let (places, steps_per_epoch) = (self.places.clone(), self.steps_per_epoch());
         let (epoch, step) = (self.position / steps_per_epoch, self.position % steps_per_epoch);
         let (first, end) =
             (step as usize * self.batches_per_step, self.sampler.batches_per_epoch());

@@ -13,8 +13,9 @@ use super::loader::{Load, Loader};
 
 /// Deals a dataset out to the ranks of a group, as batches of type `B`.
 ///
-/// An epoch is a sequence of *global batches*, which is the same at any number of ranks. Each rank
-/// gets an equal share of each; if the batch does not divide, the first ranks get one sample more.
+/// An epoch is a sequence of *global batches*, which is the same at any number of ranks. By
+/// default each rank gets an equal [share](Self::share) of each; if the batch does not divide, the
+/// first ranks get one sample more.
 pub struct DistributedSampler<B> {
     load: Load<B>,
     workers: usize,
@@ -32,7 +33,7 @@ impl<B: Send + 'static> DistributedSampler<B> {
     ) -> Self {
         let (len, device) = (dataset.len(), device.clone());
         let load = Arc::new(move |samples| Ok(batcher.batch(dataset.get_many(samples)?, &device)));
-        Self { load, workers: 0, deal: Deal { len, global_batch } }
+        Self { load, workers: 0, deal: Deal::equal(len, global_batch) }
     }
 
     /// Loads the next `count` batches of the epoch ahead, each on a thread. They keep their order.
@@ -40,6 +41,16 @@ impl<B: Send + 'static> DistributedSampler<B> {
     #[must_use]
     pub fn workers(self, count: usize) -> Self {
         Self { workers: count, ..self }
+    }
+
+    /// Gives this rank `parts` of each global batch, where the batch has as many parts as all ranks
+    /// ask for together. The default is 1, so a rank that is three times as fast as the others asks
+    /// for 3. With 0 it gets no samples.
+    ///
+    /// Gradients are weighted by their samples, so shares change the result by rounding only.
+    #[must_use]
+    pub fn share(self, parts: u32) -> Self {
+        Self { deal: Deal { share: parts, ..self.deal }, ..self }
     }
 
     /// The batches of a training run, shuffled anew in each epoch. An epoch's last batch is filled
@@ -53,13 +64,13 @@ impl<B: Send + 'static> DistributedSampler<B> {
     ///
     /// # Errors
     ///
-    /// If the ranks differ in the dataset's length or the global batch size, or if that is 0.
+    /// If the ranks differ in the dataset's length or the global batch size, or if that or every
+    /// rank's share is 0.
     pub fn evaluation(
         &self,
         group: &ProcessGroup,
     ) -> CommResult<impl Iterator<Item = Result<B, DatasetError>> + use<B>> {
-        self.deal.agree(group, Vec::new())?;
-        let mut shares = self.deal.for_evaluation(self.deal.places(group));
+        let mut shares = self.deal.for_evaluation(self.deal.divide(group, Vec::new())?);
         let mut loader = self.loader();
         Ok(std::iter::from_fn(move || Some(loader.load(shares.next()?, shares.clone()))))
     }

@@ -35,12 +35,9 @@ impl<I: Clone + Debug + Send + Sync + 'static> Shard<I> {
         seed: u64,
         epoch: u64,
     ) -> CommResult<Self> {
-        let deal = Deal { len: dataset.len(), global_batch };
-        deal.agree(
-            group,
-            vec![Fact::new("the shuffling seed", seed), Fact::new("the epoch", epoch)],
-        )?;
-        let (order, places) = (deal.shuffled(seed, epoch), deal.places(group));
+        let deal = Deal::equal(dataset.len(), global_batch);
+        let facts = vec![Fact::new("the shuffling seed", seed), Fact::new("the epoch", epoch)];
+        let (places, order) = (deal.divide(group, facts)?, deal.shuffled(seed, epoch));
         let batches = (0..deal.batches_per_epoch())
             .map(|batch| deal.for_training(&order, batch, places.clone()));
         Ok(Self::new(dataset, batches, places.len()))
@@ -52,9 +49,8 @@ impl<I: Clone + Debug + Send + Sync + 'static> Shard<I> {
         dataset: impl Dataset<I> + 'static,
         global_batch: usize,
     ) -> CommResult<Self> {
-        let deal = Deal { len: dataset.len(), global_batch };
-        deal.agree(group, Vec::new())?;
-        let places = deal.places(group);
+        let deal = Deal::equal(dataset.len(), global_batch);
+        let places = deal.divide(group, Vec::new())?;
         Ok(Self::new(dataset, deal.for_evaluation(places.clone()), places.len()))
     }
 

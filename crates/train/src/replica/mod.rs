@@ -1,6 +1,7 @@
 //! The state of training, of which every rank has a copy.
 
 mod catch_up;
+mod sharing;
 
 use burn::Tensor;
 use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
@@ -23,6 +24,8 @@ pub(crate) struct Replica<M> {
     /// The running statistics as the ranks last agreed on them, by slot.
     pub(crate) statistics: Vec<(usize, Tensor<1>)>,
     pub(crate) progress: Progress,
+    /// The rank whose update of each slot counts, if the ranks may round differently.
+    pub(crate) owners: Option<Vec<Rank>>,
     origin: Origin,
 }
 
@@ -65,6 +68,7 @@ impl<M: Module> Replica<M> {
             schedule,
             parameters,
             progress: Progress::default(),
+            owners: None,
             origin: if is_newcomer { Origin::Newcomer } else { Origin::Founder },
         }
     }
@@ -77,9 +81,15 @@ impl<M: Module> Replica<M> {
         self.model.take().expect(LOST)
     }
 
-    /// Takes one step of the optimizer and the schedule, with flat `gradients` by slot.
-    pub(crate) fn update(&mut self, gradients: Vec<Option<Tensor<1>>>) {
-        let gradients = self.parameters.shape_gradients(self.model(), gradients);
+    /// Takes one step of the optimizer and the schedule. `means` has, by slot, the flat gradients
+    /// of the weights and the changes of the running statistics.
+    fn update(&mut self, mut means: Vec<Option<Tensor<1>>>) {
+        for (slot, agreed) in &mut self.statistics {
+            if let Some(change) = means[*slot].take() {
+                *agreed = agreed.clone() + change;
+            }
+        }
+        let gradients = self.parameters.shape_gradients(self.model(), means);
         let model = self.take_model();
         let model = self.optimizer.step(self.schedule.step(), model, gradients);
         self.model = Some(self.parameters.tie(model));
@@ -88,7 +98,7 @@ impl<M: Module> Replica<M> {
     /// Puts the agreed running statistics in the model.
     pub(crate) fn restore_statistics(&mut self) {
         let model = self.take_model();
-        self.model = Some(self.parameters.set_statistics(model, &self.statistics));
+        self.model = Some(self.parameters.set(model, &self.statistics));
     }
 
     /// Gives each device a stream of random numbers that depends on its present one and on `rank`.

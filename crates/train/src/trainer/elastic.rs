@@ -109,6 +109,7 @@ impl<M: Module> Trainer<M> {
         // Now that the ranks agree, these fail on all or none.
         self.options.check()?;
         self.replica.parameters.check()?;
+        self.replica.choose_owners(&self.private, self.options.share_updates)?;
         self.replica.catch_up(&self.private)
     }
 
@@ -116,10 +117,7 @@ impl<M: Module> Trainer<M> {
     pub(super) fn muster<B: Send + 'static>(&mut self, batches: &mut Batches<B>) -> CommResult<()> {
         loop {
             if batches.compared_in != Some(self.membership.line_up) {
-                agree(&self.private, &batches.facts())
-                    .and_then(|()| batches.check())
-                    .map_err(|error| error.context("cannot divide the dataset"))
-                    .map_err(|error| self.blame_newcomer(error))?;
+                batches.divide(&self.private).map_err(|error| self.blame_newcomer(error))?;
                 batches.compared_in = Some(self.membership.line_up);
             }
             let Some(min_ranks) = self.group.min_ranks() else { return Ok(()) };

@@ -11,6 +11,7 @@ use burnring_ir::{Handle, TensorError};
 
 use super::Trainer;
 use crate::backward::backward;
+use crate::parameters::Role;
 use crate::reducer::{Tally, Totals, Wishes, timed};
 use crate::{Loss, Step};
 
@@ -107,30 +108,31 @@ impl<M: Module> Trainer<M> {
     }
 
     fn apply(&mut self, totals: Totals, mut waited: Duration) -> CommResult<Step> {
-        let Totals { tally: Tally { loss, samples }, mut sums, .. } = totals;
-        let statistics = self.replica.statistics.iter();
-        let changes: Vec<_> = statistics.map(|(slot, _)| sums[*slot].take()).collect();
-
-        let mut scale = samples.recip();
+        let Totals { tally: Tally { loss, samples }, mut means, .. } = totals;
         let mut gradient_norm = None;
         if let Some(max_norm) = self.options.clip_norm {
-            // The last bits of a sum depend on a rank's processor and thread count.
-            let own = Handle::from(norm(&sums)).map(|norm| vec![norm / samples]);
+            let slots = means.iter_mut().zip(&self.replica.parameters.slots);
+            let gradients: Vec<_> =
+                slots.filter(|(_, slot)| slot.role == Role::Weight).map(|(mean, _)| mean).collect();
+            // The last bits of a sum depend on a rank's device and thread count.
+            let own = norm(gradients.iter().filter_map(|gradient| gradient.as_ref()));
+            let own = Handle::from(own).map(|norm| vec![norm]);
             let norm = timed(&mut waited, || self.private.all_reduce(own, ReduceOp::Max))?;
             let norm = match norm.into_result() {
                 Ok(norm) => norm[0],
                 Err(cause) => return self.skip(cause, waited),
             };
-            scale *= (max_norm / norm).min(1.0);
+            if norm > max_norm {
+                for gradient in gradients {
+                    *gradient = gradient.take().map(|whole| whole.mul_scalar(max_norm / norm));
+                }
+            }
             gradient_norm = Some(norm);
         }
 
-        for ((_, agreed), change) in self.replica.statistics.iter_mut().zip(changes) {
-            if let Some(change) = change {
-                *agreed = agreed.clone() + change.div_scalar(samples);
-            }
+        if let Err(cause) = self.replica.update_together(&self.private, means, &mut waited)? {
+            return self.skip(cause, waited);
         }
-        self.replica.update(sums.into_iter().map(|sum| Some(sum?.mul_scalar(scale))).collect());
         let progress = &mut self.replica.progress;
         let (number, loss, samples) = (progress.position + 1, loss / samples, samples as u64);
         progress.losses.push(loss);
@@ -154,8 +156,8 @@ impl<M: Module> Trainer<M> {
 }
 
 /// The L2 norm of all `tensors` together, read from the device once.
-fn norm(tensors: &[Option<Tensor<1>>]) -> Result<f64, TensorError> {
-    let squares = tensors.iter().flatten().map(|t| t.clone().square().sum().cast(DType::F32));
+fn norm<'a>(tensors: impl Iterator<Item = &'a Tensor<1>>) -> Result<f64, TensorError> {
+    let squares = tensors.map(|t| t.clone().square().sum().cast(DType::F32));
     let total = squares.reduce(|total, next| next.to_device(&total.device()) + total);
     let total = total.map_or(Ok(0.0), |total| total.try_into_scalar::<f64>());
     Handle::from(total).into_result().map(f64::sqrt)

@@ -109,7 +109,7 @@ impl<M: Module> Trainer<M> {
             trainer.muster(batches)?;
             // A stop that comes with the last step leaves nothing to resume.
             trainer.replica.progress.is_preempted &= !batches.is_exhausted();
-            let own = (!trainer.is_preempted()).then(|| batches.share(&trainer.group));
+            let own = (!trainer.is_preempted()).then(|| batches.own_part());
             trainer.learn(own.into_iter().flatten(), &mut forward)
         })?;
         Ok(step.inspect(|step| batches.position = step.number))
@@ -190,6 +190,12 @@ impl<M: Module> Trainer<M> {
     /// then return `None`. Save, and exit with [`PREEMPTED_EXIT_CODE`](crate::PREEMPTED_EXIT_CODE).
     pub fn is_preempted(&self) -> bool {
         self.replica.progress.is_preempted
+    }
+
+    /// Whether each parameter is [updated by one rank](TrainerOptions::share_updates) and sent to
+    /// the others.
+    pub fn shares_updates(&self) -> bool {
+        self.replica.owners.is_some()
     }
 
     /// The model with the latest weights. Call `valid()` on it for evaluation.

@@ -7,5 +7,6 @@ mod gradients;
 mod modules;
 mod repeatability;
 mod sampler;
+mod sharing;
 mod skipping;
 mod start;

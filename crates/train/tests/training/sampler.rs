@@ -55,6 +55,39 @@ fn training_gives_equal_counts_and_leaves_no_sample_out() {
 }
 
 #[test]
+fn unequal_shares_change_who_sees_a_sample_and_not_what_is_learned() {
+    let learn = |shares: &[u32]| {
+        on_threads(shares.len(), |group| {
+            let sampler = numbers(24, 8).share(shares[group.rank()]);
+            let (mut batches, mut seen) = (sampler.training(1), 0);
+            let mut trainer = trainer(&group, Net::new(0), sgd());
+            let mut forward = |net: &Net, samples: Vec<usize>| {
+                seen += samples.len();
+                loss_of_numbers(net, samples)
+            };
+            while trainer.step(&mut batches, &mut forward).unwrap().is_some() {}
+            assert_eq!(sampler.evaluation(&group).unwrap().flat_map(Result::unwrap).count(), seen);
+            assert_same_bits(&group, &trainer);
+            (seen, values(trainer.model()))
+        })
+    };
+
+    let (alone, uneven) = (learn(&[1]), learn(&[1, 0, 5, 2]));
+    assert_eq!(Vec::from_iter(uneven.iter().map(|(seen, _)| *seen)), [3, 0, 15, 6]);
+    assert_close(&uneven[0].1, &alone[0].1, 2e-6);
+}
+
+#[test]
+fn shares_that_are_all_zero_are_refused() {
+    on_threads(3, |group| {
+        let mut batches = numbers(24, 8).share(0).training(1);
+        let mut trainer = trainer(&group, Net::new(0), sgd());
+        let error = trainer.step(&mut batches, loss_of_numbers).unwrap_err();
+        assert!(error.to_string().contains("every rank's share is 0"), "{error}");
+    });
+}
+
+#[test]
 fn evaluation_counts_each_sample_once() {
     assert_eq!(global(&evaluate(2, 21, 4)).concat(), Vec::from_iter(0..21));
 

@@ -7,10 +7,11 @@ use burnring_core::{ErrorKind, ReduceOp};
 use burnring_group::ProcessGroup;
 use burnring_ir::Handle;
 use burnring_testkit::Ranks;
+use burnring_train::TrainerOptions;
 
 use super::job::{Job, die, publish, raise, shared, within_deadline};
 use super::lossy::{self, LIMIT, SENT};
-use super::run::{DIES_WHEN_COPIED, Moment, STEPS, take_part};
+use super::run::{DIES_WHEN_COPIED, Moment, STEPS, report, take_part, train};
 use crate::fixture::*;
 
 /// An elastic job in which `interfere` gets each process's name and moments.
@@ -89,6 +90,36 @@ fn the_step_is_taken_again_if_all_who_finished_it_die_while_it_is_copied() {
 
     let [behind] = job.assert_undisturbed([1]);
     assert_eq!((behind.steps[7].ranks, behind.steps[7].passes), (1, 4));
+}
+
+/// The last byte of a step is then one of the shared weights, which come after the optimizer's work.
+#[test]
+fn an_update_that_was_not_shared_to_the_end_is_undone() {
+    let mut job = Job::start(3, Some(1), |name, settings| {
+        let group = ProcessGroup::with_settings(&lossy::choose(settings)).unwrap();
+        DIES_WHEN_COPIED.store(name == 2, SeqCst);
+        let options = TrainerOptions::default().share_updates(true);
+        report(name, train(&group, Net::new(name), options, die_with_one_behind(name, 8)));
+    });
+
+    let [behind] = job.assert_undisturbed([1]);
+    assert_eq!((behind.steps[7].ranks, behind.steps[7].passes), (1, 4));
+}
+
+#[test]
+fn no_state_is_lost_with_the_owner_of_a_shared_update() {
+    let mut job = Job::start(4, Some(2), |name, settings| {
+        let group = ProcessGroup::with_settings(&settings).unwrap();
+        let options = TrainerOptions::default().share_updates(true);
+        let outcome = train(&group, Net::new(name), options, |moment| {
+            if let (0, Moment::During(7)) = (name, moment) {
+                die();
+            }
+        });
+        report(name, outcome);
+    });
+
+    job.assert_undisturbed([1, 2, 3]);
 }
 
 #[test]

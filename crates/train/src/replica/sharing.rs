@@ -1,0 +1,164 @@
+//! Keeps replicas the same where their devices round differently.
+//!
+//! Each slot has an *owner*, whose result of an update all ranks take. The others run their
+//! optimizer on it too and throw the new weights away. That costs what it does between equal
+//! replicas, and leaves the whole state on every rank, so that any may be lost or may save it.
+
+use std::time::Duration;
+
+use burn::Tensor;
+use burn::backend::{Backend, Dispatch};
+use burn::module::Module;
+use burn::tensor::{Device, TensorData};
+use burnring_core::{CommError, CommResult, ErrorKind, Rank};
+use burnring_group::ProcessGroup;
+use burnring_ir::{Handle, TensorError};
+
+use super::Replica;
+use crate::parameters::{Role, Slot, flattened};
+use crate::reducer::timed;
+
+impl<M: Module> Replica<M> {
+    /// Decides with the other ranks whether updates are shared, unless `choice` says.
+    pub(crate) fn choose_owners(
+        &mut self,
+        group: &ProcessGroup,
+        choice: Option<bool>,
+    ) -> CommResult<()> {
+        let kinds: Vec<_> = self.parameters.devices.iter().map(kind_of).collect();
+        let all = group.all_gather_object(&(kinds.clone(), self.owners.is_some()))?;
+        // Ranks that were once mixed may have their optimizers' state from different devices.
+        let is_mixed = all.iter().any(|(theirs, were_shared)| *theirs != kinds || *were_shared);
+        let is_shared = choice.unwrap_or(is_mixed);
+        self.owners = is_shared.then(|| owners(&self.parameters.slots, group.world_size()));
+        tracing::debug!(target: "burnring", ?kinds, is_shared, "compared the ranks' devices");
+        Ok(())
+    }
+
+    /// Like [`Self::update`], but all ranks end with the owners' results. If a rank is lost or
+    /// cannot read its device, nothing changes.
+    pub(crate) fn update_together(
+        &mut self,
+        group: &ProcessGroup,
+        means: Vec<Option<Tensor<1>>>,
+        waited: &mut Duration,
+    ) -> CommResult<Result<(), TensorError>> {
+        let Some(owners) = self.owners.as_ref().filter(|_| group.world_size() > 1) else {
+            self.update(means);
+            return Ok(Ok(()));
+        };
+        let mut changed = vec![Vec::new(); group.world_size()];
+        for slot in (0..means.len()).filter(|&slot| means[slot].is_some()) {
+            changed[owners[slot]].push(slot);
+        }
+        let before = (
+            self.model.clone(),
+            self.optimizer.clone(),
+            self.schedule.clone(),
+            self.statistics.clone(),
+        );
+        self.update(means);
+        let outcome = self.share(group, &changed, waited);
+        if !matches!(outcome, Ok(Ok(()))) {
+            (self.model, self.optimizer, self.schedule, self.statistics) = before;
+        }
+        outcome
+    }
+
+    /// Replaces the slots of `changed[rank]` with the values that they have on that rank.
+    fn share(
+        &mut self,
+        group: &ProcessGroup,
+        changed: &[Vec<usize>],
+        waited: &mut Duration,
+    ) -> CommResult<Result<(), TensorError>> {
+        let own = Handle::from(self.read(&changed[group.rank()]));
+        let all = timed(waited, || group.all_gather(own))?;
+        let all: Vec<Vec<u8>> = match all.into_iter().map(Handle::into_result).collect() {
+            Ok(all) => all,
+            Err(cause) => return Ok(Err(cause)),
+        };
+
+        let mut weights = Vec::new();
+        for (rank, bytes) in all.iter().enumerate().filter(|(rank, _)| *rank != group.rank()) {
+            let mut rest = &bytes[..];
+            for &index in &changed[rank] {
+                let Slot { len, stored, device, role, .. } = &self.parameters.slots[index];
+                let bytes = rest.split_off(..len * stored.size()).ok_or_else(|| {
+                    let message = format!("rank {rank} sent too few of its updated weights");
+                    CommError::new(ErrorKind::Protocol, message)
+                })?;
+                let data = TensorData::from_bytes_vec(bytes.to_vec(), [*len], *stored);
+                let value = (index, Tensor::from_data(data, (device, *stored)));
+                match role {
+                    Role::Weight => weights.push(value),
+                    Role::Statistic => {
+                        let at = self.statistics.partition_point(|(slot, _)| *slot < index);
+                        self.statistics[at] = value;
+                    }
+                }
+            }
+        }
+        let model = self.take_model();
+        self.model = Some(self.parameters.tie(self.parameters.set(model, &weights)));
+        Ok(Ok(()))
+    }
+
+    /// The bytes of `wanted` slots, end to end.
+    fn read(&self, wanted: &[usize]) -> Result<Vec<u8>, burn::tensor::ExecutionError> {
+        let slots = &self.parameters.slots;
+        let mut values = vec![None; slots.len()];
+        for (slot, leaf) in self.parameters.leaves(self.model()) {
+            values[slot] = Some(flattened(leaf).inner());
+        }
+        for (slot, statistic) in &self.statistics {
+            values[*slot] = Some(statistic.clone());
+        }
+        // Every read waits for the device, so neighbours that can be joined are read as one.
+        let alike = |&a: &usize, &b: &usize| {
+            slots[a].stored == slots[b].stored && slots[a].device == slots[b].device
+        };
+        let mut bytes = Vec::new();
+        for run in wanted.chunk_by(alike) {
+            let run = run.iter().filter_map(|&slot| values[slot].take()).collect();
+            bytes.extend_from_slice(Tensor::cat(run, 0).try_into_data()?.as_bytes());
+        }
+        Ok(bytes)
+    }
+}
+
+/// The owner of each slot. All ranks have about as much to send.
+fn owners(slots: &[Slot], ranks: usize) -> Vec<Rank> {
+    let mut loads = vec![0; ranks];
+    let least_loaded = |slot: &Slot| {
+        let rank = (0..ranks).min_by_key(|&rank| loads[rank]).unwrap_or(0);
+        loads[rank] += slot.len;
+        rank
+    };
+    slots.iter().map(least_loaded).collect()
+}
+
+/// What a device's rounding is known to depend on: the backend, and the model of a GPU or the
+/// architecture of a processor.
+fn kind_of(device: &Device) -> String {
+    let identity = device.identity().map(|gpu| format!("{} ({})", gpu.name, gpu.fingerprint));
+    let hardware = identity.as_deref().unwrap_or(std::env::consts::ARCH);
+    format!("{} on {hardware}", Dispatch::name(device.as_dispatch()))
+}
+
+/// Burn has `Device::identity` only if the program enabled a GPU backend, which this crate's
+/// features cannot tell. Where that method exists, it is preferred to this one.
+#[allow(dead_code)]
+trait Anonymous {
+    fn identity(&self) -> Option<Identity> {
+        None
+    }
+}
+
+impl Anonymous for Device {}
+
+#[allow(dead_code)]
+struct Identity {
+    name: String,
+    fingerprint: String,
+}
