@@ -15,6 +15,8 @@ pub(super) enum Contender {
     /// burnring in a SharedBuffer
     SharedBuffer,
     OpenMpi,
+    /// Open MPI told nothing but the transport
+    UntunedMpi,
     /// Gloo, called from C++
     Gloo,
     /// Gloo, called through torch.distributed
@@ -30,17 +32,22 @@ pub(super) enum Contender {
 use Contender::*;
 
 impl Contender {
-    pub(super) const PEERS: [Self; 3] = [OpenMpi, Gloo, Pytorch];
+    pub(super) const PEERS: [Self; 4] = [OpenMpi, UntunedMpi, Gloo, Pytorch];
+    pub(super) const BARE_LOOPS: [Self; 3] = [BareStaged, BareShared, BareTcp];
 
     pub(super) fn is_ours(self) -> bool {
         matches!(self, Burnring | SharedBuffer)
+    }
+
+    pub(super) fn is_mpi(self) -> bool {
+        matches!(self, OpenMpi | UntunedMpi)
     }
 
     pub(super) fn enters(self, case: &Case) -> bool {
         let is_shm = case.link == Link::Shm;
         let suits_bare_loop = case.ranks == 2 && case.collective == Collective::AllReduce;
         match self {
-            Burnring | OpenMpi => true,
+            Burnring | OpenMpi | UntunedMpi => true,
             SharedBuffer => is_shm && case.collective.has_size(),
             Gloo | Pytorch => !is_shm,
             BareStaged | BareShared => is_shm && suits_bare_loop,
@@ -55,6 +62,7 @@ impl fmt::Display for Contender {
             Burnring => "burnring",
             SharedBuffer => "SharedBuffer",
             OpenMpi => "Open MPI",
+            UntunedMpi => "untuned MPI",
             Gloo => "Gloo",
             Pytorch => "PyTorch",
             BareStaged => "bare, staged",

@@ -9,7 +9,6 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use super::contender::Contender;
 use super::network::Network;
 use super::programs::{Programs, open_mpi};
 use super::setups::Setup;
@@ -44,9 +43,9 @@ impl<'a> Launcher<'a> {
     pub(super) fn start(&self, setup: Setup, network: &Network, timeout: Duration) -> Result<Team> {
         let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
         let variables = self.variables(folder.path(), network)?;
-        let ranks = (0..self.ranks).map(|rank| self.rank(rank, setup.contender, network));
+        let ranks = (0..self.ranks).map(|rank| self.rank(rank, &setup, network));
         let mut commands: Vec<Command> = ranks.collect();
-        if setup.contender == Contender::OpenMpi {
+        if setup.contender.is_mpi() {
             commands = vec![mpirun(&commands, network, folder.path())];
         }
         for command in &mut commands {
@@ -75,13 +74,14 @@ impl<'a> Launcher<'a> {
     }
 
     /// Pinning from outside also pins the threads that a library starts.
-    fn rank(&self, rank: usize, contender: Contender, network: &Network) -> Command {
+    fn rank(&self, rank: usize, setup: &Setup, network: &Network) -> Command {
         let each = (self.cores.len() / self.ranks).max(1);
         let share = &self.cores[rank * each % self.cores.len()..][..each];
+        let share = if setup.is_pinned { share } else { self.cores };
         let share: Vec<String> = share.iter().map(usize::to_string).collect();
         let mut command = network.command(rank, "env");
         command.args([&format!("RANK={rank}"), "taskset", "--cpu-list", &share.join(",")]);
-        command.args(self.programs.command_line(contender));
+        command.args(self.programs.command_line(setup.contender));
         command
     }
 }

@@ -34,7 +34,7 @@ pub use options::Options;
 use programs::Programs;
 use race::Race;
 use results::{Report, SetupRecord};
-use team::Team;
+use setups::Conditions;
 
 /// Measures what `options` select, with the `worker` program as burnring, and writes the results.
 pub fn run(options: &Options, worker: &Path) -> Result<()> {
@@ -102,15 +102,19 @@ fn run_stage(
     let launcher = Launcher::new(programs, &cores, ranks, largest_bytes)?;
     let timeout = Duration::from_secs(options.timeout.into());
 
-    let mut teams: Vec<Team> = Vec::new();
+    let conditions = Conditions {
+        link,
+        is_crowded: launcher.is_crowded(),
+        can_set_tcp_defaults: networks.can_set_defaults(),
+    };
+    let mut teams = Vec::new();
     for &contender in contenders.iter().filter(|it| cases.iter().any(|case| it.enters(case))) {
-        for setup in setups::of(contender, link, launcher.is_crowded()) {
-            if let Some(network) = networks.with(setup.tcp)? {
-                let team = launcher.start(setup, network, timeout)?;
-                report.versions.insert(contender, team.version.clone());
-                report.setups.push(SetupRecord { link, ranks, setup: team.setup.clone() });
-                teams.push(team);
-            }
+        for setup in setups::of(contender, conditions) {
+            let network = networks.with(setup.tcp)?;
+            let team = launcher.start(setup, network, timeout)?;
+            report.versions.insert(contender, team.version.clone());
+            report.setups.push(SetupRecord { link, ranks, setup: team.setup.clone() });
+            teams.push(team);
         }
     }
 

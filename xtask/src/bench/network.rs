@@ -62,11 +62,14 @@ impl Networks {
         Some(format!("the peers' setups with Reno on {link}, which may be their best: {refusal:#}"))
     }
 
-    /// The network with these defaults, unless it needs a namespace and there can be none.
-    pub(super) fn with(&mut self, defaults: TcpDefaults) -> Result<Option<&Network>> {
+    /// On a link with a limit, all contenders keep the system's choices.
+    pub(super) fn can_set_defaults(&self) -> bool {
+        self.link == Link::Tcp && self.refusal.is_none()
+    }
+
+    pub(super) fn with(&mut self, defaults: TcpDefaults) -> Result<&Network> {
         let vacancy = match self.made.entry(defaults) {
-            Entry::Occupied(entry) => return Ok(Some(entry.into_mut())),
-            Entry::Vacant(_) if self.refusal.is_some() => return Ok(None),
+            Entry::Occupied(entry) => return Ok(entry.into_mut()),
             Entry::Vacant(vacancy) => vacancy,
         };
         let host = Hosts::new(1)?;
@@ -74,7 +77,7 @@ impl Networks {
         if defaults == TcpDefaults::RenoWithShortQueue {
             host.set_ipv4_option("tcp_notsent_lowat", "131072")?;
         }
-        Ok(Some(vacancy.insert(Network::Private(host))))
+        Ok(vacancy.insert(Network::Private(host)))
     }
 }
 

@@ -64,7 +64,7 @@ impl Programs {
     /// How to install the contender, if that is still to do.
     pub(super) fn missing(&self, contender: Contender) -> Option<&'static str> {
         let (program, arguments, remedy): (PathBuf, &[&str], _) = match contender {
-            Contender::OpenMpi => (
+            Contender::OpenMpi | Contender::UntunedMpi => (
                 open_mpi("mpicc"),
                 &["--showme:version"],
                 "apt-get install libopenmpi-dev openmpi-bin",
@@ -90,7 +90,7 @@ impl Programs {
         let harness = "-L. -lharness -Wl,-rpath,$ORIGIN";
         match contender {
             Contender::Burnring | Contender::SharedBuffer | Contender::Pytorch => Ok(()),
-            Contender::OpenMpi => {
+            Contender::OpenMpi | Contender::UntunedMpi => {
                 self.compile("open_mpi", open_mpi("mpicc"), &format!("open_mpi.c {harness}"))
             }
             Contender::Gloo => {
@@ -127,7 +127,7 @@ impl Programs {
         match contender {
             Contender::Burnring => vec![self.worker.clone().into()],
             Contender::SharedBuffer => vec![self.worker.clone().into(), "shared".into()],
-            Contender::OpenMpi => vec![built("open_mpi")],
+            Contender::OpenMpi | Contender::UntunedMpi => vec![built("open_mpi")],
             Contender::Gloo => vec![built("gloo")],
             Contender::Pytorch => vec![self.python.clone().into(), built("pytorch.py")],
             Contender::BareStaged => vec![built("bare"), "staged".into()],

@@ -9,8 +9,10 @@ use super::contender::Contender;
 use super::results::{Measurement, Outcome, Waits, median};
 use super::team::{Readings, Schedule, Team};
 
-/// A trial is short and may be unlucky, so this many of a contender's fastest settings all race.
+const SECOND_TRIALS: usize = 4;
 const FINALISTS: usize = 2;
+/// How many times as long as the best setting another may take, and still race.
+const CLOSE: f64 = 1.5;
 
 const TRIAL: Schedule = schedule(Duration::from_micros(300), Duration::from_millis(1));
 const ROUND: Schedule = schedule(Duration::from_millis(1), Duration::from_millis(3));
@@ -39,6 +41,16 @@ struct Entry {
     times_us: Vec<f64>,
 }
 
+impl Entry {
+    fn is_rival_of(&self, other: &Self) -> bool {
+        self.contender == other.contender
+    }
+
+    fn least_us(&self) -> f64 {
+        self.times_us.iter().copied().fold(f64::INFINITY, f64::min)
+    }
+}
+
 impl Race {
     pub(super) fn new(teams: Vec<Team>, is_crowded: bool, rounds: Option<usize>) -> Self {
         Self { teams, is_crowded, rounds, last: None }
@@ -49,8 +61,9 @@ impl Race {
         let mut finalists = match self.carried_over(case) {
             Some(finalists) => finalists,
             None => {
-                trials = self.try_all(case)?;
-                fastest(trials.clone(), FINALISTS)
+                trials = self.entries(case);
+                self.try_out(case, &mut trials)?;
+                self.choose_finalists(case, trials.clone())?
             }
         };
         if case.bytes > 64 * MIB {
@@ -97,15 +110,28 @@ impl Race {
         entries.collect()
     }
 
-    fn try_all(&mut self, case: &Case) -> Result<Vec<Entry>> {
-        let mut entries = self.entries(case);
-        for entry in &mut entries {
+    fn try_out(&mut self, case: &Case, entries: &mut [Entry]) -> Result<()> {
+        for entry in entries {
             self.time(case, entry, TRIAL)?;
             if case.is_very_long() {
                 self.teams[entry.team].trim()?;
             }
         }
-        Ok(entries)
+        Ok(())
+    }
+
+    /// A trial is short and may be unlucky, so the best get a second, and close rivals both race.
+    fn choose_finalists(&mut self, case: &Case, tried: Vec<Entry>) -> Result<Vec<Entry>> {
+        let mut finalists = Vec::new();
+        for entries in fastest(tried, SECOND_TRIALS).chunk_by_mut(Entry::is_rival_of) {
+            if entries.len() > FINALISTS {
+                self.try_out(case, entries)?;
+            }
+            entries.sort_by(|a, b| a.least_us().total_cmp(&b.least_us()));
+            let is_close = |entry: &&Entry| entry.least_us() <= entries[0].least_us() * CLOSE;
+            finalists.extend(entries.iter().take(FINALISTS).take_while(is_close).cloned());
+        }
+        Ok(finalists)
     }
 
     /// The finalists of the size before, where there is no time to try every setting.
@@ -146,7 +172,7 @@ fn fastest(mut entries: Vec<Entry>, count: usize) -> Vec<Entry> {
     entries.sort_by(|a, b| {
         a.contender.cmp(&b.contender).then(median(&a.times_us).total_cmp(&median(&b.times_us)))
     });
-    let by_contender = entries.chunk_by(|a, b| a.contender == b.contender);
+    let by_contender = entries.chunk_by(Entry::is_rival_of);
     by_contender.flat_map(|entries| entries.iter().take(count)).cloned().collect()
 }
 

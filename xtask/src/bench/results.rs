@@ -93,10 +93,9 @@ impl Measurement {
         Some(median(&ratios.collect::<Vec<_>>()))
     }
 
-    /// The ratio against whichever peer makes it least, and that peer.
-    pub(super) fn lead(&self, contender: Contender) -> Option<(f64, Contender)> {
-        let against = |peer| Some((self.ratio(contender, peer)?, peer));
-        Contender::PEERS.into_iter().filter_map(against).min_by(|a, b| a.0.total_cmp(&b.0))
+    /// The ratio against whichever peer makes it least.
+    pub(super) fn lead(&self, contender: Contender) -> Option<f64> {
+        Contender::PEERS.into_iter().filter_map(|peer| self.ratio(contender, peer)).reduce(f64::min)
     }
 }
 

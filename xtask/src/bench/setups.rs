@@ -13,8 +13,16 @@ use super::network::TcpDefaults;
 pub(super) struct Setup {
     pub(super) contender: Contender,
     pub(super) name: &'static str,
+    pub(super) is_pinned: bool,
     pub(super) tcp: TcpDefaults,
     pub(super) variables: BTreeMap<String, &'static str>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Conditions {
+    pub(super) link: Link,
+    pub(super) is_crowded: bool,
+    pub(super) can_set_tcp_defaults: bool,
 }
 
 /// The peers allocate in every large call, and would spend most of it in page faults.
@@ -22,89 +30,93 @@ const KEEP_FREED_MEMORY: (&str, &str) =
     ("GLIBC_TUNABLES", "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x1000000000");
 
 /// The first setup is the nearest to the contender's defaults.
-pub(super) fn of(contender: Contender, link: Link, is_crowded: bool) -> Vec<Setup> {
-    let plain = Setup { contender, name: "", tcp: TcpDefaults::System, variables: BTreeMap::new() };
-    let peer = plain.clone().with("", &[KEEP_FREED_MEMORY]);
+pub(super) fn of(contender: Contender, conditions: Conditions) -> Vec<Setup> {
+    let (tcp, variables) = (TcpDefaults::System, BTreeMap::new());
+    let plain = Setup { contender, name: "", is_pinned: true, tcp, variables };
+    let mut tuned = plain.clone().with("", &[KEEP_FREED_MEMORY]);
+    if conditions.can_set_tcp_defaults {
+        tuned.tcp = TcpDefaults::Reno;
+    }
+    let short_queue = (conditions.can_set_tcp_defaults)
+        .then(|| Setup { tcp: TcpDefaults::RenoWithShortQueue, ..tuned.named("short queue") });
+    // Gloo's I/O thread may do better away from the thread that waits for it.
+    let unpinned = Setup { is_pinned: false, ..tuned.named("unpinned") };
+
     match contender {
         Contender::Burnring | Contender::SharedBuffer => {
-            let transport = if link == Link::Shm { "shm" } else { "tcp" };
+            let transport = if conditions.link == Link::Shm { "shm" } else { "tcp" };
             vec![plain.with("BURNRING_", &[("BACKEND", "native"), ("TRANSPORT", transport)])]
         }
-        Contender::OpenMpi => open_mpi(peer, link, is_crowded),
-        Contender::Gloo => on_each_network(peer, link),
-        Contender::Pytorch => on_each_network(peer.with("", &[("OMP_NUM_THREADS", "1")]), link),
-        Contender::BareStaged | Contender::BareShared => vec![plain],
-        Contender::BareTcp => on_each_network(plain, link),
+        Contender::UntunedMpi => vec![plain.with_mpi_basics(conditions)],
+        Contender::OpenMpi => {
+            let all = open_mpi(tuned, conditions.link).into_iter().chain(short_queue);
+            let all = all.map(|setup| setup.with_mpi_basics(conditions));
+            all.map(|setup| setup.with(MCA, &[("coll_tuned_use_dynamic_rules", "1")])).collect()
+        }
+        Contender::Gloo => [tuned, unpinned].into_iter().chain(short_queue).collect(),
+        Contender::Pytorch => {
+            [tuned, unpinned].map(|setup| setup.with("", &[("OMP_NUM_THREADS", "1")])).into()
+        }
+        Contender::BareStaged | Contender::BareShared | Contender::BareTcp => {
+            [tuned].into_iter().chain(short_queue).collect()
+        }
     }
 }
 
-/// On a link with a limit, all contenders keep the system's choices.
-fn on_each_network(setup: Setup, link: Link) -> Vec<Setup> {
-    let tuned =
-        [("reno", TcpDefaults::Reno), ("reno, short queue", TcpDefaults::RenoWithShortQueue)];
-    let tuned = tuned.into_iter().filter(|_| link == Link::Tcp);
-    let tuned = tuned.map(|(name, tcp)| Setup { name, tcp, ..setup.clone() });
-    [setup.clone()].into_iter().chain(tuned).collect()
-}
+const MCA: &str = "OMPI_MCA_";
 
-fn open_mpi(peer: Setup, link: Link, is_crowded: bool) -> Vec<Setup> {
-    let base = peer.with(
-        "OMPI_MCA_",
-        &[
-            ("pml", "ob1"),
-            // Version 5 takes `vader` for its `sm`.
-            ("btl", if link == Link::Shm { "self,vader" } else { "self,tcp" }),
-            ("mpi_yield_when_idle", if is_crowded { "1" } else { "0" }),
-            ("coll_tuned_use_dynamic_rules", "1"),
-        ],
-    );
-    let named = |name, prefix, values| Setup { name, ..base.clone() }.with(prefix, values);
-    if link == Link::Shm {
-        let vader = "OMPI_MCA_btl_vader_";
-        return vec![
-            base.clone(),
-            named("two copies", vader, &[("single_copy_mechanism", "none")]),
-            named(
-                "two copies, eager",
-                vader,
-                &[
-                    ("single_copy_mechanism", "none"),
-                    ("eager_limit", "131072"),
-                    ("rndv_eager_limit", "131072"),
-                    ("max_send_size", "131072"),
-                    ("segment_size", "67108864"),
-                    ("fbox_size", "65536"),
-                ],
-            ),
-            named("coll sm", "OMPI_MCA_", &[("coll_sm_priority", "100")]),
-        ];
+/// A component of Open MPI 4 with algorithms of its own, in place of those of `tuned`.
+const COLL_SM: &str = "coll sm";
+
+fn open_mpi(base: Setup, link: Link) -> Vec<Setup> {
+    let btl = if link == Link::Shm { "OMPI_MCA_btl_vader_" } else { "OMPI_MCA_btl_tcp_" };
+    // Each limit has room for a header beside a round number of bytes.
+    let eager = |name, bytes| {
+        let limits = ["eager_limit", "rndv_eager_limit", "max_send_size"].map(|it| (it, bytes));
+        base.named(name).with(btl, &limits)
+    };
+    if link != Link::Shm {
+        return vec![base.clone(), eager("eager 2M", "2097300")];
     }
-    let eager = named(
-        "eager",
-        "OMPI_MCA_btl_tcp_",
-        &[("eager_limit", "2097152"), ("max_send_size", "2097152")],
-    );
-    let mut setups = on_each_network(base.clone(), link);
-    setups.push(match link {
-        Link::Tcp => Setup { name: "reno, eager", tcp: TcpDefaults::Reno, ..eager },
-        _ => eager,
-    });
-    setups
+    let two_copies =
+        [("single_copy_mechanism", "none"), ("segment_size", "67108864"), ("fbox_size", "65536")];
+    vec![
+        base.clone(),
+        eager("two copies of 32K", "32900").with(btl, &two_copies),
+        eager("two copies of 128K", "131200").with(btl, &two_copies),
+        eager("two copies of 512K", "524500").with(btl, &two_copies),
+        base.named(COLL_SM).with(MCA, &[("coll_sm_priority", "100")]),
+    ]
 }
 
 impl Setup {
+    fn named(&self, name: &'static str) -> Self {
+        Self { name, ..self.clone() }
+    }
+
     fn with(mut self, prefix: &str, values: &[(&str, &'static str)]) -> Self {
         let named = values.iter().map(|&(name, value)| (format!("{prefix}{name}"), value));
         self.variables.extend(named);
         self
     }
 
+    /// Open MPI yields by itself when it knows that ranks share cores, but these are pinned for it.
+    fn with_mpi_basics(self, Conditions { link, is_crowded, .. }: Conditions) -> Self {
+        // Version 5 takes `vader` for its `sm`.
+        let btl = if link == Link::Shm { "self,vader" } else { "self,tcp" };
+        let yields = if is_crowded { "1" } else { "0" };
+        self.with(MCA, &[("pml", "ob1"), ("btl", btl), ("mpi_yield_when_idle", yields)])
+    }
+
     /// What a running team can be told to use. The first is its default.
     pub(super) fn algorithms(&self, case: &Case, is_crowded: bool) -> Vec<String> {
         let words = |text: &str| text.split_whitespace().map(str::to_owned).collect::<Vec<_>>();
         match self.contender {
-            Contender::Burnring | Contender::SharedBuffer | Contender::Pytorch => words("default"),
-            Contender::OpenMpi if self.name == "coll sm" => words("default"),
+            Contender::Burnring
+            | Contender::SharedBuffer
+            | Contender::UntunedMpi
+            | Contender::Pytorch => words("default"),
+            Contender::OpenMpi if self.name == COLL_SM => words("default"),
             Contender::OpenMpi => [words("default"), words(tuned_algorithms(case))].concat(),
             Contender::Gloo => {
                 let (functions, classes) = gloo_algorithms(case.collective);

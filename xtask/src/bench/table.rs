@@ -35,7 +35,7 @@ pub(super) fn row(measurement: &Measurement) -> String {
         line += &format!("{:>14.decimals$}", outcome.time_us);
     }
     let leads = outcomes.keys().filter(|it| it.is_ours()).filter_map(|&it| measurement.lead(it));
-    line.extend(leads.map(|(lead, _)| format!("{lead:>8.2}")));
+    line.extend(leads.map(|lead| format!("{lead:>8.2}")));
     let peers = outcomes.iter().filter(|(contender, _)| Contender::PEERS.contains(contender));
     if let Some((peer, best)) = peers.min_by(|a, b| a.1.time_us.total_cmp(&b.1.time_us)) {
         let settings = [best.setup, &best.algorithm].join("; ");
@@ -57,15 +57,25 @@ pub(super) fn waits(waits: &Waits) -> String {
 pub(super) fn conclusion(report: &Report) -> String {
     let mut lines = vec![String::new()];
     if !report.targets.is_empty() {
-        lines.push(format!("{:<42}{:<22}{:<34}", "target", "goal", "measured").trim_end().into());
+        let row = |[name, goal, measured, verdict, untuned, bare]: [&str; 6]| {
+            let line =
+                format!("{name:<41}{goal:<21}{measured:<34}{verdict:<8}{untuned:>17}{bare:>11}");
+            line.trim_end().to_owned()
+        };
+        lines.push(row(["target", "goal", "measured", "", "over untuned MPI", "bare loop"]));
         for target in &report.targets {
-            let verdict = match target.is_met {
-                Some(true) => "met",
-                Some(false) => "MISSED",
-                None => "(not every size and peer ran)",
-            };
-            let (name, goal, measured) = (&target.name, &target.goal, &target.measured);
-            lines.push(format!("{name:<42}{goal:<22}{measured:<34}{verdict}"));
+            let verdict =
+                target.is_met.map_or("partial", |is_met| if is_met { "met" } else { "MISSED" });
+            let [untuned, bare] = [target.mean_over_untuned_mpi, target.mean_of_bare_loop]
+                .map(|mean| mean.map(|mean| format!("{mean:.2}")).unwrap_or_default());
+            lines.push(row([
+                &target.name,
+                &target.goal,
+                &target.measured,
+                verdict,
+                &untuned,
+                &bare,
+            ]));
         }
         lines.push(String::new());
     }

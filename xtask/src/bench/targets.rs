@@ -16,21 +16,30 @@ struct Target {
 }
 
 enum Goal {
-    /// The geometric mean and the least of the fastest peer's time over the contender's.
-    Lead { contender: Contender, mean: f64, least: Option<f64> },
+    Lead(Lead),
     /// The least share of the link's rate that carries payload.
     LinkRate(f64),
     /// The share of a core to stay under.
     Waiting(f64),
 }
 
-#[derive(Serialize)]
+/// The geometric mean and the least of the fastest peer's time over the contender's.
+struct Lead {
+    contender: Contender,
+    mean: f64,
+    least: Option<f64>,
+}
+
+#[derive(Default, Serialize)]
 pub(super) struct Verdict {
     pub(super) name: String,
     pub(super) goal: String,
     pub(super) measured: String,
     /// Nothing unless every case ran, against every peer.
     pub(super) is_met: Option<bool>,
+    pub(super) mean_over_untuned_mpi: Option<f64>,
+    /// What a bare loop reaches in burnring's place.
+    pub(super) mean_of_bare_loop: Option<f64>,
 }
 
 fn all() -> Vec<Target> {
@@ -42,14 +51,14 @@ fn all() -> Vec<Target> {
     let lead = |link: Link, ranks, collective, mean, least| Target {
         name: format!("{collective}, {ranks} ranks, {link}"),
         cases: cases(link, ranks, collective, &SIZES),
-        goal: Goal::Lead { contender: Contender::Burnring, mean, least },
+        goal: Goal::Lead(Lead { contender: Contender::Burnring, mean, least }),
     };
     let mut targets = vec![
         lead(Link::Shm, 2, AllReduce, 1.8, Some(1.0)),
         Target {
             name: "the same in a SharedBuffer, from 64 KiB".into(),
             cases: cases(Link::Shm, 2, AllReduce, &SIZES[2..]),
-            goal: Goal::Lead { contender: Contender::SharedBuffer, mean: 2.7, least: None },
+            goal: Goal::Lead(Lead { contender: Contender::SharedBuffer, mean: 2.7, least: None }),
         },
         lead(Link::Tcp, 2, AllReduce, 1.5, Some(1.0)),
         lead(Link::Shm, 4, AllReduce, 1.5, None),
@@ -81,55 +90,82 @@ pub(super) fn cases() -> Vec<Case> {
 pub(super) fn judge(measurements: &[Measurement], waits: &[Waits]) -> Vec<Verdict> {
     let verdict = |Target { name, cases, goal }| {
         let found: Vec<_> = measurements.iter().filter(|it| cases.contains(&it.case)).collect();
-        let (goal, measured, is_met) = match goal {
-            Goal::Lead { contender, mean, least } => {
-                let goal = least.map(|least| format!(", least {least:.1}")).unwrap_or_default();
-                let (measured, is_met) = judge_lead(&found, cases.len(), contender, mean, least)?;
-                (format!("mean {mean}{goal}"), measured, is_met)
-            }
+        let verdict = match goal {
+            Goal::Lead(lead) => lead.judge(&found, cases.len())?,
             Goal::LinkRate(least) => {
                 // On two ranks each must send as many bytes as it has.
                 let seconds = found.first()?.outcomes.get(&Contender::Burnring)?.time_us / 1e6;
                 let rate = cases[0].bytes as f64 * 8.0 / seconds;
                 let share = rate / Link::GIGABIT_BITS_PER_SECOND as f64;
-                let goal = format!("{:.0}% of the rate", least * 100.0);
-                (goal, format!("{:.1}%", share * 100.0), Some(share >= least))
+                Verdict::of_share(
+                    format!("{:.0}% of the rate", least * 100.0),
+                    share,
+                    share >= least,
+                )
             }
             Goal::Waiting(limit) => {
                 let waits = waits.iter().find(|waits| waits.case == cases[0])?;
                 let share = *waits.shares_of_a_core.get(&Contender::Burnring)?;
-                let goal = format!("under {:.0}% of a core", limit * 100.0);
-                (goal, format!("{:.2}%", share * 100.0), Some(share < limit))
+                Verdict::of_share(
+                    format!("under {:.0}% of a core", limit * 100.0),
+                    share,
+                    share < limit,
+                )
             }
         };
-        Some(Verdict { name, goal, measured, is_met })
+        Some(Verdict { name, ..verdict })
     };
     all().into_iter().filter_map(verdict).collect()
 }
 
-fn judge_lead(
-    found: &[&Measurement],
-    needed: usize,
-    contender: Contender,
-    mean_goal: f64,
-    least_goal: Option<f64>,
-) -> Option<(String, Option<bool>)> {
-    let leads = found.iter().filter_map(|it| Some((it.lead(contender)?.0, it.case.bytes)));
-    let leads: Vec<(f64, usize)> = leads.collect();
-    let &(least, bytes) = leads.iter().min_by(|a, b| a.0.total_cmp(&b.0))?;
-    let mean = (leads.iter().map(|lead| lead.0.ln()).sum::<f64>() / leads.len() as f64).exp();
+impl Verdict {
+    fn of_share(goal: String, share: f64, is_met: bool) -> Self {
+        let measured = format!("{:.2}%", share * 100.0);
+        Self { goal, measured, is_met: Some(is_met), ..Self::default() }
+    }
+}
 
-    let has_every_peer = |measurement: &&Measurement| {
-        let peers = Contender::PEERS.iter().filter(|peer| peer.enters(&measurement.case));
-        peers.into_iter().all(|peer| measurement.outcomes.contains_key(peer))
-    };
-    let is_complete = leads.len() == needed && found.iter().all(has_every_peer);
-    let is_met = mean >= mean_goal && least_goal.is_none_or(|goal| least >= goal);
-    let measured = match needed {
-        1 => format!("{mean:.2}"),
-        _ => format!("mean {mean:.2}, least {least:.2} at {}", size_name(bytes)),
-    };
-    Some((measured, is_complete.then_some(is_met)))
+impl Lead {
+    fn judge(&self, found: &[&Measurement], needed: usize) -> Option<Verdict> {
+        let lead = |it: &Measurement| it.lead(self.contender);
+        let leads = found.iter().filter_map(|it| Some((lead(it)?, it.case.bytes)));
+        let (least, bytes) = leads.min_by(|a, b| a.0.total_cmp(&b.0))?;
+        let mean = geometric_mean(found, lead)?;
+        let has_every_peer = |measurement: &&Measurement| {
+            let mut peers = Contender::PEERS.iter().filter(|peer| peer.enters(&measurement.case));
+            peers.all(|peer| measurement.outcomes.contains_key(peer))
+        };
+        let is_complete = found.len() == needed && found.iter().all(has_every_peer);
+        let is_met = mean >= self.mean && self.least.is_none_or(|goal| least >= goal);
+
+        let bare_loop = match self.contender {
+            Contender::SharedBuffer => Contender::BareShared,
+            _ if found[0].case.link == Link::Shm => Contender::BareStaged,
+            _ => Contender::BareTcp,
+        };
+        let least_goal = self.least.map(|least| format!(", least {least:.1}")).unwrap_or_default();
+        Some(Verdict {
+            goal: format!("mean {}{least_goal}", self.mean),
+            measured: match needed {
+                1 => format!("{mean:.2}"),
+                _ => format!("mean {mean:.2}, least {least:.2} at {}", size_name(bytes)),
+            },
+            is_met: is_complete.then_some(is_met),
+            mean_over_untuned_mpi: geometric_mean(found, |it| {
+                it.ratio(self.contender, Contender::UntunedMpi)
+            }),
+            mean_of_bare_loop: geometric_mean(found, |it| it.lead(bare_loop)),
+            ..Verdict::default()
+        })
+    }
+}
+
+fn geometric_mean(
+    all: &[&Measurement],
+    ratio: impl Fn(&Measurement) -> Option<f64>,
+) -> Option<f64> {
+    let sum: Option<f64> = all.iter().map(|it| ratio(it).map(f64::ln)).sum();
+    Some((sum? / all.len() as f64).exp())
 }
 
 #[cfg(test)]
@@ -157,16 +193,16 @@ mod tests {
 
     #[test]
     fn a_lead_is_over_the_fastest_peer_at_each_size() {
-        let mut times: [&[f64]; 6] = [&[2.0, 9.0, 9.0]; 6];
+        let mut times: [&[f64]; 6] = [&[2.0, 9.0, 9.0, 9.0]; 6];
         assert_eq!(verdict(&times), ("mean 2.00, least 2.00 at 8 B".into(), Some(true)));
-        times[3] = &[9.0, 0.5, 9.0];
+        times[3] = &[9.0, 9.0, 0.5, 9.0];
         assert_eq!(verdict(&times), ("mean 1.59, least 0.50 at 1 MiB".into(), Some(false)));
-        assert_eq!(verdict(&[&[9.0, 9.0, 1.4][..]; 6]).1, Some(false));
+        assert_eq!(verdict(&[&[9.0, 9.0, 9.0, 1.4][..]; 6]).1, Some(false));
     }
 
     #[test]
     fn there_is_no_verdict_without_every_size_and_peer() {
-        assert_eq!(verdict(&[&[2.0, 2.0, 2.0][..]; 5]).1, None);
-        assert_eq!(verdict(&[&[2.0, 2.0][..]; 6]).1, None);
+        assert_eq!(verdict(&[&[2.0; 4][..]; 5]).1, None);
+        assert_eq!(verdict(&[&[2.0; 3][..]; 6]).1, None);
     }
 }
