@@ -21,8 +21,11 @@
 //! | `cpu` (default) | Burn's Flex backend |
 //! | `train` (default) | data-parallel training, in `train` |
 //! | `nccl` | the NCCL backend, and memory of any framework on a CUDA card, in `nccl` |
+//! | `router` | one program on devices in any process, in `router` |
 //! | `testkit` | tests on several ranks and the conformance suite, in `testkit` |
 
+#[cfg(feature = "router")]
+pub mod router;
 #[cfg(feature = "train")]
 pub mod train;
 

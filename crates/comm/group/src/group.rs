@@ -90,6 +90,11 @@ impl ProcessGroup {
         self.node().settings.connect_timeout
     }
 
+    /// How long a call waits for a living rank: see [`Settings::timeout`](crate::Settings::timeout).
+    pub fn timeout(&self) -> std::time::Duration {
+        self.node().settings.timeout
+    }
+
     /// The group's own key-value store.
     pub fn store(&self) -> Store {
         self.member.scope.view("store").store()

@@ -1,0 +1,121 @@
+//! The stream of messages between two ranks.
+
+use std::time::Duration;
+
+use burn_backend::TensorData;
+use burn_ir::TensorId;
+use burnring_core::{CommError, CommResult, ErrorKind};
+use burnring_group::ProcessGroup;
+use burnring_ir::Handle;
+use burnring_ir::commands::{self, Batch, Bulk, Message};
+
+use crate::sync::{Mailbox, Outbox, Pace, Parcel, Pile};
+
+/// What is on its way to one rank, and what is expected from it.
+#[derive(Default)]
+pub(super) struct Link {
+    outbox: Outbox<Batch>,
+    pub(super) mailbox: Mailbox,
+}
+
+const TAG: u64 = 0;
+/// An idle link sends empty batches, since a receive that waits for too long ends its group.
+const KEEP_ALIVE: Duration = Duration::from_millis(250);
+
+impl Pile for Batch {
+    fn items(&self) -> usize {
+        self.messages()
+    }
+
+    fn is_heavy(&self) -> bool {
+        self.tensor_bytes() >= 256 << 20
+    }
+}
+
+impl Link {
+    pub(super) fn post(&self, pace: Pace, message: &Message) {
+        self.outbox.put(pace, |batch| batch.push(message));
+    }
+
+    pub(super) fn post_with(
+        &self,
+        pace: Pace,
+        parcel: Parcel,
+        describe: impl FnOnce(Bulk) -> Message,
+    ) {
+        self.outbox.put(pace, |batch| batch.push_with(parcel, describe));
+    }
+
+    /// Sends a parcel to the other rank's mailbox. It waits if the network is far behind.
+    pub(super) fn deliver(&self, ticket: TensorId, parcel: Parcel) {
+        self.outbox.await_room();
+        self.post_with(Pace::Urgent, parcel, |bulk| Message::Deliver { ticket, bulk });
+    }
+
+    pub(super) fn flush(&self) {
+        self.outbox.put(Pace::Urgent, |_| {});
+    }
+
+    /// Sends what has been posted, and then nothing more.
+    pub(super) fn close(&self) {
+        self.post(Pace::Urgent, &Message::Stop);
+        self.outbox.close();
+    }
+
+    /// Sends batches until the link is closed. A failure ends `pair`, so the reader reports it.
+    pub(super) fn write(&self, pair: &ProcessGroup) {
+        let (peer, mut is_open) = (1 - pair.rank(), true);
+        while is_open {
+            let mut batch = Batch::default();
+            is_open = self.outbox.take(&mut batch, Some(KEEP_ALIVE), || {});
+            let (stream, tensors) = batch.into_parts();
+            // The last message may have gone with the batch before.
+            if is_open || !stream.is_empty() {
+                let send = |data| pair.send_to(data, peer, TAG);
+                let sent = pair.send_slice(&stream, peer, TAG);
+                is_open &= sent.and_then(|()| tensors.into_iter().try_for_each(send)).is_ok();
+            }
+        }
+        self.outbox.close();
+        self.outbox.take(&mut Batch::default(), None, || {});
+    }
+
+    /// Files deliveries, and hands all other messages to `hear`, until the other rank stops.
+    pub(super) fn read(
+        &self,
+        pair: &ProcessGroup,
+        mut hear: impl FnMut(Message, &Beside) -> CommResult<()>,
+    ) -> CommResult<()> {
+        let beside = Beside(pair);
+        loop {
+            let stream: Vec<u8> = pair.recv_from(1 - pair.rank(), TAG)?;
+            for message in commands::decode(&stream) {
+                match message.map_err(violation)? {
+                    Message::Stop => return Ok(()),
+                    Message::Deliver { ticket, bulk } => {
+                        self.mailbox.deliver(ticket, beside.fetch(bulk)?);
+                    }
+                    message => hear(message, &beside)?,
+                }
+            }
+        }
+    }
+}
+
+/// The tensors that travel beside the batch that is being read.
+pub(super) struct Beside<'a>(&'a ProcessGroup);
+
+impl Beside<'_> {
+    pub(super) fn fetch(&self, bulk: Bulk) -> CommResult<Parcel> {
+        Ok(match bulk {
+            Bulk::Beside => {
+                self.0.recv_from::<Handle<TensorData>>(1 - self.0.rank(), TAG)?.into_result()
+            }
+            Bulk::Errored(error) => Err(error),
+        })
+    }
+}
+
+pub(super) fn violation(what: impl std::fmt::Display) -> CommError {
+    CommError::new(ErrorKind::Protocol, format!("the other end broke the protocol: {what}"))
+}

@@ -1,0 +1,16 @@
+//! Devices in other processes. Rank 0 of a group drives, and every other rank serves its runners.
+//!
+//! Each pair of ranks has a `link` on a subgroup of its own, since a group ends with any of its
+//! members: a lost worker thus ends only its own links. The threads that read links never wait for
+//! a device, so a busy device holds up neither its neighbours nor the tensors that it is waiting for.
+
+mod device;
+mod driver;
+mod lanes;
+mod link;
+mod mesh;
+mod worker;
+
+pub(crate) use device::RemoteDevice;
+pub use driver::Workers;
+pub use worker::serve;

@@ -1,0 +1,111 @@
+use std::time::Duration;
+
+use burnring_core::{ErrorKind, ReduceOp};
+use burnring_router::burn::backend::distributed::ReduceOperation::Sum;
+use burnring_router::burn::backend::{Backend, BoolStore, DType, DeviceOps};
+use burnring_router::{Workers, serve};
+use burnring_testkit::Ranks;
+
+use crate::support::*;
+
+#[test]
+fn processes_compute_move_and_reduce_on_each_transport() {
+    for transport in ["shm", "tcp"] {
+        let ranks = Ranks::new(4).configure(move |_, settings| settings.transport(transport));
+        ranks.on_processes(|group| {
+            drive(&group, vec![flex("cpu")], |devices| {
+                let ranks: Vec<_> = devices.iter().map(|device| device.rank()).collect();
+                let mut tensor = floats(&vec![0.0; 100_000], devices[0]);
+                let mut sums = Vec::new();
+                for device in devices {
+                    tensor = plus(moved(tensor, *device), 1.0);
+                    sums.push(all_reduce(tensor.clone(), Sum, devices));
+                }
+
+                assert_eq!(ranks, [None, Some(1), Some(2), Some(3)]);
+                sums.into_iter().for_each(|sum| assert!(values(sum) == [10.0; 100_000]));
+            });
+        });
+    }
+}
+
+#[test]
+fn the_driver_knows_what_each_device_can_do() {
+    everywhere(|[home, a1, ..]| {
+        assert_eq!(a1.defaults(), home.defaults());
+        assert!(B::supports_dtype(&a1, DType::BF16));
+        assert!(!B::supports_dtype(&a1, DType::Bool(BoolStore::U32)));
+    });
+}
+
+#[test]
+fn closing_finishes_the_work_and_leaves_the_group_usable_for_another_router() {
+    Ranks::new(3).on_threads(|group| {
+        for _ in 0..2 {
+            if group.rank() > 0 {
+                serve(&group, [flex("cpu")]).unwrap();
+                continue;
+            }
+            let workers = Workers::connect(&group).unwrap();
+            let &[first, second] = workers.devices() else { panic!("{workers:?}") };
+            let stays = plus(moved(floats(&[1.0], first), second), 1.0);
+            let leaves = moved(stays.clone(), local(flex("home")));
+            let lonely = all_reduce(floats(&[1.0], first), Sum, &[first, second]);
+
+            workers.close();
+
+            assert_eq!(values(leaves), [2.0]);
+            assert_eq!([cause(stays), cause(lonely)], ["the device was closed"; 2]);
+        }
+        assert_eq!(group.all_reduce(vec![1u8], ReduceOp::Sum).unwrap(), [3]);
+    });
+}
+
+#[test]
+fn idle_workers_outlast_the_groups_timeout() {
+    let timeout = Duration::from_secs(4);
+    Ranks::new(3).configure(move |_, settings| settings.timeout(timeout)).on_threads(|group| {
+        drive(&group, vec![flex("cpu")], |devices| {
+            let tensor = moved(floats(&[1.0], devices[1]), devices[2]);
+            std::thread::sleep(timeout + Duration::from_secs(1));
+
+            assert_eq!(values(moved(tensor, devices[1])), [1.0]);
+        });
+    });
+}
+
+#[test]
+fn a_rank_in_the_wrong_role_is_named_on_all() {
+    let errors = Ranks::new(3).on_threads(|group| match group.rank() {
+        1 => serve(&group, []).unwrap_err(),
+        _ => Workers::connect(&group).unwrap_err(),
+    });
+
+    for error in errors {
+        assert_eq!((error.kind(), error.ranks()), (ErrorKind::InvalidCall, &[2][..]));
+    }
+}
+
+#[test]
+fn a_group_of_one_has_no_workers() {
+    Ranks::new(1).on_threads(|group| assert_eq!(Workers::connect(&group).unwrap().devices(), []));
+}
+
+#[test]
+fn the_devices_of_two_jobs_mix_through_the_driver() {
+    Ranks::new(2).on_threads(|outer| {
+        drive(&outer, vec![flex("first")], |devices| {
+            let first = devices[1];
+            Ranks::new(2).on_threads(|inner| {
+                drive(&inner, vec![flex("second")], |devices| {
+                    let (members, here) = ([first, devices[1]], floats(&[1.0], first));
+                    let there = plus(moved(here.clone(), devices[1]), 1.0);
+
+                    let sums = [here, there].map(|input| all_reduce(input, Sum, &members));
+
+                    assert_eq!(sums.map(values), [[3.0], [3.0]]);
+                });
+            });
+        });
+    });
+}
