@@ -81,6 +81,9 @@ impl<'a> Launcher<'a> {
         let share: Vec<String> = share.iter().map(usize::to_string).collect();
         let mut command = network.command(rank, "env");
         command.args([&format!("RANK={rank}"), "taskset", "--cpu-list", &share.join(",")]);
+        if setup.is_batch {
+            command.args(["chrt", "--batch", "0"]);
+        }
         command.args(self.programs.command_line(setup.contender));
         command
     }

@@ -14,6 +14,8 @@ pub(super) struct Setup {
     pub(super) contender: Contender,
     pub(super) name: &'static str,
     pub(super) is_pinned: bool,
+    /// Whether it runs under `SCHED_BATCH`, where a thread that wakes lets the running one go on.
+    pub(super) is_batch: bool,
     pub(super) tcp: TcpDefaults,
     pub(super) variables: BTreeMap<String, &'static str>,
 }
@@ -32,15 +34,16 @@ const KEEP_FREED_MEMORY: (&str, &str) =
 /// The first setup is the nearest to the contender's defaults.
 pub(super) fn of(contender: Contender, conditions: Conditions) -> Vec<Setup> {
     let (tcp, variables) = (TcpDefaults::System, BTreeMap::new());
-    let plain = Setup { contender, name: "", is_pinned: true, tcp, variables };
+    let plain = Setup { contender, name: "", is_pinned: true, is_batch: false, tcp, variables };
     let mut tuned = plain.clone().with("", &[KEEP_FREED_MEMORY]);
     if conditions.can_set_tcp_defaults {
         tuned.tcp = TcpDefaults::Reno;
     }
+    // Gloo's I/O thread spins for a whole time slice if it preempts the holder of a lock.
+    tuned.is_batch = matches!(contender, Contender::Gloo | Contender::Pytorch);
+    let unpinned = Setup { is_pinned: false, ..tuned.named("unpinned") };
     let short_queue = (conditions.can_set_tcp_defaults)
         .then(|| Setup { tcp: TcpDefaults::RenoWithShortQueue, ..tuned.named("short queue") });
-    // Gloo's I/O thread may do better away from the thread that waits for it.
-    let unpinned = Setup { is_pinned: false, ..tuned.named("unpinned") };
 
     match contender {
         Contender::Burnring | Contender::SharedBuffer => {
