@@ -3,7 +3,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use burn_backend::{DType, DTypeUsageSet, TensorData};
-use burn_ir::{DistributedOperationIr, OperationIr, TensorId, TensorIr};
+use burn_ir::{DistributedOperationIr, OperationIr, TensorId, TensorIr, TensorStatus};
 use burn_std::future::{DynFut, block_on};
 use burnring_ir::{Handle, TensorError};
 use parking_lot::Mutex;
@@ -123,7 +123,10 @@ impl Client {
         let bytes = byte_len(&tensor);
         if target.window().admit(bytes).is_err() {
             // The target's own error stands for the new tensor, and a last use must still free this.
-            return self.submit(Job::Export(tensor, Promise::new(drop)), 0);
+            if tensor.status == TensorStatus::ReadWrite {
+                self.submit(Job::Drop(tensor.id), 0);
+            }
+            return;
         }
         match (self.place().remote(), target.place().remote()) {
             (Some(from), Some(to)) if from.is_beside(to) => match self.window().admit(0) {

@@ -122,6 +122,7 @@ struct Thread {
     /// Syncs wait here for what was expected before them, and hold up no later job.
     syncs: Vec<(FxHashSet<TensorId>, Promise)>,
     unreported: usize,
+    /// Last, so that it is dropped after the runner.
     report: Box<dyn Fn(usize) + Send>,
 }
 

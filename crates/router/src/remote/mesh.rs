@@ -105,16 +105,13 @@ impl Mesh {
         name: &str,
         work: impl FnOnce(&Arc<Self>) + Send + 'static,
     ) -> Result<(), TensorError> {
-        struct Running(Arc<Mesh>);
-        impl Drop for Running {
-            fn drop(&mut self) {
-                self.0.state.lock().threads -= 1;
-                self.0.changed.notify_all();
-            }
-        }
+        let running = self.running();
+        sync::spawn(name, move || work(running.mesh()))
+    }
+
+    pub(super) fn running(self: &Arc<Self>) -> Running {
         self.state.lock().threads += 1;
-        let running = Running(self.clone());
-        sync::spawn(name, move || work(&running.0))
+        Running(self.clone())
     }
 
     /// Records that the driver has lost the worker `rank`.
@@ -171,6 +168,22 @@ impl Mesh {
         let closed = TensorError::new("the router was closed").on_rank(self.job_rank());
         self.links.iter().for_each(|link| link.mailbox.fail(closed.clone()));
         self.take_pairs();
+    }
+}
+
+/// Held by a thread that [`Mesh::close`] waits for.
+pub(super) struct Running(Arc<Mesh>);
+
+impl Running {
+    pub(super) fn mesh(&self) -> &Arc<Mesh> {
+        &self.0
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.state.lock().threads -= 1;
+        self.0.changed.notify_all();
     }
 }
 

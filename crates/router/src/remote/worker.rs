@@ -45,9 +45,10 @@ struct Worker {
 impl Worker {
     fn start(&mut self, runners: Vec<Runner>) -> CommResult<()> {
         for (device, runner) in runners.into_iter().enumerate() {
-            let mesh = self.mesh.clone();
+            // So the runner is dropped before `serve` returns, and the process perhaps exits.
+            let running = self.mesh.running();
             let report = move |places| {
-                mesh.link(DRIVER).post(Pace::Batched, &Message::Done { device, places })
+                running.mesh().link(DRIVER).post(Pace::Batched, &Message::Done { device, places })
             };
             let started = Executor::start(runner.on_rank(self.mesh.job_rank()), report);
             self.executors.push(started.map_err(|error| CommError::new(ErrorKind::Limit, error))?);

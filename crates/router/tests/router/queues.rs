@@ -1,36 +1,45 @@
-use std::sync::Barrier;
+use std::convert::identity;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use burnring_router::RouterDevice;
 use burnring_router::burn::backend::ops::FloatTensorOps;
-use burnring_router::burn::backend::{FloatDType, Shape};
+use burnring_router::burn::backend::{FloatDType, Shape, TensorMetadata};
 use burnring_testkit::Ranks;
 
 use crate::support::*;
 
-/// Calls `step` `steps` times on a thread while the device is held up, and returns how many times
-/// that returned before the thread was seen to stand still.
-fn steps_before_blocking(gate: &Gate, steps: usize, mut step: impl FnMut() + Send) -> usize {
+/// Calls `step` `steps` times on a thread while the device is held up. Once that thread stands still,
+/// tells `look` how many calls have returned, and lets the device go on.
+fn when_blocked<T>(
+    gate: &Gate,
+    steps: usize,
+    mut step: impl FnMut() + Send,
+    look: impl FnOnce(usize) -> T,
+) -> T {
     let count = AtomicUsize::new(0);
     std::thread::scope(|scope| {
-        scope.spawn(|| (0..steps).for_each(|_| (step(), count.fetch_add(1, Ordering::Relaxed)).0));
-        let mut seen = 0;
-        loop {
-            std::thread::sleep(Duration::from_millis(200));
-            let now = count.load(Ordering::Relaxed);
-            if now > 0 && now == std::mem::replace(&mut seen, now) {
-                gate.open();
-                return now;
+        scope.spawn(|| {
+            for _ in 0..steps {
+                step();
+                count.fetch_add(1, Ordering::Relaxed);
             }
+        });
+        let mut seen = 0;
+        while seen == 0 || seen != count.load(Ordering::Relaxed) {
+            seen = count.load(Ordering::Relaxed);
+            std::thread::sleep(Duration::from_millis(200));
         }
+        let sight = look(seen);
+        gate.open();
+        sight
     })
 }
 
 fn a_fast_producer_waits(gate: &Gate, device: RouterDevice) {
     let mut sum = custom("wait", floats(&[0.0], device));
 
-    let ahead = steps_before_blocking(gate, 10_000, || sum = plus(sum.clone(), 1.0));
+    let ahead = when_blocked(gate, 10_000, || sum = plus(sum.clone(), 1.0), identity);
 
     assert!(ahead <= 4096, "{ahead} operations were queued");
     assert_eq!(values(sum), [10_000.0]);
@@ -54,7 +63,7 @@ fn queued_data_is_bounded_too() {
     let held_up = custom("wait", floats(&[0.0], slow));
     let zeros = || B::float_zeros(Shape::new([16 << 20]), &source, FloatDType::F32);
 
-    let ahead = steps_before_blocking(&gate, 8, || drop(moved(zeros(), slow)));
+    let ahead = when_blocked(&gate, 8, || drop(moved(zeros(), slow)), identity);
 
     assert!(ahead <= 4, "{ahead} tensors of 64 MiB were queued");
     assert_eq!(values(held_up), [0.0]);
@@ -106,28 +115,22 @@ fn threads_that_move_in_opposite_directions_through_full_queues_all_finish() {
     });
 }
 
-/// One thread uses a clone as the second operand while the other drops or uses up the last one.
+/// A full queue stops one thread between describing an operation and queueing it. If another thread
+/// then had the last clone of an operand, its drop could reach the device first.
 #[test]
 fn a_drop_on_one_thread_never_overtakes_a_use_on_another() {
-    let device = local(flex("shared"));
-    let (tensors, barrier) = ((0..20_000).map(|_| floats(&[1.0], device)), Barrier::new(2));
-    let (mine, theirs): (Vec<_>, Vec<_>) = tensors.map(|it| (it.clone(), it)).unzip();
-    let in_step = |(index, tensor): (usize, Tensor)| {
-        if index % 20 == 0 {
-            barrier.wait();
-        }
-        tensor
-    };
-    let total = |tensors: Vec<Tensor>, uses: fn(&(usize, Tensor)) -> bool| {
-        let used = tensors.into_iter().enumerate().map(in_step).enumerate().filter(uses);
-        values(used.fold(floats(&[0.0], device), |sum, (_, it)| B::float_add(sum, it)))
-    };
+    let gate = Gate::default();
+    let device = local(gate.before(flex("shared")));
+    let mine: Vec<_> = (0..5000).map(|_| floats(&[1.0], device)).collect();
+    let mut theirs = mine.clone().into_iter();
+    device.sync().unwrap();
+    let mut sum = Some(custom("wait", floats(&[0.0], device)));
+    let add = || sum = sum.take().zip(theirs.next()).map(|(sum, it)| B::float_add(sum, it));
 
-    let sums = std::thread::scope(|scope| {
-        let other = scope.spawn(|| total(theirs, |(index, _)| index % 2 == 0));
-        [total(mine, |_| true), other.join().unwrap()]
-    });
+    let let_go = when_blocked(&gate, 5000, add, |_| mine.iter().filter(|it| it.can_mut()).count());
 
-    assert_eq!(sums, [[20_000.0], [10_000.0]]);
+    assert!(let_go <= 4095, "{let_go} operands were let go of, and 4095 additions fit the queue");
+    assert_eq!(sum.map(values), Some(vec![5000.0]));
+    drop(mine);
     assert_eq!(device.live_handles(), Ok(0));
 }

@@ -1,3 +1,4 @@
+use std::sync::Arc;
 use std::time::Duration;
 
 use burnring_core::{ErrorKind, ReduceOp};
@@ -106,6 +107,42 @@ fn the_devices_of_two_jobs_mix_through_the_driver() {
                     assert_eq!(sums.map(values), [[3.0], [3.0]]);
                 });
             });
+        });
+    });
+}
+
+#[test]
+fn a_runner_is_dropped_before_serve_returns() {
+    Ranks::new(2).on_threads(|group| {
+        let witness = Arc::new(());
+        let held = witness.clone();
+        let runner = with_effect(flex("cpu"), "hold", move || _ = held.clone());
+
+        drive(&group, vec![runner], |devices| devices[1].sync().unwrap());
+
+        assert_eq!(Arc::strong_count(&witness), 1);
+    });
+}
+
+/// Had the tensor passed through the driver, its peak memory would have grown by the tensor's size.
+#[test]
+#[cfg(target_os = "linux")]
+fn a_move_between_workers_bypasses_the_driver() {
+    use burnring_router::burn::backend::ops::FloatTensorOps;
+    let peak_kib = || {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        peak.trim_end_matches("kB").trim().parse::<usize>().unwrap()
+    };
+    Ranks::new(3).on_processes(|group| {
+        drive(&group, vec![flex("cpu")], |devices| {
+            let before = peak_kib();
+            let tensor = B::float_zeros([16 << 20].into(), &devices[1], DType::F32.into());
+
+            let first = B::float_slice(moved(tensor, devices[2]), &[(0..1).into()]);
+
+            assert_eq!(values(plus(first, 1.0)), [1.0]);
+            assert!(peak_kib() < before + (32 << 10));
         });
     });
 }
