@@ -6,7 +6,8 @@ usage='usage: install-packages.sh FOLDER_FOR_TORCH FOLDER_FOR_NCCL'
 torch=${1:?$usage} nccl=${2:?$usage}
 
 missing=()
-for package in iproute2 libopenmpi-dev mpich openmpi-bin util-linux; do
+for package in iproute2 libopenmpi-dev mpich openmpi-bin util-linux \
+  libegl1 libgl1-mesa-dri mesa-vulkan-drivers vulkan-tools vulkan-validationlayers; do
   dpkg-query --show --showformat '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' ||
     missing+=("$package")
 done

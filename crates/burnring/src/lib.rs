@@ -17,9 +17,11 @@
 //! | Feature | Gives |
 //! |---|---|
 //! | none | groups over TCP and shared memory, for [`TensorData`] and slices |
-//! | `burn` | collectives on `burn::Tensor`, on any Burn device |
+//! | `burn` | collectives on `burn::Tensor`, on any Burn device; this rank's device, in `device` |
 //! | `cpu` (default) | Burn's Flex backend |
 //! | `train` (default) | data-parallel training, in `train` |
+//! | `wgpu` | GPUs of any maker, in `device` |
+//! | `vulkan` | with those, copies straight between a GPU and the group's memory |
 //! | `nccl` | the NCCL backend, and memory of any framework on a CUDA card, in `nccl` |
 //! | `router` | one program on devices in any process, in `router` |
 //! | `testkit` | tests on several ranks and the conformance suite, in `testkit` |
@@ -32,6 +34,9 @@ pub mod train;
 pub use burnring_core::{
     Backend, CommError, CommResult, DeviceBuffer, ErrorKind, Rank, ReduceOp, Store, WorldSize,
 };
+#[cfg(feature = "burn")]
+#[doc(inline)]
+pub use burnring_device as device;
 pub use burnring_group::{
     BackendType, Communicator, DType, DistributedBackend, Element, Mesh, Payload, Pending,
     ProcessGroup, Settings, SharedBuffer, TcpComm, TensorData, bf16, f16,
@@ -64,4 +69,6 @@ pub mod probe {
         Address, BenchOptions, BenchReport, Collective, DoctorReport, Library, Machine,
         Measurement, Pair, bench, bench_with_progress, doctor,
     };
+    #[cfg(feature = "vulkan")]
+    pub use burnring_probe::{GpuKind, VulkanGpu};
 }

@@ -44,3 +44,30 @@ fn when_no_group_forms_it_fails_and_still_describes_the_machine() {
     assert!(job.json()["error"].as_str().unwrap().contains("rank 1"), "{}", job.stderr);
     assert_eq!(job.json()["machines"][0]["addresses"][0]["ip"], "127.0.0.1");
 }
+
+#[test]
+fn vulkan_devices_are_listed_as_vulkaninfo_lists_them() {
+    let Ok(listing) = std::process::Command::new("vulkaninfo").arg("--summary").output() else {
+        return burnring_testkit::skip("the Vulkan inventory", "apt-get install vulkan-tools");
+    };
+    let listing = String::from_utf8_lossy(&listing.stdout);
+    let report = finish(&mut burnring("doctor --json")).success().json();
+    let gpus = report["machines"][0]["vulkan"].as_array().unwrap();
+    assert_eq!(gpus.len(), listing.matches("deviceName").count(), "{listing}");
+    for gpu in gpus {
+        for field in ["name", "uuid"] {
+            assert!(listing.contains(gpu[field].as_str().unwrap()), "{gpu} in {listing}");
+        }
+        assert!(gpu["memory_bytes"].as_u64().unwrap() > 0);
+    }
+    let software = gpus.iter().filter(|gpu| gpu["kind"] == "software");
+    assert_eq!(software.count(), listing.matches("DEVICE_TYPE_CPU").count());
+}
+
+#[test]
+fn with_no_vulkan_driver_it_says_so() {
+    let job = finish(burnring("doctor --json").env("VK_ICD_FILENAMES", "/dev/null")).success();
+    let machine = &job.json()["machines"][0];
+    assert_eq!(machine["vulkan"], json!([]));
+    assert!(machine["vulkan_problem"].as_str().unwrap().contains("installed"), "{machine}");
+}

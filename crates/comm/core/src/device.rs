@@ -31,6 +31,11 @@ pub trait DeviceMemory: Send + Sync {
     fn failure(&self) -> Option<TensorError> {
         None
     }
+
+    /// Puts the framework's `error` about a tensor of this device in plain words.
+    fn explain(&self, error: TensorError) -> TensorError {
+        error
+    }
 }
 
 /// Tensors laid end to end in a device's memory. Ranges count bytes.

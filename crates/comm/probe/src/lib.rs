@@ -12,5 +12,7 @@ mod timing;
 pub use bench::{
     BenchOptions, BenchReport, Collective, Measurement, bench, bench_with_progress, parse_dtype,
 };
+#[cfg(feature = "vulkan")]
+pub use burnring_vulkan::{GpuKind, VulkanGpu};
 pub use doctor::{Address, DoctorReport, Library, Machine, Pair, doctor};
 pub use size::parse_sizes;

@@ -14,11 +14,15 @@ mod concurrency;
 mod disagreement;
 mod messages;
 pub mod reference;
+#[cfg(feature = "burn")]
+mod tensors;
 
 use burnring_core::{ErrorKind, ReduceOp};
 use burnring_group::{ProcessGroup, Settings};
 
 use crate::Ranks;
+#[cfg(feature = "burn")]
+pub use tensors::{check_device, check_tensors};
 
 /// Beyond 8 ranks the opening exchange takes two rounds on every kind of link.
 const SIZES: [usize; 5] = [1, 2, 3, 5, 11];

@@ -32,8 +32,11 @@ where
                 _ => data,
             })
         });
-        let failure = device_memory_for(&device).and_then(|memory| memory.failure());
-        match failure.map_or(data, Err) {
+        let data = match device_memory_for(&device) {
+            Some(memory) => memory.failure().map_or(data, Err).map_err(|it| memory.explain(it)),
+            None => data,
+        };
+        match data {
             Ok(data) => Ok((data, device)),
             Err(error) => Err(error.on_device(format_args!("{device:?}"))),
         }

@@ -31,6 +31,14 @@ pub struct Machine {
     pub libraries: Vec<Library>,
     /// The GPUs that have a device file.
     pub gpus: Vec<String>,
+    /// The devices that Vulkan's drivers offer.
+    #[cfg(feature = "vulkan")]
+    #[serde(default)]
+    pub vulkan: Vec<crate::VulkanGpu>,
+    /// Why Vulkan cannot be asked, if it cannot.
+    #[cfg(feature = "vulkan")]
+    #[serde(default)]
+    pub vulkan_problem: Option<String>,
 }
 
 /// An address of a network interface.
@@ -50,6 +58,8 @@ impl Machine {
     pub fn inspect() -> Self {
         let name = std::fs::read_to_string("/proc/sys/kernel/hostname").ok();
         let launcher = Resolved::new(&Settings::new()).map_or(Some("unknown"), |it| it.launcher);
+        #[cfg(feature = "vulkan")]
+        let vulkan = burnring_vulkan::inventory();
         Self {
             name: name.map(|name| name.trim().to_owned()),
             system: format!("{} {}", std::env::consts::OS, std::env::consts::ARCH),
@@ -60,6 +70,10 @@ impl Machine {
             shared_memory_problem: burnring_shm::probe().err().map(|error| error.to_string()),
             libraries: libraries(),
             gpus: inventory::gpus(),
+            #[cfg(feature = "vulkan")]
+            vulkan_problem: vulkan.as_ref().err().cloned(),
+            #[cfg(feature = "vulkan")]
+            vulkan: vulkan.unwrap_or_default(),
         }
     }
 }
@@ -98,6 +112,14 @@ impl fmt::Display for Machine {
         if self.gpus.is_empty() {
             line("GPU", &"not found")?;
         }
-        self.gpus.iter().try_for_each(|gpu| line("GPU", gpu))
+        self.gpus.iter().try_for_each(|gpu| line("GPU", gpu))?;
+        #[cfg(feature = "vulkan")]
+        {
+            if self.vulkan.is_empty() {
+                line("Vulkan", &self.vulkan_problem.as_deref().unwrap_or("no device"))?;
+            }
+            self.vulkan.iter().try_for_each(|gpu| line("Vulkan", gpu))?;
+        }
+        Ok(())
     }
 }

@@ -1,5 +1,9 @@
 //! `burn::Tensor` as a payload.
 
+#[cfg(feature = "vulkan")]
+mod gpu;
+mod picking;
+
 use std::any::Any;
 use std::sync::Arc;
 

@@ -1,0 +1,24 @@
+//! Picks each rank's device: a GPU if there is one, else the CPU.
+//!
+//! ```
+//! # use burnring_device as device;
+//! let group = burnring_group::ProcessGroup::from_env()?;
+//! let device = device::pick(&group)?;
+//! println!("rank {} computes on {}", group.rank(), device::describe(&device));
+//! # Ok::<(), burnring_core::CommError>(())
+//! ```
+//!
+//! Collectives take tensors of any Burn device. Those of a GPU that is opened here are also packed on
+//! the GPU, and cross to the host in pieces while earlier pieces are reduced.
+
+mod adapter;
+mod description;
+mod names;
+mod options;
+#[cfg(feature = "wgpu")]
+mod wgpu;
+
+pub use adapter::{Adapter, adapters};
+pub use description::{Description, ValidationMessage, describe};
+pub use names::{Kind, Route};
+pub use options::{Options, pick};

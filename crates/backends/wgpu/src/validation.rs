@@ -1,0 +1,41 @@
+//! Keeps the messages of the validation layers, and tells ours from Burn's.
+
+use std::cell::Cell;
+
+use parking_lot::Mutex;
+
+/// The most messages of each side that are kept.
+const MAX_MESSAGES: usize = 100;
+
+/// A warning or an error of Vulkan's validation layers.
+#[derive(Clone, Debug)]
+pub struct Message {
+    /// What the layers said.
+    pub text: String,
+    /// Whether a call of this crate caused it.
+    pub is_ours: bool,
+}
+
+static MESSAGES: Mutex<Vec<Message>> = Mutex::new(Vec::new());
+
+thread_local!(static IN_OUR_CALL: Cell<bool> = const { Cell::new(false) });
+
+/// Counts the messages that `calls` causes as ours.
+pub(crate) fn as_ours<T>(calls: impl FnOnce() -> T) -> T {
+    let outer = IN_OUR_CALL.replace(true);
+    let result = calls();
+    IN_OUR_CALL.set(outer);
+    result
+}
+
+pub(crate) fn record(text: &str) {
+    let is_ours = IN_OUR_CALL.get();
+    let mut messages = MESSAGES.lock();
+    if messages.iter().filter(|message| message.is_ours == is_ours).count() < MAX_MESSAGES {
+        messages.push(Message { text: text.to_owned(), is_ours });
+    }
+}
+
+pub(crate) fn messages() -> Vec<Message> {
+    MESSAGES.lock().clone()
+}
