@@ -21,3 +21,5 @@ pub use burnring_router::{
     RouterDevice, RouterTensor, Runner, RunnerChannel, RunnerClient, TensorHandle, Workers, burn,
     client, failing_op, serve,
 };
+#[cfg(feature = "wgpu")]
+pub use burnring_wgpu::runner as wgpu;
