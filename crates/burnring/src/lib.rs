@@ -24,6 +24,7 @@
 //! | `vulkan` | with those, copies straight between a GPU and the group's memory |
 //! | `nccl` | the NCCL backend, and memory of any framework on a CUDA card, in `nccl` |
 //! | `router` | one program on devices in any process, in `router` |
+//! | `mpi`, `gloo` | backends over those libraries: see [`DistributedBackend`] |
 //! | `testkit` | tests on several ranks and the conformance suite, in `testkit` |
 
 #[cfg(feature = "router")]

@@ -78,6 +78,8 @@ impl ProcessGroup {
         if settings.join_running {
             return Self::join_running(&settings);
         }
+        #[cfg(feature = "mpi")]
+        let settings = introduced_by_mpi(settings)?;
         let node = Node::start(settings, Job::join)?;
         if node.settings.min_ranks.is_some() {
             let door = Door::open(&node.settings, node.job.local_address())?;
@@ -151,6 +153,17 @@ impl ProcessGroup {
         });
         result.map(|()| if any_socket == [0] { LinkCost::MEMORY } else { LinkCost::SOCKET })
     }
+}
+
+/// Otherwise MPI starts only after the ranks have met, since it would wait for one that wants no MPI.
+#[cfg(feature = "mpi")]
+fn introduced_by_mpi(mut settings: Resolved) -> CommResult<Resolved> {
+    let Resolved { world_size, connect_timeout, .. } = settings;
+    let library = crate::registry::library(&settings.backend);
+    if library == Some(crate::DistributedBackend::MPI) && settings.lacks_master() {
+        settings.find_master(|card| burnring_mpi::swap_cards(card, world_size, connect_timeout))?;
+    }
+    Ok(settings)
 }
 
 /// Stops the thread that joins a job, so that a retry finds the master port free.

@@ -44,6 +44,18 @@ const COMPILED_IN: &[Entry] = &[
         version: burnring_nccl::version,
         open: burnring_nccl::open,
     },
+    #[cfg(feature = "mpi")]
+    Entry {
+        library: DistributedBackend::MPI,
+        version: burnring_mpi::version,
+        open: burnring_mpi::open,
+    },
+    #[cfg(feature = "gloo")]
+    Entry {
+        library: DistributedBackend::Gloo,
+        version: burnring_gloo::version,
+        open: burnring_gloo::open,
+    },
 ];
 
 impl DistributedBackend {

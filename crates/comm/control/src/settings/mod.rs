@@ -1,4 +1,5 @@
 mod environment;
+mod introduction;
 mod resolved;
 mod token;
 mod trace_dir;
