@@ -5,9 +5,13 @@ set -euo pipefail
 usage='usage: install-packages.sh FOLDER_FOR_TORCH FOLDER_FOR_NCCL'
 torch=${1:?$usage} nccl=${2:?$usage}
 
+packages=(
+  iproute2 util-linux
+  g++ libclang-dev libgloo-dev libopenmpi-dev mpich openmpi-bin
+  libegl1 libgl1-mesa-dri mesa-vulkan-drivers vulkan-tools vulkan-validationlayers
+)
 missing=()
-for package in iproute2 libopenmpi-dev mpich openmpi-bin util-linux \
-  libegl1 libgl1-mesa-dri mesa-vulkan-drivers vulkan-tools vulkan-validationlayers; do
+for package in "${packages[@]}"; do
   dpkg-query --show --showformat '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' ||
     missing+=("$package")
 done

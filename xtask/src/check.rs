@@ -6,9 +6,10 @@ use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::cargo::{cargo, read, run};
+use crate::features::Selection;
 
 #[derive(clap::Args)]
 pub(crate) struct TestOptions {
@@ -24,14 +25,20 @@ pub(crate) struct TestOptions {
 pub(crate) fn test(options: &TestOptions) -> Result<ExitCode> {
     // Cargo hides what a passing test prints, so tests also write their skips to this file.
     let skip_log = tempfile::NamedTempFile::new().context("cannot make a temporary file")?;
-    let mut command = cargo("test --workspace --all-features --no-fail-fast");
+    let Selection { arguments, missing } = Selection::find()?;
+    if let Some(linked) = missing.first().filter(|_| options.no_skips) {
+        bail!("skips are forbidden, and {} needs: {}", linked.feature, linked.how_to_install);
+    }
+    let mut command = cargo("test --no-fail-fast");
+    command.args(arguments);
     command.args(&options.cargo_arguments).env("BURNRING_TEST_SKIP_LOG", skip_log.path());
     if options.no_skips {
         command.env("BURNRING_TEST_NO_SKIPS", "1");
     }
     let outcome = run(&mut command);
 
-    let log = std::fs::read_to_string(skip_log.path())?;
+    let mut log = std::fs::read_to_string(skip_log.path())?;
+    log.extend(missing.iter().map(|linked| linked.skipped() + "\n"));
     let skips: BTreeSet<&str> = log.lines().collect();
     skips.iter().for_each(|skip| println!("{skip}"));
     outcome?;
@@ -41,8 +48,10 @@ pub(crate) fn test(options: &TestOptions) -> Result<ExitCode> {
 
 pub(crate) fn lint() -> Result<ExitCode> {
     run(&mut cargo("fmt --all --check"))?;
-    run(&mut cargo("clippy --locked --workspace --all-features --all-targets -- -D warnings"))?;
-    run(cargo("doc --workspace --all-features --no-deps").env("RUSTDOCFLAGS", "-D warnings"))?;
+    let Selection { arguments, missing } = Selection::find()?;
+    missing.iter().for_each(|linked| println!("{}", linked.skipped()));
+    run(cargo("clippy --locked --all-targets").args(&arguments).args(["--", "-D", "warnings"]))?;
+    run(cargo("doc --no-deps").args(&arguments).env("RUSTDOCFLAGS", "-D warnings"))?;
     run(&mut cargo("clippy -p burnring --no-default-features -- -D warnings"))?;
     for package in ["burnring", "burnring-cli"] {
         let mut command = cargo("tree --no-default-features --edges no-dev --prefix none -p");

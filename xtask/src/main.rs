@@ -5,6 +5,7 @@ mod cargo;
 mod chaos;
 mod check;
 mod demo;
+mod features;
 mod hosts;
 
 use std::process::ExitCode;

@@ -17,4 +17,4 @@ mod threads;
 
 pub use ranks::{Ranks, on_processes, on_threads};
 #[doc(hidden)]
-pub use skip::{find_or_skip, skip, skip_unavailable};
+pub use skip::{find_or_skip, has_memory_or_skip, skip, skip_unavailable};

@@ -40,3 +40,15 @@ pub fn skip_unavailable(what: &str, why: &str) {
             .expect("cannot write the log of skips");
     }
 }
+
+/// Whether this much memory is free. If not, it calls [`skip_unavailable`].
+pub fn has_memory_or_skip(gibibytes: u64, what: &str) -> bool {
+    let meminfo = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    let available = meminfo.lines().find_map(|line| line.strip_prefix("MemAvailable:"));
+    let kibibytes = available.and_then(|text| text.trim_end_matches("kB").trim().parse().ok());
+    let has_it = kibibytes.is_some_and(|kibibytes: u64| kibibytes >= gibibytes << 20);
+    if !has_it {
+        skip_unavailable(what, &format!("it needs {gibibytes} GiB of free memory"));
+    }
+    has_it
+}

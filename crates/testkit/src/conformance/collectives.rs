@@ -1,3 +1,4 @@
+use burn_std::DType;
 use burnring_core::{ErrorKind, ReduceOp};
 use burnring_group::ProcessGroup;
 
@@ -38,6 +39,40 @@ pub(super) fn every_reduction(group: &ProcessGroup) {
         let share = group.reduce_scatter(case.input(rank), op).unwrap();
         let expected = &expected.as_bytes()[rank * 37 * dtype.size()..][..37 * dtype.size()];
         assert_same(share.as_bytes(), expected, format_args!("reduce_scatter of {case:?}"));
+    }
+}
+
+/// A NaN wins and the zeros are ordered, whichever rank has them. Libraries seldom promise that.
+pub(super) fn floats_at_the_edges(group: &ProcessGroup) {
+    let (rank, size) = (group.rank(), group.world_size());
+    for (op, winner) in [(ReduceOp::Min, -0.0_f32), (ReduceOp::Max, 0.0)] {
+        let pair = |holder| if holder == rank { [f32::NAN, winner] } else { [1.0, -winner] };
+        let result = group.all_reduce((0..size).flat_map(pair).collect::<Vec<_>>(), op).unwrap();
+        let is_right = |pair: &[f32]| pair[0].is_nan() && pair[1].to_bits() == winner.to_bits();
+        assert!(result.chunks(2).all(is_right), "the {op} of NaNs and zeros is {result:?}");
+    }
+}
+
+/// Reductions that libraries lack, long enough to be cut into pieces, and into uneven shares.
+pub(super) fn long_reductions(group: &ProcessGroup) {
+    let (rank, size, root) = (group.rank(), group.world_size(), group.world_size() / 2);
+    let long = if size <= 3 { 600_011 } else { 20_011 };
+    for (dtype, op, len) in
+        [(DType::F64, ReduceOp::Min, long), (DType::BF16, ReduceOp::Sum, 20_011)]
+    {
+        let case = Case::new(dtype, op, len, 3);
+        let (input, expected) = (case.input(rank), case.result(size).expect("a result"));
+        let what = |name| format!("{name} of {case:?} on rank {rank} of {size}");
+
+        let all = group.all_reduce(input.clone(), op).unwrap();
+        assert_same(all.as_bytes(), expected.as_bytes(), what("all_reduce"));
+        let on_root = group.reduce(input.clone(), op, root).unwrap();
+        assert!(on_root == (rank == root).then_some(all), "{} is wrong", what("reduce"));
+
+        let start = |rank: usize| (rank * (len / size) + rank.min(len % size)) * dtype.size();
+        let share = group.reduce_scatter(input, op).unwrap();
+        let expected = &expected.as_bytes()[start(rank)..start(rank + 1)];
+        assert_same(share.as_bytes(), expected, what("reduce_scatter"));
     }
 }
 

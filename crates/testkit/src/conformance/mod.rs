@@ -45,6 +45,8 @@ pub fn check_backend(name: &str) {
 /// the way to check what cannot have several ranks in one process.
 pub fn check_group(group: &ProcessGroup) {
     collectives::every_reduction(group);
+    collectives::floats_at_the_edges(group);
+    collectives::long_reductions(group);
     collectives::every_length(group);
     collectives::uneven_pieces(group);
     collectives::same_bits_everywhere(group);

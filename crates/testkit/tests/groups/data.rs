@@ -17,15 +17,8 @@ fn values_are_right_on_both_sides_of_four_gibibytes() {
     const PLACES: [usize; 7] =
         [0, (1 << 31) - 1, 1 << 31, (1 << 32) - 1, 1 << 32, (1 << 32) + 1, LEN - 1];
 
-    let meminfo = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    let available = meminfo.lines().find_map(|line| line.strip_prefix("MemAvailable:"));
-    let kibibytes =
-        available.and_then(|text| text.trim_end_matches("kB").trim().parse::<u64>().ok());
-    if kibibytes.is_none_or(|kibibytes| kibibytes < 11 << 20) {
-        return burnring_testkit::skip_unavailable(
-            "buffers over 4 GiB",
-            "it needs 11 GiB of free memory",
-        );
+    if !burnring_testkit::has_memory_or_skip(11, "buffers over 4 GiB") {
+        return;
     }
     let _turn = MEMORY.lock();
     for transport in TRANSPORTS {

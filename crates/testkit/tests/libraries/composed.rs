@@ -1,0 +1,68 @@
+//! A library that can only exchange short messages, written as an outside author would.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Condvar, Mutex};
+
+use burnring_core::{Bootstrap, Call, CommError, CommResult, Composed, ErrorKind, Library, Rank};
+use burnring_group::register_backend;
+use burnring_testkit::conformance::check_backend;
+
+/// No multiple of an element's size.
+const MAX_LEN: usize = 60_003;
+
+/// By group, sender and receiver.
+type Mail = BTreeMap<([u8; 32], Rank, Rank), VecDeque<Vec<u8>>>;
+
+static MAIL: Mutex<Mail> = Mutex::new(Mail::new());
+static NEWS: Condvar = Condvar::new();
+
+struct Post {
+    group: [u8; 32],
+    rank: Rank,
+    aborted: AtomicBool,
+}
+
+impl Library for Post {
+    fn abort(&self, _: &CommError) {
+        let _mail = MAIL.lock();
+        self.aborted.store(true, Ordering::SeqCst);
+        NEWS.notify_all();
+    }
+
+    fn max_len(&self) -> usize {
+        MAX_LEN
+    }
+
+    fn exchange(&self, _: &Call, inputs: &[&[u8]], outputs: &mut [&mut [u8]]) -> CommResult<()> {
+        let mut mail = MAIL.lock().unwrap();
+        for (peer, input) in inputs.iter().enumerate().filter(|(_, input)| !input.is_empty()) {
+            assert!(peer != self.rank && input.len() <= MAX_LEN);
+            mail.entry((self.group, self.rank, peer)).or_default().push_back(input.to_vec());
+        }
+        NEWS.notify_all();
+        for (peer, output) in outputs.iter_mut().enumerate().filter(|(_, it)| !it.is_empty()) {
+            let letter = loop {
+                if self.aborted.load(Ordering::SeqCst) {
+                    return Err(CommError::new(ErrorKind::Aborted, "the post has closed"));
+                }
+                match mail.entry((self.group, peer, self.rank)).or_default().pop_front() {
+                    Some(letter) => break letter,
+                    None => mail = NEWS.wait(mail).unwrap(),
+                }
+            };
+            output.copy_from_slice(&letter);
+        }
+        Ok(())
+    }
+}
+
+#[test]
+fn short_messages_make_a_whole_backend() {
+    let open = |job: Arc<dyn Bootstrap>| {
+        let post = Post { group: job.secret("post"), rank: job.rank(), aborted: false.into() };
+        Ok(Box::new(Composed::new(post, job.rank(), job.world_size())) as _)
+    };
+    register_backend("post", open).unwrap();
+    check_backend("post");
+}
