@@ -35,5 +35,5 @@ from_conda_forge() {
 }
 
 from_conda_forge "$torch" pytorch-cpu=2.14
-# Its header and library, and the newer C++ runtime that it was built with. It needs nothing of CUDA.
-from_conda_forge "$nccl" nccl=2.32 libgcc libstdcxx --no-deps
+# NCCL's header and library, the newer C++ runtime that it was built with, and CUDA's assembler.
+from_conda_forge "$nccl" nccl=2.32 libgcc libstdcxx cuda-nvcc-tools=13.2 --no-deps

@@ -88,14 +88,22 @@ impl NcclBackend {
         work()
     }
 
-    /// Reduces `buffer` where it is, in one launch, if NCCL can do that on every rank.
+    /// Reduces `buffer` where it is, if NCCL can do that on every rank.
     fn reduce_on_card(
         &self,
         call: &Call,
         buffer: &mut dyn DeviceBuffer,
         op: ReduceOp,
     ) -> Option<CommResult<()>> {
-        let arithmetic = Arithmetic::new(buffer.dtype(), op).filter(|_| buffer.byte_len() > 0)?;
+        let dtype = Some(buffer.dtype()).filter(|_| buffer.byte_len() > 0)?;
+        // As on the native backend, where a sum of f16 is kept from overflowing.
+        let wide = if dtype == DType::F16 { DType::F32 } else { dtype };
+        let (arithmetic, mean_in) = match op {
+            ReduceOp::Mean if dtype.is_float() => {
+                (Arithmetic::new(wide, ReduceOp::Sum)?, Some(wide))
+            }
+            _ => (Arithmetic::new(dtype, op)?, None),
+        };
         let buffer = (buffer as &mut dyn Any).downcast_mut::<CudaBuffer>();
         let buffer = buffer.filter(|buffer| self.reaches(buffer));
         let buffer = buffer.and_then(|buffer| buffer.wait(call.timeout).is_ok().then_some(buffer));
@@ -104,8 +112,9 @@ impl NcclBackend {
             Ok([any_is_staged]) => buffer.filter(|_| any_is_staged == 0)?,
             Err(error) => return Some(Err(error)),
         };
+        let watch = self.staged.watch(call);
         Some(self.in_turn(call, || {
-            self.staged.communicator.lock().all_reduce(buffer, arithmetic, self.staged.watch(call))
+            self.staged.communicator.lock().all_reduce(buffer, arithmetic, mean_in, watch)
         }))
     }
 

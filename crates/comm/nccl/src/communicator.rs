@@ -12,13 +12,14 @@ use std::ptr::null_mut;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use burnring_core::{CommError, CommResult, ErrorKind, Rank, WorldSize, warn};
+use burn_std::DType;
+use burnring_core::{CommError, CommResult, DeviceBuffer, ErrorKind, Rank, WorldSize, warn};
 use cudarc::driver::sys::CUdeviceptr;
 use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t, ncclUniqueId};
 
 use crate::CudaBuffer;
 use crate::bindings::{Config, Nccl};
-use crate::card::{Card, Staging, Stream};
+use crate::card::{Card, Division, Staging, Stream};
 use crate::step::{Arithmetic, Step};
 use crate::watch::Watch;
 
@@ -113,18 +114,24 @@ impl Communicator {
         })
     }
 
-    /// Reduces a `buffer` of this communicator's card where it is.
+    /// Reduces a `buffer` of this communicator's card where it is. With a `mean_in` that dtype,
+    /// `arithmetic` is its sum, and the result is divided by the number of ranks.
     pub(crate) fn all_reduce(
         &mut self,
         buffer: &mut CudaBuffer,
         arithmetic: Arithmetic,
+        mean_in: Option<DType>,
         watch: Watch,
     ) -> CommResult<()> {
-        let (step, (address, len)) = (Step::AllReduce(arithmetic), buffer.region());
-        let result = self.attempt(watch, |live| {
-            // SAFETY: The buffer has sole use of its region, and is borrowed until the stream is idle.
-            // If that never comes, it is made to keep the region for ever.
-            unsafe { live.launch(step, address, len, watch) }?;
+        let (step, dtype) = (Step::AllReduce(arithmetic), buffer.dtype());
+        let (address, len) = buffer.region();
+        // SAFETY: The buffer has sole use of its region, and is borrowed until the stream is idle. If
+        // that never comes, it is made to keep the region for ever.
+        let result = self.attempt(watch, |live| unsafe {
+            match mean_in {
+                Some(wide) => live.average(step, [dtype, wide], address, len, watch),
+                None => live.launch(step, address, len, watch),
+            }?;
             live.finish(step, watch)
         });
         if self.is_wedged {
@@ -225,6 +232,42 @@ impl Live {
             return Ok(());
         }
         watch.until(name(step), || self.is_ready(name(step)))
+    }
+
+    /// Queues a mean of `dtype`, of which `sum` adds the elements as `wide` ones.
+    ///
+    /// # Safety
+    ///
+    /// As for [`launch`](Self::launch).
+    unsafe fn average(
+        &self,
+        sum: Step,
+        [dtype, wide]: [DType; 2],
+        region: CUdeviceptr,
+        len: usize,
+        watch: Watch,
+    ) -> CommResult<()> {
+        let (count, ranks) = (len / dtype.size(), self.size as u32);
+        let divide = Division::load(self.card, wide, dtype)?;
+        if wide == dtype {
+            // SAFETY: The caller vouches for the region.
+            return unsafe {
+                self.launch(sum, region, len, watch)?;
+                divide.queue(&self.stream, [region; 2], count, ranks)
+            };
+        }
+        let (widen, most) = (Division::load(self.card, dtype, wide)?, Staging::LEN / wide.size());
+        (0..count).step_by(most).try_for_each(|start| {
+            let (piece, count) = (region + (start * dtype.size()) as u64, most.min(count - start));
+            let (_, widened) = self.staging.part(0..count * wide.size());
+            // SAFETY: The piece lies in the region, and the stream is done with the staging memory of
+            // one piece before it starts on the next.
+            unsafe {
+                widen.queue(&self.stream, [piece, widened], count, 1)?;
+                self.launch(sum, widened, count * wide.size(), watch)?;
+                divide.queue(&self.stream, [widened, piece], count, ranks)
+            }
+        })
     }
 
     /// After an error the stream may never become idle, or may do so with the work undone.

@@ -43,8 +43,6 @@ impl Arithmetic {
             // Between floats, NCCL's pass over a NaN.
             ReduceOp::Min if !dtype.is_float() => ncclMin,
             ReduceOp::Max if !dtype.is_float() => ncclMax,
-            // Between integers, NCCL's divides a sum that may have wrapped around.
-            ReduceOp::Mean if dtype.is_float() => ncclAvg,
             _ => return None,
         };
         let element = match dtype {

@@ -3,7 +3,8 @@ use std::sync::OnceLock;
 
 use burnring_core::{CommError, CommResult, ErrorKind};
 use cudarc::driver::sys::{
-    self, CUcontext, CUdevice, CUdeviceptr, CUevent, CUpointer_attribute, CUresult, CUstream,
+    self, CUcontext, CUdevice, CUdeviceptr, CUevent, CUfunction, CUmodule, CUpointer_attribute,
+    CUresult, CUstream,
 };
 
 use super::{functions, load, one_line, unusable};
@@ -31,6 +32,12 @@ functions! {
         fn cuMemFreeHost(*mut c_void) -> c_int;
         fn cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream) -> c_int;
         fn cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream) -> c_int;
+        fn cuModuleLoadData(*mut CUmodule, *const c_void) -> c_int;
+        fn cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char) -> c_int;
+        fn cuLaunchKernel(
+            CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream,
+            *mut *mut c_void, *mut *mut c_void
+        ) -> c_int;
         fn cuPointerGetAttribute(*mut c_void, CUpointer_attribute, CUdeviceptr) -> c_int;
     }
 }

@@ -50,7 +50,7 @@ fn the_bindings_agree_with_the_real_header() {
         field!(blocking, "blocking"),
         field!(cga_cluster_size, "cgaClusterSize"),
     ];
-    facts.extend(values!(ncclRedOp_t: ncclSum ncclProd ncclMax ncclMin ncclAvg));
+    facts.extend(values!(ncclRedOp_t: ncclSum ncclProd ncclMax ncclMin));
     facts.extend(
         values!(ncclDataType_t: ncclInt8 ncclUint8 ncclInt32 ncclUint32 ncclInt64 ncclUint64
         ncclFloat16 ncclFloat32 ncclFloat64 ncclBfloat16),

@@ -1,7 +1,8 @@
-//! A CUDA card, and the streams, events and memory that this crate keeps on it.
+//! A CUDA card, and the streams, events, memory and kernels that this crate keeps on it.
 
 #![allow(unsafe_code)]
 
+mod division;
 mod staging;
 mod stream;
 
@@ -10,10 +11,12 @@ use std::ffi::c_int;
 use std::marker::PhantomData;
 use std::sync::OnceLock;
 
+use burn_std::DType;
 use burnring_core::{CommError, CommResult, ErrorKind};
 use cudarc::driver::sys::{CUcontext, CUdeviceptr, CUpointer_attribute};
 use parking_lot::Mutex;
 
+pub(crate) use division::Division;
 pub(crate) use staging::Staging;
 pub(crate) use stream::{Event, Stream};
 
@@ -37,6 +40,7 @@ pub(crate) struct Card {
     driver: &'static Driver,
     context: CUcontext,
     copies: OnceLock<CommResult<Stream>>,
+    divisions: Mutex<Vec<([DType; 2], Division)>>,
 }
 
 // SAFETY: A context may be current on any number of threads.
@@ -74,8 +78,8 @@ impl Card {
             cuda!(driver, cuDeviceGet(&mut device, index as c_int))?;
             cuda!(driver, cuDevicePrimaryCtxRetain(&mut context, device))?;
         }
-        let card =
-            Self { index, turns: Turns::default(), driver, context, copies: OnceLock::new() };
+        let (turns, copies, divisions) = Default::default();
+        let card = Self { index, turns, driver, context, copies, divisions };
         Ok(open.entry(index).or_insert(Box::leak(Box::new(card))))
     }
 

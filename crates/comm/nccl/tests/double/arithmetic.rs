@@ -8,7 +8,6 @@ const SUM: c_int = 0;
 const PRODUCT: c_int = 1;
 const MAX: c_int = 2;
 const MIN: c_int = 3;
-const AVERAGE: c_int = 4;
 
 pub(crate) fn width(dtype: c_int) -> usize {
     match dtype {
@@ -46,7 +45,7 @@ pub(crate) fn reduce(dtype: c_int, op: c_int, inputs: Vec<Vec<u8>>) -> Vec<u8> {
     }
 }
 
-/// An average scales each input first, and the least and the greatest pass over a NaN.
+/// The least and the greatest pass over a NaN.
 fn floats<const N: usize>(
     inputs: &[Vec<u8>],
     op: c_int,
@@ -54,15 +53,14 @@ fn floats<const N: usize>(
     encode: impl Fn(f64) -> [u8; N] + Copy,
 ) -> Vec<u8> {
     let round = move |value| decode(encode(value));
-    let scale = if op == AVERAGE { round(1.0 / inputs.len() as f64) } else { 1.0 };
     let combine = |a: f64, b| match op {
-        SUM | AVERAGE => round(a + b),
+        SUM => round(a + b),
         PRODUCT => round(a * b),
         MAX => a.max(b),
         MIN => a.min(b),
         _ => broken(&format!("there is no op {op}")),
     };
-    fold(inputs, |bytes| round(decode(bytes) * scale), encode, combine)
+    fold(inputs, decode, encode, combine)
 }
 
 fn fold<T, const N: usize>(
@@ -89,14 +87,14 @@ fn to_brain(value: f64) -> [u8; 2] {
 /// An f16's bits, moved to where an f32 has them, stand for its value over 2¹¹².
 const HALF_SCALE: f64 = (1_u128 << 112) as f64;
 
-fn from_half(bytes: [u8; 2]) -> f64 {
+pub(crate) fn from_half(bytes: [u8; 2]) -> f64 {
     let bits = u32::from(u16::from_le_bytes(bytes));
     let moved = (bits & 0x8000) << 16 | (bits & 0x7fff) << 13;
     let beyond_numbers = if bits & 0x7c00 == 0x7c00 { 0x7f80_0000 } else { 0 };
     f64::from(f32::from_bits(moved | beyond_numbers)) * HALF_SCALE
 }
 
-fn to_half(value: f64) -> [u8; 2] {
+pub(crate) fn to_half(value: f64) -> [u8; 2] {
     let size = shortened(((value.abs() / HALF_SCALE) as f32).to_bits(), 13).min(0x7c00) as u16;
     let sign = u16::from(value.is_sign_negative()) << 15;
     if value.is_nan() { 0x7fff } else { sign | size }.to_le_bytes()

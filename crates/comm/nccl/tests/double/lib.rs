@@ -12,6 +12,7 @@ mod collectives;
 mod communicator;
 mod driver;
 mod mesh;
+mod ptx;
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_char};

@@ -6,7 +6,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 use std::time::Duration;
 
-use burn_std::DType;
+use burn_std::{DType, TensorData};
 use burnring_core::{ErrorKind, ReduceOp};
 use burnring_group::Settings;
 use burnring_nccl::CudaBuffer;
@@ -96,26 +96,77 @@ fn transfers() -> Vec<String> {
 }
 
 #[test]
-fn a_long_buffer_is_summed_or_averaged_on_the_card_in_one_launch() {
+fn a_long_buffer_is_summed_on_the_card_in_one_launch() {
     on_double(|| {
-        ranks(4).on_processes(|group| {
-            for (dtype, op) in [(DType::F32, ReduceOp::Sum), (DType::F32, ReduceOp::Mean)] {
-                let ramp = |scale: f32| (0..2_200_000).map(move |at| (at % 997) as f32 * scale);
-                let own: Vec<f32> = ramp(group.rank() as f32).collect();
-                let (tensor, owner) =
-                    (Tensor::new(group.rank(), bytemuck::cast_slice(&own)), Arc::new(()));
-                let buffer = tensor.buffer(dtype, owner.clone());
+        ranks(3).on_processes(|group| {
+            let ramp = |scale: usize| (0..2_200_000).map(move |at| (at % 997 * scale) as f32);
+            let (own, owner): (Vec<_>, _) = (ramp(group.rank()).collect(), Arc::new(()));
+            let tensor = Tensor::new(group.rank(), bytemuck::cast_slice(&own));
+            let buffer = tensor.buffer(DType::F32, owner.clone());
+            journal();
+
+            let reduced = group.all_reduce_packed(buffer, ReduceOp::Sum).unwrap();
+
+            assert_eq!(transfers(), ["ncclAllReduce 2200000"]);
+            assert!(tensor.read() == bytemuck::cast_slice::<_, u8>(&ramp(3).collect::<Vec<_>>()));
+            let returned = reduced.unpack().unwrap().remove(0).downcast::<Arc<()>>().unwrap();
+            assert!(Arc::ptr_eq(&returned, &owner));
+        });
+    });
+}
+
+/// Only the last rank has values, so the order of the additions does not show.
+#[test]
+fn a_mean_stays_on_the_card_and_rounds_as_the_native_backend_does() {
+    let dtypes = [DType::F64, DType::F32, DType::Flex32, DType::F16, DType::BF16];
+    // Every pattern of 16 bits, so also infinities, NaNs and the least numbers.
+    let patterns: Vec<u8> = (0..=u16::MAX).flat_map(u16::to_le_bytes).collect();
+    let input = |rank, dtype: DType| {
+        let bytes = if rank == 2 { patterns.clone() } else { vec![0; patterns.len()] };
+        TensorData::from_bytes_vec(bytes, [patterns.len() / dtype.size()], dtype)
+    };
+    let numbers = |data: TensorData| {
+        data.iter::<f64>()
+            .map(|value| (!value.is_nan()).then(|| value.to_bits()))
+            .collect::<Vec<_>>()
+    };
+    on_double(|| {
+        let native = on_threads(3, |group| {
+            dtypes
+                .map(|dtype| group.all_reduce(input(group.rank(), dtype), ReduceOp::Mean).unwrap())
+        });
+        ranks(3).on_processes(|group| {
+            for (dtype, expected) in dtypes.into_iter().zip(native[0].clone()) {
+                let tensor = Tensor::new(group.rank(), input(group.rank(), dtype).as_bytes());
+                let buffer = tensor.buffer(dtype, Arc::default());
                 journal();
 
-                let reduced = group.all_reduce_packed(buffer, op).unwrap();
+                group.all_reduce_packed(buffer, ReduceOp::Mean).unwrap();
 
-                assert_eq!(transfers(), ["ncclAllReduce 2200000"]);
-                let expected: Vec<f32> =
-                    ramp(if op == ReduceOp::Sum { 6.0 } else { 1.5 }).collect();
-                assert!(tensor.read() == bytemuck::cast_slice::<_, u8>(&expected), "{op}");
-                let returned = reduced.unpack().unwrap().remove(0).downcast::<Arc<()>>().unwrap();
-                assert!(Arc::ptr_eq(&returned, &owner));
+                assert_eq!(transfers(), [format!("ncclAllReduce {}", expected.num_elements())]);
+                let got =
+                    TensorData::from_bytes_vec(tensor.read(), [expected.num_elements()], dtype);
+                assert!(numbers(got) == numbers(expected), "{dtype:?}");
             }
+        });
+    });
+}
+
+#[test]
+fn a_long_mean_of_f16_is_widened_in_pieces_and_does_not_overflow() {
+    on_double(|| {
+        ranks(2).on_processes(|group| {
+            let large = |shift: usize| -> Vec<u16> {
+                (0..2_100_000).map(|at| (0x7900 + at % 701 + shift) as u16).collect()
+            };
+            let tensor = Tensor::new(group.rank(), bytemuck::cast_slice(&large(2 * group.rank())));
+            let buffer = tensor.buffer(DType::F16, Arc::default());
+            journal();
+
+            group.all_reduce_packed(buffer, ReduceOp::Mean).unwrap();
+
+            assert_eq!(transfers(), ["ncclAllReduce 2097152", "ncclAllReduce 2848"]);
+            assert!(tensor.read() == bytemuck::cast_slice::<_, u8>(&large(1)));
         });
     });
 }
@@ -123,13 +174,13 @@ fn a_long_buffer_is_summed_or_averaged_on_the_card_in_one_launch() {
 #[test]
 fn every_reduction_of_a_buffer_matches_the_reference() {
     on_double(|| {
-        ranks(4).on_threads(|group| {
+        ranks(3).on_threads(|group| {
             let pairs =
                 DTYPES.iter().flat_map(|dtype| ReduceOp::ALL.iter().map(|op| (*dtype, *op)));
             for (dtype, op) in pairs {
                 for len in [0, 53] {
                     let case = Case::new(dtype, op, len, 5);
-                    let Some(expected) = case.result(4) else { continue };
+                    let Some(expected) = case.result(3) else { continue };
                     let tensor = Tensor::new(group.rank(), case.input(group.rank()).as_bytes());
                     group.all_reduce_packed(tensor.buffer(dtype, Arc::default()), op).unwrap();
                     assert_eq!(tensor.read(), expected.as_bytes(), "{case:?}");
