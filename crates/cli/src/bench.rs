@@ -45,6 +45,10 @@ pub(crate) struct Options {
     #[arg(long, alias = "iters", value_name = "N")]
     iterations: Option<usize>,
 
+    /// Keep the values in a SharedBuffer, which the other ranks of a host read in place
+    #[arg(long)]
+    shared_buffer: bool,
+
     /// Print one line of JSON
     #[arg(long)]
     json: bool,
@@ -102,6 +106,7 @@ impl Options {
         }
         (plan.dtype, plan.op) = (self.dtype, self.op);
         (plan.samples, plan.iterations) = (self.samples, self.iterations);
+        plan.shared_buffer = self.shared_buffer;
         plan
     }
 }

@@ -39,6 +39,14 @@ fn every_collective_is_measured_on_both_transports() {
 }
 
 #[test]
+fn every_collective_is_measured_in_a_shared_buffer() {
+    let flags = format!("-c all --sizes 1,3M --shared-buffer {QUICK} --json");
+    let report = finish(&mut burnring(&format!("bench -n 3 {flags}"))).success().json();
+    assert_eq!(report["shared_buffer"], true);
+    assert_eq!(report["results"].as_array().unwrap().len(), 9 * 2 + 1);
+}
+
+#[test]
 fn every_type_and_reduction_is_checked() {
     let cases = "double,product,f64 fp16,avg,f16 bfloat16,sum,bf16 float32,min,f32 i64,max,i64 \
                  int32,mean,i32 i16,band,i16 i8,sum,i8 u64,bor,u64 u32,bxor,u32 u16,prod,u16 uint8,mean,u8";

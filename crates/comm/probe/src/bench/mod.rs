@@ -5,6 +5,8 @@ mod options;
 mod report;
 mod values;
 
+use std::ops::DerefMut;
+
 use burn_std::{DType, Element, bf16, f16};
 use burnring_core::{CommError, CommResult, ErrorKind};
 use burnring_group::ProcessGroup;
@@ -69,7 +71,7 @@ fn run<E: Element>(
     progress: &mut dyn FnMut(&BenchReport),
 ) -> CommResult<BenchReport> {
     let cases = options.cases(group.rank(), group.world_size());
-    let mut buffers = Buffers::<E>::new(group, &cases)?;
+    let mut buffers = Buffers::<E>::new(group, &cases, options.shared_buffer)?;
     let mut report = BenchReport::new(group, options)?;
     progress(&report);
     for case in &cases {
@@ -124,12 +126,14 @@ fn agree(group: &ProcessGroup, result: CommResult<()>) -> CommResult<()> {
 /// One pair of buffers for the whole run. They are resident from the start, so the peak memory less
 /// their size is all that the rest of the process ever needed.
 struct Buffers<E> {
-    input: Vec<E>,
-    output: Vec<E>,
+    input: Buffer<E>,
+    output: Buffer<E>,
 }
 
+type Buffer<E> = Box<dyn DerefMut<Target = [E]>>;
+
 impl<E: Element> Buffers<E> {
-    fn new(group: &ProcessGroup, cases: &[Case]) -> CommResult<Self> {
+    fn new(group: &ProcessGroup, cases: &[Case], are_shared: bool) -> CommResult<Self> {
         let lens = [Case::input_len, Case::output_len].map(|len| cases.iter().map(len).max());
         let [input_len, output_len] = lens.map(Option::unwrap_or_default);
         let elements = input_len.saturating_add(output_len);
@@ -146,9 +150,17 @@ impl<E: Element> Buffers<E> {
             CommError::new(ErrorKind::Limit, message)
         };
         agree(group, if fits { Ok(()) } else { Err(refusal()) })?;
-        input.resize(input_len, E::from_elem(1));
-        output.resize(output_len, E::from_elem(1));
-        Ok(Self { input, output })
+        let resident = |mut reserved: Vec<E>, len| -> CommResult<Buffer<E>> {
+            if !are_shared {
+                reserved.resize(len, E::from_elem(1));
+                return Ok(Box::new(reserved));
+            }
+            drop(reserved);
+            let mut shared = group.alloc(len)?;
+            shared.fill(E::from_elem(1));
+            Ok(Box::new(shared))
+        };
+        Ok(Self { input: resident(input, input_len)?, output: resident(output, output_len)? })
     }
 
     fn bytes(&self) -> usize {

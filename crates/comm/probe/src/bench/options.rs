@@ -26,6 +26,9 @@ pub struct BenchOptions {
     pub samples: usize,
     /// Calls in a sample. With `None` there are 200 up to 64 KiB, 20 up to 1 MiB and 3 beyond.
     pub iterations: Option<usize>,
+    /// Whether the values lie in [`SharedBuffer`](burnring_group::SharedBuffer)s, and not in
+    /// ordinary memory.
+    pub shared_buffer: bool,
 }
 
 impl Default for BenchOptions {
@@ -37,6 +40,7 @@ impl Default for BenchOptions {
             op: ReduceOp::Sum,
             samples: 9,
             iterations: None,
+            shared_buffer: false,
         }
     }
 }

@@ -25,6 +25,8 @@ pub struct BenchReport {
     pub dtype: String,
     /// The name of the reduction.
     pub op: String,
+    /// Whether the values lay in `SharedBuffer`s.
+    pub shared_buffer: bool,
     /// One entry for each collective and size.
     pub results: Vec<Measurement>,
     /// For each rank, its process's peak resident memory less the benchmark's buffers, where the
@@ -63,6 +65,7 @@ impl BenchReport {
             transports: all.into_iter().collect(),
             dtype: options.dtype.name().to_owned(),
             op: options.op.to_string(),
+            shared_buffer: options.shared_buffer,
             results: Vec::new(),
             extra_memory_bytes: Vec::new(),
         })
@@ -92,7 +95,8 @@ impl fmt::Display for BenchReport {
         if !self.transports.is_empty() {
             write!(f, "transport: {}, ", self.transports.join("+"))?;
         }
-        writeln!(f, "dtype: {dtype}, op: {op}")?;
+        let memory = if self.shared_buffer { ", in a SharedBuffer" } else { "" };
+        writeln!(f, "dtype: {dtype}, op: {op}{memory}")?;
         write!(
             f,
             "# collective         size       count    time (us)  algbw (GB/s)  busbw (GB/s)"
