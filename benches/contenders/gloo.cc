@@ -59,7 +59,7 @@ Call reduce_scatter_on_a_copy(const bench_case &c, const Context &context) {
 
 Call bind_class(const bench_case &c, const Context &context, const std::string &name) {
   std::vector inputs{c.input};
-  auto is = [&](collective which, const char *text) { return c.collective == which && name == text; };
+  auto is = [&](collective kind, const char *text) { return c.collective == kind && name == text; };
   if (is(ALL_REDUCE, "whole-ring"))
     return instance<gloo::AllreduceRing<float>>(context, inputs, c.count);
   if (is(ALL_REDUCE, "chunked-ring"))
@@ -150,7 +150,9 @@ Call bind_function(const bench_case &c, const Context &context, const std::strin
   return nullptr;
 }
 
-// One set of connections for each way of waiting, since a connection cannot change back.
+// The classes get a set of connections for each way of waiting, which cannot be changed back. The
+// functions get their own: a class shrinks a socket's send buffer to its message, and they would
+// crawl through it.
 std::map<std::string, Context> connect() {
   int rank = std::stoi(harness_setting("RANK")), ranks = std::stoi(harness_setting("WORLD_SIZE"));
   gloo::transport::tcp::attr interface;
@@ -160,15 +162,15 @@ std::map<std::string, Context> connect() {
   gloo::rendezvous::FileStore files(harness_setting("BENCH_FOLDER"));
 
   std::map<std::string, Context> contexts;
-  for (std::string waiting : {"", "+blocking", "+polling"}) {
+  for (std::string use : {"functions", "classes", "classes+blocking", "classes+polling"}) {
     auto context = std::make_shared<gloo::rendezvous::Context>(rank, ranks);
-    gloo::rendezvous::PrefixStore store("context" + waiting, files);
+    gloo::rendezvous::PrefixStore store(use, files);
     context->setTimeout(std::chrono::minutes(10));
     context->connectFullMesh(store, device);
     for (int peer = 0; peer < ranks; peer++)
-      if (peer != rank && !waiting.empty())
-        context->getPair(peer)->setSync(true, waiting == "+polling");
-    contexts[waiting] = context;
+      if (peer != rank && use.find('+') != use.npos)
+        context->getPair(peer)->setSync(true, use == "classes+polling");
+    contexts[use] = context;
   }
   return contexts;
 }
@@ -183,9 +185,9 @@ int main() try {
 
   for (bench_case c; harness_next_case(&c);) {
     std::string algorithm = c.algorithm, name = algorithm.substr(0, algorithm.find('+'));
-    const Context &context = contexts.at(algorithm.substr(name.size()));
-    bool is_function = name == "default" || name == "bcube";
-    Call call = (is_function ? bind_function : bind_class)(c, context, name);
+    Call call = name == "default" || name == "bcube"
+                    ? bind_function(c, contexts.at("functions"), name)
+                    : bind_class(c, contexts.at("classes" + algorithm.substr(name.size())), name);
     if (!call) harness_fail("Gloo has no algorithm %s", c.algorithm);
     while (harness_next_batch(&c))
       for (size_t i = 0; i < c.calls; i++) call();

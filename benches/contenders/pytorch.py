@@ -58,13 +58,17 @@ def bind(case: Case) -> Callable[[], object]:
     def blocks_on_root(whole: torch.Tensor) -> list[torch.Tensor] | None:
         return list(whole.chunk(case.ranks)) if case.rank == 0 else None
 
+    # The older names are deprecated, and warn in every call.
+    all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+    reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
     # In the order of `enum collective`.
     calls: list[Callable[[], object]] = [
         partial(dist.all_reduce, source),
         partial(dist.broadcast, source, 0),
         partial(dist.reduce, source, 0),
-        partial(dist.all_gather_into_tensor, target, source),
-        partial(dist.reduce_scatter_tensor, target, source),
+        partial(all_gather, target, source),
+        partial(reduce_scatter, target, source),
         partial(dist.all_to_all_single, target, source),
         partial(dist.gather, source, blocks_on_root(target), 0),
         partial(dist.scatter, target, blocks_on_root(source), 0),
