@@ -76,9 +76,10 @@ impl Case {
         self.bytes > if self.link == Link::Gigabit { 64 * KIB } else { MIB }
     }
 
-    /// Whether there is too little time to try every setting.
-    pub(super) fn is_very_long(&self) -> bool {
-        self.bytes > if self.link == Link::Gigabit { MIB } else { 16 * MIB }
+    /// The case on which settings are tried: this one, unless that would take too long.
+    pub(super) fn for_trials(self) -> Self {
+        let largest = if self.link == Link::Gigabit { MIB } else { 16 * MIB };
+        Self { bytes: self.bytes.min(largest), ..self }
     }
 
     pub(super) fn is_about_waiting(&self) -> bool {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::case::{Case, MIB};
+use super::case::Case;
 use super::contender::Contender;
 use super::results::{Measurement, Outcome, Waits, median};
 use super::team::{Readings, Schedule, Team};
@@ -28,7 +28,7 @@ pub(super) struct Race {
     teams: Vec<Team>,
     is_crowded: bool,
     rounds: Option<usize>,
-    /// The last case, and its finalists with each contender's fastest first.
+    /// The case of the last trials, and its finalists.
     last: Option<(Case, Vec<Entry>)>,
 }
 
@@ -57,27 +57,28 @@ impl Race {
     }
 
     pub(super) fn run(&mut self, case: &Case) -> Result<Measurement> {
-        let mut trials = Vec::new();
-        let mut finalists = match self.carried_over(case) {
-            Some(finalists) => finalists,
-            None => {
-                trials = self.entries(case);
-                self.try_out(case, &mut trials)?;
-                self.choose_finalists(case, trials.clone())?
+        let (trial_case, mut trials) = (case.for_trials(), Vec::new());
+        let mut finalists = match self.last.take() {
+            Some((last, finalists)) if last == trial_case => finalists,
+            _ => {
+                trials = self.entries(&trial_case);
+                self.try_out(&trial_case, &mut trials)?;
+                self.choose_finalists(&trial_case, trials.clone())?
             }
         };
-        if case.bytes > 64 * MIB {
+        if case.bytes > 4 * trial_case.bytes {
             finalists = fastest(finalists, 1);
         }
+        let is_very_long = *case != trial_case;
         for entry in &mut finalists {
-            if case.is_very_long() {
+            if is_very_long {
                 // Its rounds have no warm-up of their own.
                 self.time(case, entry, ONE_CALL)?;
             }
             entry.times_us.clear();
         }
 
-        let schedule = if case.is_very_long() { ONE_CALL } else { ROUND };
+        let schedule = if is_very_long { ONE_CALL } else { ROUND };
         let count = finalists.len();
         for round in 0..self.rounds.unwrap_or(if case.is_long() { 3 } else { 7 }) {
             // No contender always follows the same one.
@@ -86,14 +87,13 @@ impl Race {
                 self.time(case, &mut finalists[(index + round) % count], schedule)?;
             }
         }
-        if case.bytes > 16 * MIB {
+        if is_very_long {
             self.teams.iter_mut().try_for_each(Team::trim)?;
         }
 
-        let finalists = fastest(finalists, FINALISTS);
         let winners = fastest(finalists.clone(), 1).into_iter();
         let outcomes = winners.map(|entry| self.outcome(entry)).collect();
-        self.last = Some((*case, finalists));
+        self.last = Some((trial_case, finalists));
         let mut measurement = Measurement::new(*case, outcomes);
         measurement.trials = trials.into_iter().map(|entry| self.outcome(entry)).collect();
         Ok(measurement)
@@ -111,13 +111,7 @@ impl Race {
     }
 
     fn try_out(&mut self, case: &Case, entries: &mut [Entry]) -> Result<()> {
-        for entry in entries {
-            self.time(case, entry, TRIAL)?;
-            if case.is_very_long() {
-                self.teams[entry.team].trim()?;
-            }
-        }
-        Ok(())
+        entries.iter_mut().try_for_each(|entry| self.time(case, entry, TRIAL))
     }
 
     /// A trial is short and may be unlucky, so the best get a second, and close rivals both race.
@@ -132,13 +126,6 @@ impl Race {
             finalists.extend(entries.iter().take(FINALISTS).take_while(is_close).cloned());
         }
         Ok(finalists)
-    }
-
-    /// The finalists of the size before, where there is no time to try every setting.
-    fn carried_over(&mut self, case: &Case) -> Option<Vec<Entry>> {
-        let (last, finalists) = self.last.take()?;
-        let is_near = last.collective == case.collective && last.bytes * 16 >= case.bytes;
-        (case.is_very_long() && is_near && last.is_long()).then_some(finalists)
     }
 
     fn time(&mut self, case: &Case, entry: &mut Entry, schedule: Schedule) -> Result<()> {

@@ -38,7 +38,8 @@ pub(super) struct Measurement {
     count: usize,
     calls_per_batch: usize,
     pub(super) outcomes: BTreeMap<Contender, Outcome>,
-    /// Every setting that was tried for this case, with its time.
+    trial_bytes: usize,
+    /// Every setting with its time at that size, unless an earlier measurement lists them.
     pub(super) trials: Vec<(Contender, Outcome)>,
 }
 
@@ -83,7 +84,8 @@ impl Report {
 impl Measurement {
     pub(super) fn new(case: Case, outcomes: BTreeMap<Contender, Outcome>) -> Self {
         let (count, calls_per_batch) = (case.count(), case.calls_per_batch());
-        Self { case, count, calls_per_batch, outcomes, trials: Vec::new() }
+        let trial_bytes = case.for_trials().bytes;
+        Self { case, count, calls_per_batch, outcomes, trial_bytes, trials: Vec::new() }
     }
 
     /// How many times as fast as `other` the `contender` was: the median of the rounds' ratios.

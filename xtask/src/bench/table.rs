@@ -49,7 +49,7 @@ pub(super) fn waits(waits: &Waits) -> String {
     let mut lines =
         vec![format!("\nshare of a core in a wait of {lateness_s} s, {ranks} ranks, {link}")];
     lines.extend(
-        shares_of_a_core.iter().map(|(it, share)| format!("{it:>9}{:>13.2}%", share * 100.0)),
+        shares_of_a_core.iter().map(|(it, share)| format!("{it:>12}{:>10.2}%", share * 100.0)),
     );
     lines.join("\n")
 }
