@@ -1,13 +1,14 @@
 #!/usr/bin/env bash
-# Installs what the optional tests need: Debian's packages, and torchrun and NCCL in the folders given.
+# Installs what the optional tests need: Debian's packages, and torchrun, NCCL and Python's linters
+# in the folders given.
 # It needs root and micromamba, and does nothing when all is there.
 set -euo pipefail
-usage='usage: install-packages.sh FOLDER_FOR_TORCH FOLDER_FOR_NCCL'
-torch=${1:?$usage} nccl=${2:?$usage}
+usage='usage: install-packages.sh FOLDER_FOR_TORCH FOLDER_FOR_NCCL FOLDER_FOR_LINTERS'
+torch=${1:?$usage} nccl=${2:?$usage} linters=${3:?$usage}
 
 packages=(
   iproute2 util-linux
-  g++ libclang-dev libgloo-dev libopenmpi-dev mpich openmpi-bin
+  g++ libclang-dev libgloo-dev libopenmpi-dev mpich openmpi-bin procps
   libegl1 libgl1-mesa-dri mesa-vulkan-drivers vulkan-tools vulkan-validationlayers
 )
 missing=()
@@ -37,3 +38,5 @@ from_conda_forge() {
 from_conda_forge "$torch" pytorch-cpu=2.14
 # NCCL's header and library, the newer C++ runtime that it was built with, and CUDA's assembler.
 from_conda_forge "$nccl" nccl=2.32 libgcc libstdcxx cuda-nvcc-tools=13.2 --no-deps
+# mypy reads PyTorch's sources, so it needs as new a Python.
+from_conda_forge "$linters" ruff=0.16 mypy=1.20 python=3.13

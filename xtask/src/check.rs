@@ -48,6 +48,7 @@ pub(crate) fn test(options: &TestOptions) -> Result<ExitCode> {
 
 pub(crate) fn lint() -> Result<ExitCode> {
     run(&mut cargo("fmt --all --check"))?;
+    crate::python::lint()?;
     let Selection { arguments, missing } = Selection::find()?;
     missing.iter().for_each(|linked| println!("{}", linked.skipped()));
     run(cargo("clippy --locked --all-targets").args(&arguments).args(["--", "-D", "warnings"]))?;

@@ -7,6 +7,7 @@ mod check;
 mod demo;
 mod features;
 mod hosts;
+mod python;
 
 use std::process::ExitCode;
 
@@ -20,7 +21,7 @@ enum Task {
     Demo(demo::Options),
     /// Run every test, and list what was skipped
     Test(check::TestOptions),
-    /// Check formatting, clippy, rustdoc and the facade's dependencies
+    /// Check formatting, clippy, rustdoc, the facade's dependencies and the Python
     Lint,
     /// Time the collectives against Open MPI, Gloo and bare loops
     #[cfg(target_os = "linux")]
