@@ -18,23 +18,21 @@ pub(crate) fn fill(
         let slot = &slots[index];
         let has_room = |(bucket, size): &(Bucket, usize)| {
             let other = &slots[bucket[0]];
-            *size < bytes && other.dtype == slot.dtype && other.device == slot.device
+            *size < bytes
+                && (other.dtype, other.sent) == (slot.dtype, slot.sent)
+                && other.device == slot.device
         };
         let open = buckets.iter().rposition(has_room);
         let (mut bucket, size) = open.map(|open| buckets.remove(open)).unwrap_or_default();
         bucket.push(index);
-        buckets.push((bucket, size + byte_len(slot)));
+        buckets.push((bucket, size + slot.sent_bytes()));
     }
     buckets.into_iter().map(|(bucket, _)| bucket).collect()
 }
 
 /// The last bucket cannot overlap with backward, so even a small model gets several.
 pub(crate) fn default_bytes(slots: &[Slot]) -> usize {
-    (slots.iter().map(byte_len).sum::<usize>() / 8).clamp(256 << 10, 25 << 20)
-}
-
-fn byte_len(slot: &Slot) -> usize {
-    slot.len * slot.dtype.size()
+    (slots.iter().map(Slot::sent_bytes).sum::<usize>() / 8).clamp(256 << 10, 25 << 20)
 }
 
 #[cfg(test)]

@@ -10,6 +10,7 @@ use crate::agreement::Fact;
 pub struct TrainerOptions {
     pub(crate) clip_norm: Option<f64>,
     pub(crate) bucket_bytes: Option<usize>,
+    pub(crate) bf16_gradients: bool,
     pub(crate) max_skipped_steps: u64,
     pub(crate) grace: Option<Duration>,
     pub(crate) share_updates: Option<bool>,
@@ -20,6 +21,7 @@ impl Default for TrainerOptions {
         Self {
             clip_norm: None,
             bucket_bytes: None,
+            bf16_gradients: false,
             max_skipped_steps: 100,
             grace: None,
             share_updates: None,
@@ -42,6 +44,15 @@ impl TrainerOptions {
     #[must_use]
     pub fn bucket_bytes(mut self, bytes: usize) -> Self {
         self.bucket_bytes = Some(bytes);
+        self
+    }
+
+    /// Sends and sums the gradients as `bf16`, which halves their traffic on a slow link and leaves
+    /// them 8 significant bits. The optimizer gets them in the weights' type. Running statistics and
+    /// the gradients of `f64` weights keep their precision.
+    #[must_use]
+    pub fn bf16_gradients(mut self, is_on: bool) -> Self {
+        self.bf16_gradients = is_on;
         self
     }
 
@@ -81,6 +92,7 @@ impl TrainerOptions {
         vec![
             Fact::new("clip_norm", shown(self.clip_norm.map(|norm| norm.to_string()))),
             Fact::new("bucket_bytes", shown(self.bucket_bytes.map(|bytes| bytes.to_string()))),
+            Fact::new("bf16_gradients", self.bf16_gradients),
             Fact::new("max_skipped_steps", self.max_skipped_steps),
             Fact::new("share_updates", shown(self.share_updates.map(|is| is.to_string()))),
         ]

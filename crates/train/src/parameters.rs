@@ -42,11 +42,19 @@ pub(crate) struct Slot {
     pub(crate) len: usize,
     /// The type in which it is summed. Half floats would overflow when weighted by a count.
     pub(crate) dtype: DType,
+    /// The type in which it travels.
+    pub(crate) sent: DType,
     /// The type in which its value is kept between steps.
     pub(crate) stored: DType,
     pub(crate) device: Device,
     /// The position of the first field that holds the tensor.
     position: usize,
+}
+
+impl Slot {
+    pub(crate) fn sent_bytes(&self) -> usize {
+        self.len * self.sent.size()
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -207,6 +215,7 @@ impl Survey {
             role,
             len: tensor.shape().num_elements(),
             dtype,
+            sent: dtype,
             stored: if role == Role::Weight { tensor.dtype() } else { dtype },
             device: tensor.device().without_autodiff(),
             position: self.parameters.slot_at.len(),

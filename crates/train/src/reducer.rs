@@ -7,15 +7,22 @@
 //! slots have had as many as in this rank's previous step. What lands after that is *late*: after
 //! backward the ranks agree on which slots have late parts, and sum those parts too.
 
+mod host;
+mod narrowed;
+mod packing;
+
 use std::time::{Duration, Instant};
 
 use burn::Tensor;
-use burnring_core::{CommResult, DeviceBuffer, ReduceOp};
-use burnring_group::{Pending, ProcessGroup, pack, unpack};
+use burn::tensor::DType;
+use burnring_core::{CommError, CommResult, DeviceBuffer, ReduceOp};
+use burnring_group::{Pending, ProcessGroup};
 use burnring_ir::{Handle, TensorError};
 
+use crate::TrainerOptions;
 use crate::buckets::{self, Bucket};
-use crate::parameters::Slot;
+use crate::parameters::{Role, Slot};
+use packing::{Packer, Weighted};
 
 pub(crate) struct Reducer {
     group: ProcessGroup,
@@ -26,6 +33,7 @@ pub(crate) struct Reducer {
     ordered: bool,
     /// How many contributions each slot had in the previous final pass, once there was one.
     expected: Option<Vec<u32>>,
+    packer: Packer,
     round: Round,
 }
 
@@ -43,7 +51,7 @@ struct Round {
 #[derive(Clone, Default)]
 struct SlotState {
     /// The weighted sum of the contributions that have not been sent.
-    unsent: Option<Tensor<1>>,
+    unsent: Option<Weighted>,
     /// How many contributions came in the final pass.
     count: u32,
     /// The number of the latest contribution among all of this step's, from 1.
@@ -76,11 +84,16 @@ pub(crate) struct Totals {
 }
 
 impl Reducer {
-    pub(crate) fn new(group: ProcessGroup, slots: Vec<Slot>, bucket_bytes: Option<usize>) -> Self {
-        let bucket_bytes = bucket_bytes.unwrap_or_else(|| buckets::default_bytes(&slots));
+    pub(crate) fn new(group: ProcessGroup, mut slots: Vec<Slot>, options: &TrainerOptions) -> Self {
+        for slot in &mut slots {
+            if options.bf16_gradients && slot.role == Role::Weight && slot.dtype == DType::F32 {
+                slot.sent = DType::BF16;
+            }
+        }
+        let bucket_bytes = options.bucket_bytes.unwrap_or_else(|| buckets::default_bytes(&slots));
         let buckets = buckets::fill(&slots, 0..slots.len(), bucket_bytes);
-        let round = Round::new(slots.len());
-        Self { group, slots, bucket_bytes, buckets, ordered: false, expected: None, round }
+        let (packer, round) = (Packer::default(), Round::new(slots.len()));
+        Self { group, slots, bucket_bytes, buckets, ordered: false, expected: None, packer, round }
     }
 
     /// Forgets whatever an earlier step left behind.
@@ -95,11 +108,11 @@ impl Reducer {
 
     /// Adds `weight` times `contribution` to a slot.
     pub(crate) fn add(&mut self, slot: usize, contribution: Tensor<1>, weight: f64) {
-        let weighted = contribution.cast(self.slots[slot].dtype).mul_scalar(weight);
+        let weighted = Weighted { tensor: contribution.cast(self.slots[slot].dtype), weight };
         self.round.contributions += 1;
         let state = &mut self.round.slots[slot];
         state.landed_at = Some(self.round.contributions);
-        state.unsent = Some(plus(state.unsent.take(), weighted));
+        state.unsent = Some(plus(state.unsent.take(), weighted, Weighted::plus));
         if self.round.is_final {
             state.count += 1;
             while self.next_bucket_is_complete() {
@@ -108,7 +121,8 @@ impl Reducer {
         }
     }
 
-    /// Sends what is left and returns the sums, or the error of a rank that has no `tally`.
+    /// Sends what is left and returns the sums, or the error of a rank that has no `tally` or whose
+    /// device failed.
     pub(crate) fn finish(
         &mut self,
         tally: Result<Tally, TensorError>,
@@ -123,33 +137,40 @@ impl Reducer {
             Err(error) => Handle::Errored(error),
         };
         let summary = self.group.all_reduce_async(summary, ReduceOp::Sum);
-        let mut sums = vec![None; self.slots.len()];
-        for (bucket, in_flight) in self.buckets.iter().zip(self.round.in_flight.drain(..)) {
-            receive(bucket, in_flight, &mut sums, waited)?;
-        }
-        let summary = match timed(waited, || summary.wait())?.into_result() {
-            Ok(summary) => summary,
-            Err(error) => return Ok(Err(error)),
+        let sums = arrival(std::mem::take(&mut self.round.in_flight), waited)?;
+        let (summary, sums) = match (timed(waited, || summary.wait())?.into_result(), sums) {
+            (Ok(summary), Ok(sums)) => (summary, sums),
+            (Err(cause), _) | (_, Err(cause)) => return Ok(Err(cause)),
         };
         let (head, flags) = summary.split_at(4);
         let (used, late) = flags.split_at(self.slots.len());
 
         let late = (0..self.slots.len()).filter(|&slot| late[slot] > 0.0);
         let late = buckets::fill(&self.slots, late, self.bucket_bytes);
-        let in_flight: Vec<_> = late.iter().map(|bucket| self.send(bucket)).collect();
-        for (bucket, in_flight) in late.iter().zip(in_flight) {
-            receive(bucket, in_flight, &mut sums, waited)?;
+        let in_flight = late.iter().map(|bucket| self.send(None, bucket)).collect();
+        let late_sums = match arrival(in_flight, waited)? {
+            Ok(sums) => sums,
+            Err(cause) => return Ok(Err(cause)),
+        };
+
+        let mut means = vec![None; self.slots.len()];
+        let numbered =
+            self.buckets.iter().enumerate().map(|(number, bucket)| (Some(number), bucket));
+        let buckets = numbered.chain(late.iter().map(|bucket| (None, bucket)));
+        for ((number, bucket), sum) in buckets.zip(sums.into_iter().chain(late_sums)) {
+            let parts = self.packer.unpack(number, &self.slots[bucket[0]], sum, head[1].recip());
+            let parts = parts.inspect_err(|error| abort(&self.group, error))?;
+            for (&slot, part) in bucket.iter().zip(parts).filter(|(slot, _)| used[**slot] > 0.0) {
+                means[slot] = Some(plus(means[slot].take(), part, Tensor::add));
+            }
         }
         if used.iter().any(|&ranks| ranks > 0.0) {
             self.learn(waited)?;
         }
-        let mean = |(sum, &by): (Option<Tensor<1>>, &f64)| {
-            Some(sum.filter(|_| by > 0.0)?.mul_scalar(head[1].recip()))
-        };
         Ok(Ok(Totals {
             tally: Tally { loss: head[0], samples: head[1] },
             wishes: Wishes { stop: head[2] > 0.0, admit: head[3] > 0.0 },
-            means: sums.into_iter().zip(used).map(mean).collect(),
+            means,
         }))
     }
 
@@ -175,6 +196,7 @@ impl Reducer {
             let mut order: Vec<usize> = (0..self.slots.len()).collect();
             order.sort_by_key(|&slot| (landed_at[slot] == 0, landed_at[slot]));
             self.buckets = buckets::fill(&self.slots, order, self.bucket_bytes);
+            self.packer = Packer::default();
             self.ordered = true;
             tracing::debug!(target: "burnring", buckets = self.buckets.len(), "ordered gradients");
         }
@@ -193,21 +215,16 @@ impl Reducer {
     }
 
     fn send_next_bucket(&mut self) {
-        let bucket = self.buckets[self.round.in_flight.len()].clone();
-        let in_flight = self.send(&bucket);
+        let number = self.round.in_flight.len();
+        let in_flight = self.send(Some(number), &self.buckets[number].clone());
         self.round.in_flight.push(in_flight);
         self.round.complete = 0;
     }
 
-    fn send(&mut self, bucket: &Bucket) -> InFlight {
-        let tensors = bucket.iter().map(|&index| {
-            let Slot { len, device, dtype, .. } = &self.slots[index];
-            let unsent = self.round.slots[index].unsent.take();
-            unsent.unwrap_or_else(|| Tensor::zeros([*len], (device, *dtype)))
-        });
-        // The other ranks would wait for this bucket, or take the next one for it.
-        let packed = pack(tensors.collect())
-            .inspect_err(|error| self.group.abort(format!("cannot pack gradients: {error}")))?;
+    fn send(&mut self, number: Option<usize>, bucket: &Bucket) -> InFlight {
+        let part = |&slot: &usize| (&self.slots[slot], self.round.slots[slot].unsent.take());
+        let packed = self.packer.pack(number, bucket.iter().map(part).collect());
+        let packed = packed.inspect_err(|error| abort(&self.group, error))?;
         Ok(self.group.all_reduce_packed_async(packed, ReduceOp::Sum))
     }
 }
@@ -224,23 +241,27 @@ impl Round {
     }
 }
 
-/// Waits for a bucket and adds it to `sums`.
-fn receive(
-    bucket: &Bucket,
-    in_flight: InFlight,
-    sums: &mut [Option<Tensor<1>>],
+/// Waits for all buckets. If a device failed on one, all ranks have that same error.
+fn arrival(
+    in_flight: Vec<InFlight>,
     waited: &mut Duration,
-) -> CommResult<()> {
-    let packed = timed(waited, || in_flight?.wait())?;
-    for (&slot, part) in bucket.iter().zip(unpack(packed)?) {
-        sums[slot] = Some(plus(sums[slot].take(), part));
-    }
-    Ok(())
+) -> CommResult<Result<Vec<Box<dyn DeviceBuffer>>, TensorError>> {
+    let wait = |bucket: InFlight| match bucket?.wait() {
+        Ok(sum) => Ok(Ok(sum)),
+        Err(error) => error.tensor_error().cloned().map(Err).ok_or(error),
+    };
+    let sums: CommResult<Vec<_>> = timed(waited, || in_flight.into_iter().map(wait).collect());
+    Ok(sums?.into_iter().collect())
 }
 
-fn plus(sum: Option<Tensor<1>>, part: Tensor<1>) -> Tensor<1> {
+/// The other ranks would wait for this rank's next call, or take a later one for it.
+fn abort(group: &ProcessGroup, error: &CommError) {
+    group.abort(format!("cannot move gradients between the device and the network: {error}"));
+}
+
+fn plus<T>(sum: Option<T>, part: T, add: fn(T, T) -> T) -> T {
     match sum {
-        Some(sum) => sum + part,
+        Some(sum) => add(sum, part),
         None => part,
     }
 }

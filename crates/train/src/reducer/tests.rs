@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use burn::backend::Flex;
-use burn::module::Module;
+use burn::module::{Module, Param};
 use burn::nn::{Linear, LinearConfig};
 use burn::tensor::Device;
 use burn_autodiff::Autodiff;
@@ -9,6 +9,7 @@ use burn_autodiff::checkpoint::base::Checkpointer;
 use burn_autodiff::checkpoint::strategy::NoCheckpointing;
 use burn_autodiff::grads::Gradients;
 use burn_autodiff::ops::{Backward, Ops, unary};
+use burnring_group::pack;
 use burnring_testkit::on_threads;
 use parking_lot::Mutex;
 
@@ -31,7 +32,8 @@ fn buckets_are_summed_while_backward_still_runs() {
         let layer = || LinearConfig::new(4, 4).init(&device);
         let model = Stack { second: layer(), middle: layer(), third: layer() };
         let parameters = Parameters::of(&model);
-        let reducer = Arc::new(Mutex::new(Reducer::new(group, parameters.slots.clone(), Some(1))));
+        let options = TrainerOptions::default().bucket_bytes(1);
+        let reducer = Arc::new(Mutex::new(Reducer::new(group, parameters.slots.clone(), &options)));
         let seen = Arc::new(Mutex::new(Vec::new()));
 
         for _ in 0..3 {
@@ -56,6 +58,35 @@ fn buckets_are_summed_while_backward_still_runs() {
     // The first step only learns the order. Then the weights of two layers are summed on all ranks
     // before backward reaches the last. Burn reshapes a bias, which makes its gradient land late.
     assert_eq!(seen, [[0, 2, 2]; 3]);
+}
+
+#[test]
+fn a_device_without_bf16_sums_the_same_bits_as_the_host() {
+    on_threads(3, |group| {
+        // The buffer crosses the network in two pieces.
+        let lens = [3, (2 << 20) + 5];
+        let values = lens.map(|len| {
+            let rank = group.rank() as f64;
+            Tensor::arange(0..len as i64, &Device::flex()).float() * 0.37 + rank
+        });
+        let model = values.clone().map(|value| Param::from_tensor(value.autodiff()));
+        let mut slots = Parameters::of(&model).slots;
+        slots.iter_mut().for_each(|slot| slot.sent = DType::BF16);
+
+        let weighted = values.clone().map(|tensor| Some(Weighted { tensor, weight: 1.0 }));
+        let buffer = match group.rank() {
+            1 => Box::new(narrowed::Narrowed::new(pack(values.to_vec()).unwrap())),
+            _ => Packer::default().pack(Some(0), slots.iter().zip(weighted).collect()).unwrap(),
+        };
+        let buffer = group.all_reduce_packed(buffer, ReduceOp::Sum).unwrap();
+        let sums = Packer::default().unpack(Some(0), &slots[0], buffer, 0.5).unwrap();
+
+        let sums = Tensor::cat(sums, 0);
+        let last: f32 = sums.clone().slice(-1).into_scalar();
+        assert!((last / (1.5 * 0.37 * lens[1] as f32) - 1.0).abs() < 0.02, "{last}");
+        let digest = xxhash_rust::xxh3::xxh3_64(sums.into_data().as_bytes());
+        assert_eq!(group.all_gather_object(&digest).unwrap(), [digest; 3]);
+    });
 }
 
 /// An operation that holds backward up until the buckets in flight are done, and counts them.

@@ -11,7 +11,7 @@ use burn::backend::{Backend, Dispatch};
 use burn::module::Module;
 use burn::tensor::{Device, TensorData};
 use burnring_core::{CommError, CommResult, ErrorKind, Rank};
-use burnring_group::ProcessGroup;
+use burnring_group::{Payload, ProcessGroup};
 use burnring_ir::{Handle, TensorError};
 
 use super::Replica;
@@ -105,7 +105,7 @@ impl<M: Module> Replica<M> {
     }
 
     /// The bytes of `wanted` slots, end to end.
-    fn read(&self, wanted: &[usize]) -> Result<Vec<u8>, burn::tensor::ExecutionError> {
+    fn read(&self, wanted: &[usize]) -> Result<Vec<u8>, TensorError> {
         let slots = &self.parameters.slots;
         let mut values = vec![None; slots.len()];
         for (slot, leaf) in self.parameters.leaves(self.model()) {
@@ -121,7 +121,7 @@ impl<M: Module> Replica<M> {
         let mut bytes = Vec::new();
         for run in wanted.chunk_by(alike) {
             let run = run.iter().filter_map(|&slot| values[slot].take()).collect();
-            bytes.extend_from_slice(Tensor::cat(run, 0).try_into_data()?.as_bytes());
+            bytes.extend_from_slice(Tensor::cat(run, 0).into_host()?.0.as_bytes());
         }
         Ok(bytes)
     }

@@ -102,8 +102,9 @@ impl<M: Module> Trainer<M> {
         self.membership.line_up = LINE_UPS.fetch_add(1, Ordering::Relaxed);
         self.membership.newcomers_wait = false;
         self.private = self.group.duplicate().map_err(|error| self.blame_newcomer(error))?;
-        let (slots, bytes) = (self.replica.parameters.slots.clone(), self.options.bucket_bytes);
-        self.reducer = Arc::new(Mutex::new(Reducer::new(self.private.clone(), slots, bytes)));
+        let slots = self.replica.parameters.slots.clone();
+        self.reducer =
+            Arc::new(Mutex::new(Reducer::new(self.private.clone(), slots, &self.options)));
 
         agree(&self.private, &self.facts).map_err(|error| self.blame_newcomer(error))?;
         // Now that the ranks agree, these fail on all or none.

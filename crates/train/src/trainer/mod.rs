@@ -252,7 +252,7 @@ impl<M: Module> Trainer<M> {
         let mut trainer = Self {
             group: group.clone(),
             private: group.clone(),
-            reducer: Arc::new(Mutex::new(Reducer::new(group.clone(), Vec::new(), None))),
+            reducer: Arc::new(Mutex::new(Reducer::new(group.clone(), Vec::new(), &options))),
             membership: Membership::new(group.is_newcomer()),
             replica,
             options,

@@ -1,9 +1,10 @@
 //! Each step follows the gradient of the global mean, however the samples are spread.
 
 use burn::lr_scheduler::linear::LinearLrSchedulerConfig;
+use burn::module::Param;
 use burn::optim::decay::WeightDecayConfig;
 use burn::optim::momentum::MomentumConfig;
-use burn::optim::{ModuleOptimizer, SgdConfig};
+use burn::optim::{AdamConfig, ModuleOptimizer, SgdConfig};
 use burn::prelude::*;
 use burnring_group::ProcessGroup;
 use burnring_ir::Handle;
@@ -62,6 +63,56 @@ fn one_steps_gradients_match_a_single_process_with_unequal_batches() {
         let (gradient, norm) = applied_gradient(&group, TrainerOptions::default());
         assert_close(&gradient, &whole_gradient(), 1e-6);
         assert_eq!(norm, None);
+    });
+}
+
+#[test]
+fn gradients_sent_as_bf16_are_rounded_and_converge_as_the_exact_ones_do() {
+    on_processes(3, |group| {
+        let options = |is_bf16| TrainerOptions::default().bucket_bytes(1).bf16_gradients(is_bf16);
+        let ((rounded, _), whole) = (applied_gradient(&group, options(true)), whole_gradient());
+        let largest = whole.iter().fold(0.0, |largest, value| value.abs().max(largest));
+        assert_close(&rounded, &whole, largest / 100.0);
+        assert!(rounded.iter().zip(&whole).any(|(rounded, whole)| (rounded - whole).abs() > 1e-4));
+
+        let [exact, rounded] = [false, true].map(|is_bf16| {
+            let (model, adam) = (Net::new(0), AdamConfig::new().init());
+            let mut trainer =
+                Trainer::with_options(&group, model, adam, 0.02, options(is_bf16)).unwrap();
+            for number in 0..150 {
+                // The second use is late the first time that it comes.
+                let tied_uses = 1 + usize::from(number >= 3);
+                let batch = Batch { tied_uses, ..Batch::for_ranks(0)[group.rank()].clone() };
+                step(&mut trainer, [batch], Net::terms);
+            }
+            assert_same_bits(&group, &trainer);
+            trainer.losses().to_vec()
+        });
+        assert!(rounded[149] < rounded[0] / 20.0, "{rounded:?}");
+        for (exact, rounded) in exact.iter().zip(&rounded) {
+            assert!((rounded / exact - 1.0).abs() < 0.02, "{rounded} against {exact}");
+        }
+    });
+}
+
+#[test]
+fn large_buckets_are_right_when_their_memory_is_used_again() {
+    on_processes(3, |group| {
+        let weight = || Param::from_tensor(Tensor::<1>::zeros([20_000], &device()));
+        let mut trainer = trainer(&group, [weight(), weight()], sgd());
+        let slope = Tensor::arange(0..20_000, &device()).float() / 20_000.0;
+        // In the last step, rank 0's memory still holds a gradient of the second weight.
+        for users in [0..3, 0..3, 0..3, 1..3] {
+            step(&mut trainer, [group.rank()], |[first, second], rank| {
+                let second = users.contains(&rank).then(|| second.val());
+                let both = second.into_iter().fold(first.val(), Tensor::add);
+                (both * slope.clone()).sum() * (rank as f64 + 1.0)
+            });
+        }
+
+        let line = |scale: f64| (0..20_000).map(move |at| -RATE * scale * at as f64 / 20_000.0);
+        let expected = Vec::from_iter(line(8.0).chain(line(6.0 + 5.0 / 3.0)));
+        assert_close(&values(trainer.model()), &expected, 1e-6);
     });
 }
 
@@ -163,7 +214,7 @@ fn unpadded_tokens_are_what_counts() {
 fn the_schedule_advances_with_each_update_and_only_then() {
     on_threads(3, |group| {
         let schedule = LinearLrSchedulerConfig::new(0.5, 0.1, 4).init().unwrap();
-        let weight = burn::module::Param::from_tensor(Tensor::<1>::zeros([1], &device()));
+        let weight = Param::from_tensor(Tensor::<1>::zeros([1], &device()));
         let mut trainer = Trainer::new(&group, weight, sgd(), schedule).unwrap();
         for samples in [Some(1), None, Some(0), Some(1)] {
             let batch = samples.map(Handle::Existing);

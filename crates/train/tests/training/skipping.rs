@@ -1,7 +1,12 @@
 //! A failure on one rank costs all ranks the same step.
 
+use std::any::Any;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use burn::lr_scheduler::{LrScheduler, LrSchedulerRecord};
 use burn::optim::AdamConfig;
-use burnring_core::ErrorKind;
+use burnring_core::{AnyTensor, DeviceBuffer, DeviceMemory, ErrorKind, register_device_memory};
 use burnring_ir::{Handle, TensorError};
 use burnring_testkit::{on_processes, on_threads};
 use burnring_train::{Trainer, TrainerOptions};
@@ -34,6 +39,71 @@ fn an_errored_batch_makes_all_ranks_skip_the_step_and_tells_them_why() {
         assert_eq!(faulty.weight_digest(), sound.weight_digest());
         assert_same_bits(&group, &faulty);
     });
+}
+
+#[test]
+fn a_device_that_fails_before_or_after_the_optimizer_costs_all_ranks_that_step() {
+    on_processes(3, |group| {
+        register_device_memory(Arc::new(Unplugged));
+        let train = |steps: &[usize]| {
+            let options = TrainerOptions::default().bucket_bytes(1).share_updates(true);
+            let (model, adam) = (Normalized::new(), AdamConfig::new().init());
+            let mut trainer =
+                Trainer::with_options(&group, model, adam, Halving(0.1), options).unwrap();
+            let mut causes = Vec::new();
+            for &number in steps {
+                IS_UNPLUGGED.store((number, group.rank()) == (1, 1), SeqCst);
+                UNPLUGS_IN_UPDATE.store((number, group.rank()) == (3, 2), SeqCst);
+                let batch = 4 * number..4 * number + 2 + group.rank();
+                let skipped = step(&mut trainer, [batch], Normalized::terms).unwrap().skipped;
+                causes.extend(skipped.map(|cause| (cause.root_cause().to_owned(), cause.rank())));
+            }
+            (causes, trainer.weight_digest().unwrap())
+        };
+
+        let ((causes, faulty), (_, sound)) = (train(&[0, 1, 2, 3, 4]), train(&[0, 2, 4]));
+        assert_eq!(causes, [1, 2].map(|rank| ("unplugged".to_owned(), Some(rank))));
+        assert_eq!(faulty, sound);
+    });
+}
+
+static IS_UNPLUGGED: AtomicBool = AtomicBool::new(false);
+static UNPLUGS_IN_UPDATE: AtomicBool = AtomicBool::new(false);
+
+/// Makes every device of this process fail while [`IS_UNPLUGGED`] is set.
+struct Unplugged;
+
+impl DeviceMemory for Unplugged {
+    fn handles(&self, _: &dyn Any) -> bool {
+        IS_UNPLUGGED.load(SeqCst)
+    }
+
+    fn pack(&self, _: Vec<AnyTensor>) -> Result<Box<dyn DeviceBuffer>, TensorError> {
+        Err(TensorError::new("unplugged"))
+    }
+
+    fn failure(&self) -> Option<TensorError> {
+        Some(TensorError::new("unplugged"))
+    }
+}
+
+#[derive(Clone)]
+struct Halving(f64);
+
+impl LrScheduler for Halving {
+    fn step(&mut self) -> f64 {
+        IS_UNPLUGGED.fetch_or(UNPLUGS_IN_UPDATE.load(SeqCst), SeqCst);
+        self.0 /= 2.0;
+        self.0
+    }
+
+    fn to_record(&self) -> LrSchedulerRecord {
+        LrSchedulerRecord::new().with_scalar("rate", self.0)
+    }
+
+    fn load_record(&mut self, record: LrSchedulerRecord) {
+        self.0 = record.scalar("rate").unwrap();
+    }
 }
 
 #[test]
