@@ -42,7 +42,8 @@ pub(crate) fn run(Options { mut flags }: Options) -> Result<ExitCode> {
     }
     flags.insert(0, example.into());
     if host_count > 1 {
-        return hosts::launch(&burnring, host_count, ranks / host_count, &launcher_flags, &flags);
+        let hosts = xtask::Hosts::new(host_count)?;
+        return hosts::launch(&burnring, &hosts, ranks / host_count, &launcher_flags, &flags);
     }
     let mut launcher = Command::new(burnring);
     launcher.args(["run", "-n", &ranks.to_string(), "--no-prefix"]).args(launcher_flags);

@@ -30,19 +30,18 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
     if command[0] == "burnring" {
         command[0] = burnring.clone().into();
     }
-    launch(&burnring, options.hosts, options.ranks_per_host, &[], &command)
+    launch(&burnring, &Hosts::new(options.hosts)?, options.ranks_per_host, &[], &command)
 }
 
-/// Runs `burnring run` on each of `count` new hosts. Of the hosts that fail, the lowest gives the
-/// exit code.
+/// Runs `burnring run` on each of `hosts`. Of those that fail, the lowest gives the exit code.
 pub(crate) fn launch(
     burnring: &Path,
-    count: usize,
+    hosts: &Hosts,
     ranks_per_host: usize,
     launcher_flags: &[String],
     command: &[OsString],
 ) -> Result<ExitCode> {
-    let hosts = Hosts::new(count)?;
+    let count = hosts.count();
     let cores = std::thread::available_parallelism()?.get();
     let threads = (cores / (count * ranks_per_host).max(1)).max(1).to_string();
     let start = |host: usize| {

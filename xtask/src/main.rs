@@ -1,5 +1,6 @@
 //! Commands for working on burnring: `cargo xtask --help`.
 
+mod bench_train;
 mod cargo;
 #[cfg(target_os = "linux")]
 mod chaos;
@@ -26,6 +27,8 @@ enum Task {
     /// Time the collectives against Open MPI, Gloo and bare loops
     #[cfg(target_os = "linux")]
     Bench(xtask::bench::Options),
+    /// Time a data-parallel step against the same step with no synchronisation
+    BenchTrain(bench_train::Options),
     /// Train under random kills, stops, joins and partitions, and time the recovery
     #[cfg(target_os = "linux")]
     Chaos(chaos::Options),
@@ -42,6 +45,7 @@ fn main() -> ExitCode {
         Task::Bench(options) => bench(&options),
         #[cfg(target_os = "linux")]
         Task::Chaos(options) => chaos::run(&options),
+        Task::BenchTrain(options) => bench_train::run(&options),
         Task::Hosts(options) => hosts::run(&options),
     };
     outcome.unwrap_or_else(|error| {

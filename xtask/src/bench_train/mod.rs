@@ -1,0 +1,151 @@
+//! `cargo xtask bench-train`: what synchronising the gradients adds to a step, on 2 ranks.
+
+mod round;
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use clap::builder::RangedU64ValueParser;
+use serde::Serialize;
+use xtask::Hosts;
+
+use crate::{cargo, hosts};
+use round::Round;
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// What to time; the links need root
+    #[arg(long, value_delimiter = ',', default_value = "shm,link,link-bf16")]
+    cases: Vec<Case>,
+
+    /// Pairs of steps to time in each case
+    #[arg(long, value_name = "N", default_value_t = 40, value_parser = up_to(10_000))]
+    rounds: u64,
+
+    /// Sequences of 64 tokens on each rank
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = up_to(256))]
+    batch: u64,
+
+    /// End with one line of JSON
+    #[arg(long)]
+    json: bool,
+
+    /// Take the programs from this folder, and build nothing
+    #[arg(long, value_name = "FOLDER")]
+    built: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
+#[serde(rename_all = "kebab-case")]
+enum Case {
+    /// Shared memory
+    Shm,
+    /// 1 Gbit/s between two network namespaces
+    Link,
+    /// The same, with gradients sent as bf16
+    LinkBf16,
+}
+
+/// Medians over the rounds.
+#[derive(Serialize)]
+struct Figures {
+    case: Case,
+    alone_ms: f64,
+    synced_ms: f64,
+    backward_ms: f64,
+    transfer_ms: f64,
+    /// The step without synchronisation over the step with it.
+    efficiency: f64,
+    /// The share of the transfer's time that the step does not grow by. On shared memory that time is
+    /// less than the steps' noise.
+    hidden: Option<f64>,
+}
+
+pub(crate) fn run(options: &Options) -> Result<ExitCode> {
+    let programs = ["burnring", "step-timer"];
+    let [burnring, timer] = match &options.built {
+        Some(folder) => programs.map(|name| folder.join(name)),
+        None => cargo::build(&["xtask-trainee", "burnring-cli"], programs)?,
+    };
+    println!(
+        "| Case | Alone | Synced | Backward | Transfer | Alone over synced | Transfer hidden |"
+    );
+    println!("|---|---|---|---|---|---|---|");
+    let mut all = Vec::new();
+    for &case in &options.cases {
+        let figures = Figures::of(case, &measure(case, options, &burnring, &timer)?);
+        println!("{}", figures.row());
+        all.push(figures);
+    }
+    if options.json {
+        println!("{}", serde_json::to_string(&all)?);
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn measure(case: Case, options: &Options, burnring: &Path, timer: &Path) -> Result<Vec<Round>> {
+    let output = tempfile::NamedTempFile::new()?;
+    let mut command: Vec<OsString> = vec![timer.into(), "--output".into(), output.path().into()];
+    command.push(format!("--rounds={}", options.rounds).into());
+    command.push(format!("--batch={}", options.batch).into());
+    command.extend((case == Case::LinkBf16).then(|| "--bf16".into()));
+    if case == Case::Shm {
+        let flags = "run -n 2 --no-prefix --no-summary --".split(' ');
+        cargo::run(Command::new(burnring).args(flags).args(command))?;
+    } else {
+        let hosts = Hosts::new(2)?;
+        hosts.limit_rate(1_000_000_000)?;
+        let code = hosts::launch(burnring, &hosts, 1, &["--no-summary".to_owned()], &command)?;
+        ensure!(code == ExitCode::SUCCESS, "the ranks on the link failed");
+    }
+    Ok(serde_json::from_slice(&std::fs::read(output.path())?)?)
+}
+
+impl Figures {
+    fn of(case: Case, rounds: &[Round]) -> Self {
+        let median = |figure: fn(&Round) -> f64| {
+            let mut values: Vec<f64> = rounds.iter().map(figure).collect();
+            values.sort_by(f64::total_cmp);
+            values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
+        };
+        let (transfer, added) = (median(|it| it.transfer), median(|it| it.synced - it.alone));
+        Self {
+            case,
+            alone_ms: 1e3 * median(|round| round.alone),
+            synced_ms: 1e3 * median(|round| round.synced),
+            backward_ms: 1e3 * median(|round| round.backward),
+            transfer_ms: 1e3 * transfer,
+            efficiency: median(|round| round.alone / round.synced),
+            hidden: (case != Case::Shm).then_some(1.0 - added / transfer),
+        }
+    }
+
+    fn row(&self) -> String {
+        let case = self.case.to_possible_value().expect("no case is hidden");
+        let times = [self.alone_ms, self.synced_ms, self.backward_ms, self.transfer_ms];
+        let times = times.map(|ms| format!("{ms:.1} ms")).join(" | ");
+        let hidden = self.hidden.map(|share| format!("{:.0}% ", 100.0 * share)).unwrap_or_default();
+        format!("| {} | {times} | {:.3} | {hidden}|", case.get_name(), self.efficiency)
+    }
+}
+
+fn up_to(most: u64) -> RangedU64ValueParser {
+    (1..=most).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn figures_are_medians_of_what_each_round_gives() {
+        let round = |alone, synced| Round { alone, synced, backward: 0.2, transfer: 0.1 };
+        let rounds = [round(0.4, 0.42), round(0.9, 0.3), round(0.3, 0.33)];
+
+        let expected = "| link | 400.0 ms | 330.0 ms | 200.0 ms | 100.0 ms | 0.952 | 80% |";
+        assert_eq!(Figures::of(Case::Link, &rounds).row(), expected);
+    }
+}
