@@ -25,6 +25,7 @@
 //! | `nccl` | the NCCL backend, and memory of any framework on a CUDA card, in `nccl` |
 //! | `router` | one program on devices in any process, in `router` |
 //! | `mpi`, `gloo` | backends over those libraries: see [`DistributedBackend`] |
+//! | `cuda` | Burn's CUDA backend, whose packed tensors NCCL reduces on the card |
 //! | `testkit` | tests on several ranks and the conformance suite, in `testkit` |
 
 #[cfg(feature = "router")]

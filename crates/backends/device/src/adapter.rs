@@ -14,6 +14,8 @@ pub(crate) fn adapters_of(kind: Kind) -> Vec<Adapter> {
     type List = fn() -> Vec<Adapter>;
     // In order of preference, for a card that is in several lists.
     let lists: &[(Kind, List)] = &[
+        #[cfg(feature = "cuda")]
+        (Kind::Cuda, crate::cuda::adapters),
         #[cfg(feature = "wgpu")]
         (Kind::Wgpu, crate::wgpu::adapters),
     ];
@@ -48,7 +50,7 @@ pub struct Adapter {
     pub(crate) vendor: u32,
     /// Its place in its own backend's list.
     #[serde(skip)]
-    #[cfg_attr(not(feature = "wgpu"), allow(dead_code))]
+    #[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), allow(dead_code))]
     pub(crate) index: usize,
 }
 
@@ -78,7 +80,10 @@ fn each_card_once(adapters: impl Iterator<Item = Adapter>) -> Vec<Adapter> {
         }
     }
     let mut cards: Vec<Adapter> = cards.into_iter().map(|mut views| views.remove(0)).collect();
-    cards.sort_by_key(|it| (it.is_software, !it.is_discrete, it.pci_address.clone()));
+    // CUDA's cards come first and keep their order, which NCCL and `CUDA_VISIBLE_DEVICES` count by.
+    cards.sort_by_key(|it| {
+        (it.kind != Kind::Cuda).then(|| (it.is_software, !it.is_discrete, it.pci_address.clone()))
+    });
     cards
 }
 
@@ -134,6 +139,19 @@ pub(crate) mod tests {
             card("one of them", "gl", None),
         ];
         assert_eq!(names(seen), ["a", "b", "c"]);
+    }
+
+    #[test]
+    fn cuda_keeps_its_own_order() {
+        let cuda =
+            |name, address| Adapter { kind: Kind::Cuda, ..card(name, "cuda", Some(address)) };
+        let seen = [
+            cuda("c", "0000:03:00.0"),
+            cuda("b", "0000:02:00.0"),
+            card("hidden from cuda", "vulkan", Some("0000:01:00.0")),
+            card("b again", "vulkan", Some("0000:02:00.0")),
+        ];
+        assert_eq!(names(seen), ["c", "b", "hidden from cuda"]);
     }
 
     #[test]

@@ -7,6 +7,10 @@ use crate::{Adapter, Kind, Route};
 
 /// Says what `device` is, and how its tensors have reached collectives so far.
 pub fn describe(device: &Device) -> Description {
+    #[cfg(feature = "cuda")]
+    if let Some(description) = crate::cuda::describe(device) {
+        return description;
+    }
     #[cfg(feature = "wgpu")]
     if let Some(description) = crate::wgpu::describe(device) {
         return description;

@@ -12,6 +12,8 @@
 //! the GPU, and cross to the host in pieces while earlier pieces are reduced.
 
 mod adapter;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod description;
 mod names;
 mod options;

@@ -18,6 +18,8 @@ pub enum Kind {
     Cpu,
     /// A GPU that wgpu reaches, or a software adapter if there is no such GPU.
     Wgpu,
+    /// An NVIDIA card, through CUDA. `Auto` takes only these if there are any.
+    Cuda,
 }
 
 /// How packed tensors get between a GPU and the memory that a collective works on. It parses from its
@@ -39,7 +41,7 @@ impl FromStr for Kind {
     type Err = CommError;
 
     fn from_str(name: &str) -> CommResult<Self> {
-        named(name, "kind of device", &[Self::Auto, Self::Cpu, Self::Wgpu])
+        named(name, "kind of device", &[Self::Auto, Self::Cpu, Self::Wgpu, Self::Cuda])
     }
 }
 

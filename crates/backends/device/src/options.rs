@@ -1,6 +1,6 @@
 use burn_tensor::Device;
 use burnring_core::{CommError, CommResult, ErrorKind, warn};
-use burnring_group::ProcessGroup;
+use burnring_group::{BackendType, ProcessGroup};
 
 use crate::adapter::adapters_of;
 use crate::{Adapter, Kind, Route};
@@ -64,6 +64,9 @@ impl Options {
                 )));
             }
         };
+        // NCCL has taken its card by the local rank.
+        let turn =
+            if group.backend_type() == BackendType::Nccl { group.local_rank() } else { turn };
         let adapters = adapters_of(kind);
         let Some((adapter, is_shared)) = choose(kind, &adapters, turn) else {
             return match kind {
@@ -86,6 +89,8 @@ impl Options {
         #[cfg_attr(not(feature = "wgpu"), allow(unused_variables))]
         let (route, validation) = (route.unwrap_or_default(), validation.unwrap_or(false));
         match adapter.kind {
+            #[cfg(feature = "cuda")]
+            Kind::Cuda => crate::cuda::open(adapter),
             #[cfg(feature = "wgpu")]
             Kind::Wgpu => crate::wgpu::open(adapter, route, validation),
             kind => Err(none_of(kind)),
@@ -95,7 +100,10 @@ impl Options {
 
 /// The adapter of the rank whose `turn` it is on its host, and whether an earlier rank has it too.
 fn choose(kind: Kind, adapters: &[Adapter], turn: usize) -> Option<(&Adapter, bool)> {
-    let real = &adapters[..adapters.partition_point(|adapter| !adapter.is_software)];
+    // The others may be cards that `CUDA_VISIBLE_DEVICES` hides.
+    let has_cuda = adapters.first().is_some_and(|first| first.kind == Kind::Cuda);
+    let counts = |it: &Adapter| if has_cuda { it.kind == Kind::Cuda } else { !it.is_software };
+    let real = &adapters[..adapters.partition_point(counts)];
     let choice = if real.is_empty() && kind != Kind::Auto { adapters } else { real };
     Some((&choice[turn.checked_rem(choice.len())?], turn >= choice.len()))
 }
@@ -108,6 +116,10 @@ pub(crate) fn cpu() -> CommResult<Device> {
 }
 
 fn none_of(kind: Kind) -> CommError {
+    #[cfg(feature = "cuda")]
+    if let (Kind::Cuda, Err(why)) = (kind, burnring_cuda::cards()) {
+        return why;
+    }
     match kind {
         Kind::Wgpu if cfg!(feature = "wgpu") => CommError::new(
             ErrorKind::Backend,
@@ -166,5 +178,8 @@ mod tests {
         }
         assert_eq!(chosen(Kind::Auto, &all[2..], 0), None);
         assert_eq!(chosen(Kind::Wgpu, &all[2..], 1), Some(("lavapipe", true)));
+
+        let mixed = [Adapter { kind: Kind::Cuda, ..card("c", "cuda", None) }, all[0].clone()];
+        assert_eq!(chosen(Kind::Auto, &mixed, 1), Some(("c", true)));
     }
 }

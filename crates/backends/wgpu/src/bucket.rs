@@ -7,28 +7,24 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use burn::backend::DispatchAutodiffContext;
-use burn::tensor::Tensor;
 use burn_cubecl::tensor::CubeTensor;
 use burn_std::DType;
 use burn_std::id::StreamId;
 use burnring_core::{AnyTensor, DeviceBuffer, PIECE_LEN};
+use burnring_cube::{Layout, concatenated, from_raw, into_raw, one_line};
 use burnring_ir::TensorError;
 use cubecl::client::Client;
 use cubecl::server::ServerError;
 use cubecl::wgpu::{AutoCompiler, WgpuResource, WgpuServer};
 use wgpu::SubmissionIndex;
 
-use crate::queue::{Queue, one_line};
-use crate::raw;
+use crate::queue::Queue;
 use crate::staging::{Piece, Staging, padded};
 
 pub(crate) struct Bucket {
     queue: Arc<Queue>,
     staging: Arc<Staging>,
-    dtype: DType,
-    /// The length of each tensor that was packed, and its place in autodiff.
-    packed: Vec<(usize, DispatchAutodiffContext)>,
+    layout: Layout,
     parts: Vec<Part>,
     /// The pieces that are downloaded and not yet uploaded.
     out: Vec<(Range<usize>, Piece)>,
@@ -55,26 +51,22 @@ impl Bucket {
     pub(crate) fn new(
         queue: Arc<Queue>,
         staging: Arc<Staging>,
-        tensors: Vec<Tensor<1>>,
+        tensors: Vec<AnyTensor>,
     ) -> Result<Self, TensorError> {
-        let dtype = tensors.first().map_or(DType::F32, Tensor::dtype);
-        let (mut tensors, contexts): (Vec<_>, Vec<_>) =
-            tensors.into_iter().map(raw::without_autodiff).unzip();
-        let lens: Vec<usize> = tensors.iter().map(|tensor| tensor.dims()[0]).collect();
+        let (mut tensors, layout) = Layout::of(tensors)?;
+        let width = layout.dtype().size();
         // A copy cannot start within a word, as it would after an odd number of 16-bit elements.
-        if lens.iter().rev().skip(1).any(|len| !is_whole_words(len * dtype.size())) {
-            tensors.retain(|tensor| tensor.dims() != [0]);
-            tensors = vec![Tensor::cat(tensors, 0)];
+        if layout.lens().iter().rev().skip(1).any(|len| !is_whole_words(len * width)) {
+            tensors = vec![concatenated(tensors)];
         }
-        let tensors: Vec<_> = tensors.into_iter().map(raw::into_raw).collect::<Result<_, _>>()?;
+        let tensors: Vec<_> = tensors.into_iter().map(into_raw).collect::<Result<_, _>>()?;
         let parts = match tensors.first().map(|tensor| tensor.client.clone()) {
             // One trip to Burn's thread serves all tensors, and it does not wait for the GPU.
             Some(client) => client.exclusive(|| claim(&client, tensors)).flatten(),
             None => Ok(Vec::new()),
         };
         let parts = parts.map_err(|error| TensorError::new(one_line(error)))?;
-        let packed = lens.into_iter().zip(contexts).collect();
-        Ok(Self { queue, staging, dtype, packed, parts, out: Vec::new(), last_upload: None })
+        Ok(Self { queue, staging, layout, parts, out: Vec::new(), last_upload: None })
     }
 
     /// For each tensor in `piece`: its buffer, the offset there, the offset in the piece and the length.
@@ -131,7 +123,7 @@ fn is_whole_words(len: usize) -> bool {
 
 impl DeviceBuffer for Bucket {
     fn dtype(&self) -> DType {
-        self.dtype
+        self.layout.dtype()
     }
 
     fn byte_len(&self) -> usize {
@@ -181,30 +173,14 @@ impl DeviceBuffer for Bucket {
     }
 
     fn unpack(self: Box<Self>) -> Result<Vec<AnyTensor>, TensorError> {
-        let Self { queue, packed, parts, .. } = *self;
+        let Self { queue, layout, parts, .. } = *self;
         let unpacked = TensorError::catching(|| {
-            let mut tensors: Vec<_> =
-                parts.into_iter().map(|part| raw::from_raw(part.tensor)).collect();
-            if tensors.len() < packed.len() {
-                let lens = packed.iter().map(|(len, _)| *len);
-                tensors = split(&tensors[0], lens);
+            let mut tensors: Vec<_> = parts.into_iter().map(|part| from_raw(part.tensor)).collect();
+            if tensors.len() < layout.lens().len() {
+                tensors = layout.split(&tensors[0]);
             }
-            let restore =
-                |(tensor, (_, context))| Box::new(raw::with_autodiff(tensor, context)) as _;
-            Ok(tensors.into_iter().zip(packed).map(restore).collect())
+            Ok(layout.restore(tensors))
         });
         unpacked.map_err(|error| queue.blame(error))
     }
-}
-
-fn split(whole: &Tensor<1>, lens: impl Iterator<Item = usize>) -> Vec<Tensor<1>> {
-    let mut end = 0;
-    let part = |len| {
-        end += len;
-        match len {
-            0 => Tensor::empty([0], (&whole.device(), whole.dtype())),
-            _ => whole.clone().narrow(0, end - len, len),
-        }
-    };
-    lens.map(part).collect()
 }

@@ -2,19 +2,20 @@ use std::any::Any;
 use std::sync::Arc;
 
 use burn::tensor::wgpu::{WgpuBackend, WgpuSetup};
-use burn::tensor::{Device, DeviceKind, Tensor};
+use burn::tensor::{Device, DeviceKind};
 use burn_cubecl::CubeDevice;
 use burn_std::future::block_on;
 use burnring_core::{
     AnyTensor, CommError, CommResult, DeviceBuffer, DeviceMemory, ErrorKind, register_device_memory,
 };
+use burnring_cube::{is_device, one_line};
 use burnring_ir::TensorError;
 use parking_lot::Mutex;
 use wgpu::DeviceType;
 
 use crate::adapter::Adapter;
 use crate::bucket::Bucket;
-use crate::queue::{Queue, one_line};
+use crate::queue::Queue;
 use crate::staging::Staging;
 use crate::validation::{self, Message};
 use crate::vulkan::{self, Importer};
@@ -119,14 +120,10 @@ impl Gpu {
 
 impl DeviceMemory for Gpu {
     fn handles(&self, device: &dyn Any) -> bool {
-        let device = device.downcast_ref::<Device>();
-        device.is_some_and(|device| device.clone().without_autodiff() == self.device)
+        is_device(device, &self.device)
     }
 
     fn pack(&self, tensors: Vec<AnyTensor>) -> Result<Box<dyn DeviceBuffer>, TensorError> {
-        let flat = |tensor: AnyTensor| tensor.downcast::<Tensor<1>>().ok().map(|tensor| *tensor);
-        let tensors = tensors.into_iter().map(flat).collect::<Option<_>>();
-        let tensors = tensors.ok_or_else(|| TensorError::new("only a Tensor<1> can be packed"))?;
         self.failure().map_or(Ok(()), Err)?;
         let (queue, staging) = (self.queue.clone(), self.staging.clone());
         match TensorError::catching(|| Bucket::new(queue, staging, tensors)) {

@@ -10,7 +10,6 @@ mod adapter;
 mod bucket;
 mod gpu;
 mod queue;
-mod raw;
 #[cfg(feature = "router")]
 mod runner;
 mod staging;

@@ -1,12 +1,12 @@
 //! Our calls on a device, and what became of them.
 
-use std::fmt;
 use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use burn_std::future::block_on;
 use burnring_core::warn;
+use burnring_cube::one_line;
 use burnring_ir::TensorError;
 use wgpu::{BufferUsages, ErrorFilter, SubmissionIndex};
 
@@ -179,8 +179,4 @@ fn root_of(text: &str) -> String {
         true => format!("the GPU is out of memory: {root}"),
         false => root,
     }
-}
-
-pub(crate) fn one_line(text: impl fmt::Display) -> String {
-    text.to_string().split_whitespace().collect::<Vec<_>>().join(" ")
 }

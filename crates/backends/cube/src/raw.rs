@@ -3,7 +3,6 @@
 //! That feature changes the type `Cube`, and no crate can ask whether another's feature is on. So
 //! [`Layer`] is implemented for both types that `Cube` can be.
 
-use burn::backend::DispatchAutodiffContext;
 use burn::tensor::Tensor;
 use burn_backend::{Backend, TensorMetadata};
 use burn_cubecl::tensor::CubeTensor;
@@ -13,30 +12,15 @@ use burn_ir::{InitOperationIr, OperationIr, OperationOutput};
 use burn_std::id::StreamId;
 use burnring_ir::TensorError;
 
-/// Takes `tensor` out of autodiff, and returns what [`with_autodiff`] needs to put a result back.
-pub(crate) fn without_autodiff(tensor: Tensor<1>) -> (Tensor<1>, DispatchAutodiffContext) {
-    let dispatch = tensor.into_dispatch();
-    let context = dispatch.autodiff;
-    (Tensor::from_dispatch(dispatch).without_autodiff(), context)
-}
-
-pub(crate) fn with_autodiff(tensor: Tensor<1>, context: DispatchAutodiffContext) -> Tensor<1> {
-    if context == DispatchAutodiffContext::Disabled {
-        return tensor;
-    }
-    let mut dispatch = tensor.autodiff().into_dispatch();
-    dispatch.autodiff = context;
-    Tensor::from_dispatch(dispatch)
-}
-
 /// Queues all that computes `tensor`, which has no autodiff, and gives it with no gaps.
-pub(crate) fn into_raw(tensor: Tensor<1>) -> Result<CubeTensor, TensorError> {
+pub fn into_raw(tensor: Tensor<1>) -> Result<CubeTensor, TensorError> {
     let primitive = tensor.try_into_primitive::<Cube>();
     let primitive = primitive.map_err(|error| TensorError::new(format_args!("{error:?}")))?;
     Ok(burn_cubecl::kernel::into_contiguous(Cube::peel(primitive)))
 }
 
-pub(crate) fn from_raw(tensor: CubeTensor) -> Tensor<1> {
+/// Makes a tensor with no autodiff of one of CubeCL's.
+pub fn from_raw(tensor: CubeTensor) -> Tensor<1> {
     Tensor::from_primitive::<Cube>(Cube::wrap(tensor))
 }
 
