@@ -62,7 +62,7 @@ impl Queue {
     /// Why the device has ended, if it has. This does not wait for the device.
     pub(crate) fn failure(&self) -> Option<TensorError> {
         if self.failure.get().is_none() && self.is_lost() {
-            self.end("the GPU was lost");
+            self.end("it was reset, removed or destroyed");
         }
         self.failure.get().cloned()
     }
@@ -137,7 +137,8 @@ impl Queue {
     }
 
     fn end(&self, cause: &str) {
-        self.failure.get_or_init(|| TensorError::new(cause).on_device(&self.name));
+        let error = TensorError::new(format_args!("the device was lost: {cause}"));
+        self.failure.get_or_init(|| error.on_device(&self.name));
         #[cfg(feature = "router")]
         self.loss.report(cause);
     }

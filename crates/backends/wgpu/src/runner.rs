@@ -15,5 +15,6 @@ pub fn runner(device: &Device) -> CommResult<Runner> {
         CommError::new(ErrorKind::InvalidCall, message)
     })?;
     let runner = Runner::new::<Cube>(cube_device(gpu.device()).clone());
-    Ok(runner.named(&gpu.queue.name).lost_on(gpu.queue.loss.clone()))
+    let runner = runner.named(&gpu.queue.name).lost_on(gpu.queue.loss.clone());
+    Ok(runner.explained_by(move |error| gpu.queue.blame(error)))
 }

@@ -195,7 +195,7 @@ impl<B: BackendIr> Interpreter<B> {
         call: impl FnOnce(&B::Device) -> Result<T, TensorError>,
     ) -> Result<T, TensorError> {
         self.check_loss(context)?;
-        let result = TensorError::catching(|| call(&self.device));
+        let result = TensorError::catching(|| call(&self.device)).map_err(&context.explain);
         self.check_loss(context)?;
         result.map_err(|error| context.blame(error.in_operation(name)))
     }

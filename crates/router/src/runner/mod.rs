@@ -32,6 +32,7 @@ struct Context {
     profile: Profile,
     rank: Option<Rank>,
     loss: DeviceLoss,
+    explain: Box<dyn Fn(TensorError) -> TensorError + Send>,
     in_host_memory: bool,
 }
 
@@ -39,8 +40,13 @@ impl Runner {
     /// A runner for `device` of the backend `B`.
     pub fn new<B: BackendIr>(device: B::Device) -> Self {
         let profile = Profile::of::<B>(&device);
-        let context =
-            Context { profile, rank: None, loss: DeviceLoss::default(), in_host_memory: false };
+        let context = Context {
+            profile,
+            rank: None,
+            loss: DeviceLoss::default(),
+            explain: Box::new(|error| error),
+            in_host_memory: false,
+        };
         Self { interpreter: Box::new(Interpreter::<B>::new(device)), context }
     }
 
@@ -55,6 +61,17 @@ impl Runner {
     #[must_use]
     pub fn lost_on(mut self, loss: DeviceLoss) -> Self {
         self.context.loss = loss;
+        self
+    }
+
+    /// Lets `explain` reword the backend's error from a read or a sync. It may also report the
+    /// device's loss, if the error shows one.
+    #[must_use]
+    pub fn explained_by(
+        mut self,
+        explain: impl Fn(TensorError) -> TensorError + Send + 'static,
+    ) -> Self {
+        self.context.explain = Box::new(explain);
         self
     }
 

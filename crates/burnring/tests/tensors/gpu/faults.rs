@@ -8,9 +8,9 @@ use burnring::device::{Adapter, Options, Route};
 use burnring::extend::{AnyTensor, PIECE_LEN};
 use burnring::testkit::on_processes;
 use burnring::{DType, DeviceBuffer, Handle, ProcessGroup, ReduceOp, TensorError, pack};
-use burnring_wgpu::{Gpu, wgpu};
+use burnring_wgpu::wgpu;
 
-use super::{ROUTES, adapter, assert_usable};
+use super::{ROUTES, adapter, assert_usable, make_invalid_call, with_wgpu};
 
 const VICTIM: usize = 1;
 
@@ -19,12 +19,6 @@ fn open(group: &ProcessGroup, adapter: &Adapter, route: Route) -> Device {
     match group.rank() {
         VICTIM => Options::new().route(route).open(adapter).unwrap(),
         _ => Device::flex(),
-    }
-}
-
-fn with_wgpu(device: &Device, action: impl FnOnce(&wgpu::Device)) {
-    if let Some(gpu) = Gpu::of(device) {
-        action(gpu.wgpu_device());
     }
 }
 
@@ -50,7 +44,7 @@ fn a_tensor_too_large_for_the_gpu_errors_only_what_needs_it() {
         let device = open(&group, &adapter, Route::Auto);
         let len = if group.rank() == VICTIM { 1_usize << 38 } else { 8 };
         let tensor = Tensor::<1>::empty([len], &device).slice(0..8).add_scalar(1.0);
-        assert_errored_everywhere(&group, tensor, "can't allocate");
+        assert_errored_everywhere(&group, tensor, "out of memory");
         assert_usable(&group, &device);
     });
 }
@@ -88,12 +82,7 @@ fn a_call_that_wgpu_refuses_ends_the_device_until_it_is_opened_again() {
     on_processes(3, |group| {
         let device = open(&group, &adapter, Route::Auto);
         let tensor = Tensor::<1>::ones([8], &device);
-        with_wgpu(&device, |device| {
-            let usage = wgpu::BufferUsages::empty();
-            let unusable =
-                wgpu::BufferDescriptor { label: None, size: 4, usage, mapped_at_creation: false };
-            drop(device.create_buffer(&unusable));
-        });
+        with_wgpu(&device, make_invalid_call);
         assert_errored_everywhere(&group, tensor, "Invalid usage flags");
         assert_usable(&group, &open(&group, &adapter, Route::Auto));
     });
@@ -106,7 +95,7 @@ fn a_device_that_is_lost_before_a_call_errors_it() {
         let device = open(&group, &adapter, Route::Auto);
         let tensor = Tensor::<1>::ones([8], &device);
         with_wgpu(&device, wgpu::Device::destroy);
-        assert_errored_everywhere(&group, tensor, "the GPU was lost");
+        assert_errored_everywhere(&group, tensor, "the device was lost");
         assert_usable(&group, &Device::flex());
     });
 }
@@ -175,7 +164,7 @@ fn a_device_that_is_lost_at_any_point_of_a_call_errors_it() {
             let bucket = pack(vec![Tensor::empty([PIECE_LEN / 4 + 1], &device)]).unwrap();
             let doomed = Box::new(Doomed { bucket, device, calls_left });
             let error = group.all_reduce_packed(doomed, ReduceOp::Sum).map(drop).unwrap_err();
-            assert_cause(error.tensor_error(), "the GPU was lost");
+            assert_cause(error.tensor_error(), "the device was lost");
         }
         assert_usable(&group, &open(&group, &adapter, Route::Auto));
     });

@@ -1,6 +1,8 @@
 //! Devices that wgpu opens. Where there is no GPU, a software adapter stands in.
 
 mod faults;
+#[cfg(feature = "router")]
+mod routed;
 
 use std::process::Command;
 
@@ -8,6 +10,7 @@ use burn::prelude::*;
 use burnring::device::{Adapter, Kind, Options, Route, adapters, describe, pick};
 use burnring::testkit::{conformance, on_processes, on_threads, skip};
 use burnring::{CommResult, ProcessGroup, ReduceOp, pack, unpack};
+use burnring_wgpu::{Gpu, wgpu};
 
 const ROUTES: [Route; 2] = [Route::Staged, Route::Auto];
 
@@ -28,6 +31,20 @@ fn sum_packed(group: &ProcessGroup, device: &Device, len: usize) -> CommResult<T
 #[track_caller]
 fn assert_usable(group: &ProcessGroup, device: &Device) {
     assert_eq!(sum_packed(group, device, 2).unwrap().into_data(), [6.0_f32; 2].into());
+}
+
+fn with_wgpu(device: &Device, action: impl FnOnce(&wgpu::Device)) {
+    if let Some(gpu) = Gpu::of(device) {
+        action(gpu.wgpu_device());
+    }
+}
+
+/// wgpu's answer is "Invalid usage flags".
+fn make_invalid_call(device: &wgpu::Device) {
+    let usage = wgpu::BufferUsages::empty();
+    let unusable =
+        wgpu::BufferDescriptor { label: None, size: 4, usage, mapped_at_creation: false };
+    drop(device.create_buffer(&unusable));
 }
 
 /// Runs the calling test again with these variables. Returns its standard error, or `None` in that run.
