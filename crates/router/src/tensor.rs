@@ -179,7 +179,8 @@ impl<C: RunnerClient> Default for Operands<C> {
     }
 }
 
-pub(crate) fn new_id() -> TensorId {
+/// An id that no other tensor of this process has.
+pub fn new_id() -> TensorId {
     static NEXT: AtomicU64 = AtomicU64::new(0);
     TensorId::new(NEXT.fetch_add(1, Ordering::Relaxed))
 }

@@ -8,10 +8,11 @@ use burn_backend::ops::{
 };
 use burn_backend::tensor::IndexingUpdateOp;
 use burn_backend::{BoolDType, Distribution, FloatDType, IntDType, Scalar, Shape, Slice};
+use burn_ir::{BinaryOpIr, NumericOperationIr, OperationIr, TensorIr};
 
 use super::adapter::Recorder;
 use super::{Router, Tensor, movement};
-use crate::tensor::{Operands, Recorded};
+use crate::tensor::{Operands, Recorded, new_id};
 use crate::{RouterTensor, RunnerChannel};
 
 /// Writes methods that call the [`Recorder`]'s. An argument with no type is a tensor, one `in` a
@@ -48,6 +49,18 @@ type Pair<C> = (Tensor<C>, Tensor<C>);
 impl<C: RunnerChannel> FloatTensorOps<Self> for Router<C> {
     movement!(float_from_data, float_to_device, float_into_data);
 
+    /// Burn's router panics on this, since it wants one dtype for both operands.
+    fn float_powi(lhs: Tensor<C>, rhs: Tensor<C>) -> Tensor<C> {
+        let mut operands = Operands::default();
+        let rhs = operands.take(rhs).into_ir();
+        super::unary::<C>(lhs, |lhs| {
+            let like_lhs = TensorIr { dtype: lhs.dtype, ..rhs.clone() };
+            let call = BinaryOpIr { rhs, ..BinaryOpIr::create(lhs, like_lhs, new_id) };
+            let out = call.out.clone();
+            (out.clone(), OperationIr::NumericFloat(out.dtype, NumericOperationIr::Powi(call)))
+        })
+    }
+
     record! {
         (tensor):
             float_sum, float_prod, float_mean, float_exp, float_log, float_log1p, float_sqrt,
@@ -58,7 +71,7 @@ impl<C: RunnerChannel> FloatTensorOps<Self> for Router<C> {
         (tensor, out_dtype: IntDType): float_into_int;
         (lhs, rhs):
             float_add, float_sub, float_mul, float_div, float_remainder, float_matmul,
-            float_gather_nd, float_atan2, float_hypot, float_powf, float_powi;
+            float_gather_nd, float_atan2, float_hypot, float_powf;
         (lhs, rhs: Scalar):
             float_add_scalar, float_sub_scalar, float_mul_scalar, float_div_scalar,
             float_remainder_scalar, float_powf_scalar_impl, float_clamp_min, float_clamp_max,

@@ -208,6 +208,7 @@ impl<B: BackendIr> Interpreter<B> {
         }
         let is_quantized = |tensor: &TensorIr| matches!(tensor.dtype, DType::QFloat(_));
         if matches!(operation, OperationIr::Custom(_) | OperationIr::Distributed(_))
+            || matches!(operation, OperationIr::BaseInt(BaseOperationIr::Cast(_)))
             || self.inputs.iter().any(|(input, _)| is_quantized(input))
             || self.outputs.iter().any(|(_, output)| is_quantized(output))
         {
@@ -223,7 +224,7 @@ impl<B: BackendIr> Interpreter<B> {
         Ok(())
     }
 
-    /// Runs what Burn's interpreter does not: it can hold no quantized tensor.
+    /// Runs what Burn's interpreter does not: it holds no quantized tensor, and casts no integer.
     fn run_without_burn(&mut self, operation: &OperationIr) -> Result<(), TensorError> {
         let mut handles = HandleContainer::new();
         self.inputs.drain(..).for_each(|(input, handle)| handles.register_handle(input.id, handle));
@@ -241,6 +242,11 @@ impl<B: BackendIr> Interpreter<B> {
                 }
                 let alone = handles.get_tensor_handle(&call.tensor).handle;
                 handles.register_handle(call.out.id, alone);
+            }
+            OperationIr::BaseInt(BaseOperationIr::Cast(call)) => {
+                let cast =
+                    B::int_cast(handles.get_int_tensor::<B>(&call.input), call.out.dtype.into());
+                handles.register_int_tensor::<B>(&call.out.id, cast);
             }
             _ => run_quantized::<B>(operation, &mut handles)?,
         }
