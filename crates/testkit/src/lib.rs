@@ -11,6 +11,8 @@
 pub mod conformance;
 mod processes;
 mod ranks;
+#[cfg(feature = "runners")]
+pub mod runners;
 pub mod simulator;
 mod skip;
 mod threads;
