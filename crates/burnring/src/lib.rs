@@ -59,7 +59,7 @@ pub mod nccl {
 pub mod extend {
     pub use burnring_core::{
         AnyTensor, Backend, Bootstrap, Call, Composed, DeviceBuffer, DeviceMemory, Interest,
-        Library, Link, LinkCost, PIECE_LEN, RawSocket, Reduction, Transport, Wakeup,
+        Lender, Library, Link, LinkCost, PIECE_LEN, RawSocket, Reduction, Transport, Wakeup,
         register_device_memory, wait_for,
     };
     pub use burnring_group::{register_backend, register_transport};

@@ -23,7 +23,7 @@ pub use device::{
 pub use error::{CommError, CommResult, ErrorKind, RankList, warn};
 pub use library::{Composed, Library, wait_for};
 pub use reduction::{ReduceOp, Reduction, dtype_name};
-pub use transport::{Interest, Link, LinkCost, RawSocket, Transport, Wakeup};
+pub use transport::{Interest, Lender, Link, LinkCost, RawSocket, Transport, Wakeup};
 
 /// A process's number within a group, from 0.
 pub type Rank = usize;

@@ -95,19 +95,9 @@ pub struct Reduction {
 
 impl Reduction {
     /// Checks that `op` can combine two values of `dtype`.
+    #[inline]
     pub fn new(dtype: DType, op: ReduceOp) -> CommResult<Self> {
-        let Some(kernel) = kernels::find(dtype, op) else {
-            let reason = match (dtype, op) {
-                (DType::QFloat(_), _) => {
-                    "quantized values cannot be reduced; dequantize them first"
-                }
-                (DType::Bool(_), _) => "bools have no mean; convert them to numbers first",
-                (_, ReduceOp::Mean) => "a mean is not taken pair by pair; sum, then divide",
-                _ => "bitwise reductions take integers and bools",
-            };
-            let message = format!("cannot take the {op} of {}: {reason}", dtype_name(dtype));
-            return Err(CommError::new(ErrorKind::InvalidCall, message));
-        };
+        let kernel = kernels::find(dtype, op).ok_or_else(|| refusal(dtype, op))?;
         Ok(Self { dtype, op, kernel })
     }
 
@@ -127,6 +117,18 @@ impl Reduction {
     pub fn apply(&self, into: &mut [u8], from: &[u8]) {
         (self.kernel)(into, from);
     }
+}
+
+#[cold]
+fn refusal(dtype: DType, op: ReduceOp) -> CommError {
+    let reason = match (dtype, op) {
+        (DType::QFloat(_), _) => "quantized values cannot be reduced; dequantize them first",
+        (DType::Bool(_), _) => "bools have no mean; convert them to numbers first",
+        (_, ReduceOp::Mean) => "a mean is not taken pair by pair; sum, then divide",
+        _ => "bitwise reductions take integers and bools",
+    };
+    let message = format!("cannot take the {op} of {}: {reason}", dtype_name(dtype));
+    CommError::new(ErrorKind::InvalidCall, message)
 }
 
 /// The name of `dtype` in messages. It tells apart all dtypes that differ.

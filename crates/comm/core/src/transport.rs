@@ -62,6 +62,30 @@ pub trait Link: Send {
     fn cost(&self) -> LinkCost {
         LinkCost::SOCKET
     }
+
+    /// The link's means of sending without a copy, if it has one.
+    fn lender(&mut self) -> Option<&mut dyn Lender> {
+        None
+    }
+}
+
+/// A [`Link`] whose peer can read some memory where it lies, such as a `SharedBuffer`.
+///
+/// The caller leaves lent bytes unchanged until it has seen the loan returned or has recalled it. It
+/// may then free them, so lend only memory that stays safe for the peer to read.
+pub trait Lender {
+    /// Takes all of `head` and of `tail`, as [`Link::send`] would, and returns a number for the loan
+    /// of `tail`. With `None` it has taken nothing, and the caller sends a copy.
+    fn lend(&mut self, head: &[u8], tail: &[u8]) -> io::Result<Option<u64>>;
+
+    /// Whether the peer has consumed all of `loan`. A rank that sleeps on reading is woken for this.
+    fn is_returned(&mut self, loan: u64) -> io::Result<bool>;
+
+    /// Ends `loan` early, because its operation has failed.
+    fn recall(&mut self, loan: u64);
+
+    /// Whether the peer had recalled a loan that this end has consumed since it last asked.
+    fn take_spoiled(&mut self) -> bool;
 }
 
 /// The directions of a link that someone is waiting on.

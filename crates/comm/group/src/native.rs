@@ -1,8 +1,7 @@
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use burnring_core::plan::{Algorithm, Collective, Plan, Topology};
+use burnring_core::plan::{Collective, Plans, Topology};
 use burnring_core::wire::{Blocks, Execution, Outcome, Start, Stream};
 use burnring_core::{
     Backend, Bootstrap, Call, CommError, CommResult, ErrorKind, LinkCost, Rank, Reduction,
@@ -20,8 +19,7 @@ pub(crate) struct Native {
 }
 
 struct Runner {
-    topology: Topology,
-    plans: HashMap<(Collective, Algorithm), Plan>,
+    plans: Plans,
     execution: Execution,
 }
 
@@ -30,11 +28,11 @@ impl Native {
     pub(crate) fn new(scope: Arc<Scope>, cost: LinkCost) -> Self {
         let hosts: Vec<_> =
             scope.members.iter().map(|rank| scope.node.job.host_of(*rank)).collect();
-        let topology = Topology::new(&hosts, cost);
+        let topology = Topology::new(&hosts, cost).preferring(scope.node.settings.algorithm);
         let stream = Stream::collective(scope.id, 0);
         let start = Start { stream, fingerprint: 0, dissent: false, reduction: None };
         let execution = Execution::new(scope.members.clone(), topology.segment_len(), start);
-        let runner = Runner { topology, plans: HashMap::new(), execution };
+        let runner = Runner { plans: Plans::new(topology, scope.rank), execution };
         Self { scope, runner: Arc::new(Mutex::new(runner)) }
     }
 
@@ -65,14 +63,13 @@ impl Native {
         dissent: bool,
     ) -> CommResult<Outcome> {
         let scope = &*self.scope;
-        let Runner { topology, plans, execution } = &mut *self.runner.lock();
+        let Runner { plans, execution } = &mut *self.runner.lock();
         scope.check_before(&scope.members)?;
 
-        let algorithm = topology.choose(collective, blocks.longest());
-        let plan = plans
-            .entry((collective, algorithm))
-            .or_insert_with(|| Plan::new(collective, algorithm, topology, scope.rank));
-        let sequence = scope.health.entered.fetch_add(1, Ordering::SeqCst);
+        let plan = plans.get(collective, blocks.longest());
+        // Only the holder of the runner counts, which spares a locked instruction.
+        let sequence = scope.health.entered.load(Ordering::Relaxed);
+        scope.health.entered.store(sequence + 1, Ordering::Release);
         let stream = Stream::collective(scope.id, sequence);
         execution.restart(Start { stream, fingerprint: call.fingerprint, dissent, reduction });
 

@@ -58,8 +58,15 @@ impl Scope {
         let (node, mut idler, mut awaited) = (&*self.node, Idler::default(), Vec::new());
         loop {
             let mut links = node.links.lock();
-            links.begin_turn();
-            let result = advance(&mut links);
+            // An answer often comes sooner than the clock could be read and failures looked for.
+            let mut turns = node.pace.quick_turns();
+            let result = loop {
+                links.begin_turn();
+                match advance(&mut links) {
+                    Ok(None) if turns > 0 => turns -= 1,
+                    result => break result,
+                }
+            };
             let (moved, advanced) = (links.take_moved(), links.take_advanced());
             if let Some(result) = result.transpose() {
                 drop(links);

@@ -1,9 +1,9 @@
 //! The shared-memory transport.
 //!
-//! Each pair of ranks on a host shares one anonymous file with a ring of bytes for each direction.
+//! Each pair of ranks on a host shares one anonymous file with a queue for each direction.
 //! The file is handed over on a Unix socket that has no path either, so nothing outlives a crash and
-//! the size of `/dev/shm` does not matter. The socket stays open, to wake a rank that sleeps and to
-//! tell it when its peer has gone.
+//! the size of `/dev/shm` does not matter. The socket stays open, to wake a rank that sleeps, to
+//! tell it when its peer has gone, and to hand over the files of [`SharedBuffer`]s.
 
 mod buffer;
 #[cfg(target_os = "linux")]

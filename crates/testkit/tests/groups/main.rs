@@ -14,6 +14,8 @@ mod outside;
 mod partitions;
 mod pending;
 mod properties;
+#[cfg(target_os = "linux")]
+mod shared_buffers;
 #[cfg(unix)]
 mod shrink;
 mod start;

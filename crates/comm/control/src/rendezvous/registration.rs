@@ -15,6 +15,7 @@ pub(super) struct Registration {
     world_size: WorldSize,
     backend: String,
     transport: String,
+    algorithm: String,
     min_ranks: Option<usize>,
     heartbeat_timeout: Duration,
     host: String,
@@ -28,6 +29,7 @@ impl Registration {
             world_size: settings.world_size,
             backend: settings.backend.clone(),
             transport: settings.transport.clone(),
+            algorithm: settings.algorithm.map_or("auto", |it| it.name()).to_owned(),
             min_ranks: settings.min_ranks,
             heartbeat_timeout: settings.heartbeat_timeout,
             host: system::host_identity(),
@@ -45,6 +47,7 @@ impl Registration {
             ("world size", "WORLD_SIZE", &sizes[0], &sizes[1]),
             ("backend", "BURNRING_BACKEND", &first.backend, &new.backend),
             ("transport", "BURNRING_TRANSPORT", &first.transport, &new.transport),
+            ("algorithm", "BURNRING_ALGORITHM", &first.algorithm, &new.algorithm),
             ("fewest ranks", "BURNRING_MIN_RANKS", &least[0], &least[1]),
         ] {
             if ours != theirs {

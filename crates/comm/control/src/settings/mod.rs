@@ -33,6 +33,7 @@ pub struct Settings {
     master_port: Option<u16>,
     backend: Option<String>,
     transport: Option<String>,
+    algorithm: Option<String>,
     token: Option<Token>,
     token_file: Option<PathBuf>,
     insecure: Option<bool>,
@@ -88,6 +89,12 @@ impl Settings {
     /// The transport of the native backend. `BURNRING_TRANSPORT`; by default `auto`.
     pub fn transport(self, transport: impl Into<String>) -> Self {
         Self { transport: Some(transport.into()), ..self }
+    }
+
+    /// The algorithm for every call that it can run: `riding`, `direct`, `ring` or `hosts`.
+    /// `BURNRING_ALGORITHM`; by default `auto`, which asks the cost model.
+    pub fn algorithm(self, algorithm: impl Into<String>) -> Self {
+        Self { algorithm: Some(algorithm.into()), ..self }
     }
 
     /// The secret that all ranks share, which a job on several hosts needs. `BURNRING_TOKEN`.

@@ -3,6 +3,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use burnring_core::plan::Algorithm;
 use burnring_core::{CommResult, Rank, WorldSize};
 use burnring_tcp::{Address, Key, interface_address};
 
@@ -29,6 +30,8 @@ pub struct Resolved {
     pub backend: String,
     /// The transport's name, in lower case.
     pub transport: String,
+    /// The algorithm that overrides the cost model.
+    pub algorithm: Option<Algorithm>,
     /// How long to wait for the other ranks to start.
     pub connect_timeout: Duration,
     /// How long a call may wait for a living rank.
@@ -124,6 +127,8 @@ impl Resolved {
             local_rank: settings.local_rank.or(launch.local_rank),
             backend: name("BURNRING_BACKEND", &settings.backend, "native")?,
             transport: name("BURNRING_TRANSPORT", &settings.transport, "auto")?,
+            algorithm: setting(env, "BURNRING_ALGORITHM", &settings.algorithm, parse_algorithm)?
+                .flatten(),
             connect_timeout: seconds("BURNRING_CONNECT_TIMEOUT", settings.connect_timeout, 300)?,
             timeout: seconds("BURNRING_TIMEOUT", settings.timeout, 1800)?,
             heartbeat_timeout: seconds(
@@ -228,6 +233,16 @@ fn parse_host(text: &str) -> Result<String, &'static str> {
     match Address::split(text)? {
         (host, None) => Ok(host),
         _ => Err("expected a host without a port; BURNRING_PORT_RANGE chooses the port"),
+    }
+}
+
+fn parse_algorithm(text: &str) -> Result<Option<Algorithm>, &'static str> {
+    let named = Algorithm::ALL.into_iter().find(|it| text.eq_ignore_ascii_case(it.name()));
+    match named {
+        None if !text.eq_ignore_ascii_case("auto") => {
+            Err("expected auto, riding, direct, ring or hosts")
+        }
+        named => Ok(named),
     }
 }
 

@@ -8,7 +8,10 @@
 //! - The *body* moves larger payloads. It is run once for each *segment* of the blocks, which keeps
 //!   the data in cache and lets one segment be reduced while the next arrives.
 
+mod cache;
+mod cost;
 mod direct;
+mod hosts;
 mod opening;
 mod ring;
 #[cfg(test)]
@@ -18,6 +21,7 @@ mod tree;
 
 use std::collections::HashMap;
 
+pub use cache::Plans;
 pub use topology::Topology;
 
 use crate::Rank;
@@ -55,12 +59,38 @@ pub enum Collective {
 /// A way of running a collective.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Algorithm {
-    /// The payload rides on the opening, and there is no body. It has the least latency.
+    /// The payload rides on the opening, and there is no body. It has the least latency. In a gather,
+    /// a scatter or an all-to-all each short block rides, and the others go as in `Direct`.
     Riding,
     /// Each block goes straight to its owner, or down a wide tree from a root.
     Direct,
     /// Blocks pass from neighbour to neighbour, so each host's network card carries them once.
     Ring,
+    /// An all-reduce within each host, and then round a ring of the hosts.
+    Hosts,
+}
+
+impl Algorithm {
+    /// All of them. The first of two that cost the same is chosen.
+    pub const ALL: [Self; 4] = [Self::Riding, Self::Direct, Self::Ring, Self::Hosts];
+
+    /// Its name in `BURNRING_ALGORITHM`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Riding => "riding",
+            Self::Direct => "direct",
+            Self::Ring => "ring",
+            Self::Hosts => "hosts",
+        }
+    }
+}
+
+impl Collective {
+    /// Whether no rank need know all the blocks' lengths, so that only the two ends of each block can
+    /// decide how it travels.
+    fn is_pairwise(self) -> bool {
+        matches!(self, Self::Gather(_) | Self::Scatter(_) | Self::AllToAll)
+    }
 }
 
 impl Plan {
@@ -75,7 +105,7 @@ impl Plan {
         let fan_out = match algorithm {
             Algorithm::Riding => size,
             Algorithm::Direct => topology.radix(),
-            Algorithm::Ring => 1,
+            Algorithm::Ring | Algorithm::Hosts => 1,
         };
         let transfers = match (collective, algorithm) {
             (Collective::Barrier, _) => return Self::of(opening::barrier(topology, rank)),
@@ -84,6 +114,7 @@ impl Plan {
             }
             (Collective::AllReduce, Algorithm::Direct) => direct::all_reduce(rank, size),
             (Collective::AllReduce, Algorithm::Ring) => ring::all_reduce(topology, rank),
+            (Collective::AllReduce, Algorithm::Hosts) => hosts::all_reduce(topology, rank),
             (Collective::AllGather, Algorithm::Ring) => ring::all_gather(topology, rank),
             (Collective::AllGather, _) => direct::all_gather(rank, size),
             (Collective::ReduceScatter, Algorithm::Ring) => ring::reduce_scatter(topology, rank),
@@ -95,6 +126,12 @@ impl Plan {
             (Collective::AllToAll, _) => direct::all_to_all(rank, size),
         };
         match algorithm {
+            Algorithm::Riding if collective.is_pairwise() => {
+                let opening = opening::carrying(transfers.clone(), rank, size);
+                let shortest = topology.riding_len() + 1;
+                let opening = Phase { too_long: Some(shortest), ..opening };
+                Self { opening, body: Phase { shortest, ..transfers } }
+            }
             Algorithm::Riding => Self::of(opening::carrying(transfers, rank, size)),
             _ => Self { opening: opening::barrier(topology, rank), body: transfers },
         }
@@ -111,6 +148,17 @@ pub(crate) struct Phase {
     pub(crate) sends: Vec<Send>,
     pub(crate) writes: Vec<Write>,
     pub(crate) scratch_slots: usize,
+    /// In a body, blocks shorter than this are left to the opening.
+    pub(crate) shortest: usize,
+    /// In an opening, blocks of this length or more are left to the body.
+    too_long: Option<usize>,
+}
+
+impl Phase {
+    /// Whether an opening moves a block of `len` bytes.
+    pub(crate) fn takes(&self, len: usize) -> bool {
+        self.too_long.is_none_or(|too_long| len < too_long)
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

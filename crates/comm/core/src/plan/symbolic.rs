@@ -126,6 +126,48 @@ fn run(phases: &[&Phase], memories: &mut [Memory], buffered: bool) -> Vec<Vec<u6
     heard
 }
 
+/// A block may be lent and not copied. So whatever overwrites one that was sent must follow, by a
+/// chain of messages, the write in which the receiver read it.
+fn check_lending(bodies: &[&Phase]) {
+    // The index in the receiver's writes for each send, and in the sender's sends for each write.
+    let mut sent = HashMap::<_, VecDeque<usize>>::new();
+    for (rank, body) in bodies.iter().enumerate() {
+        for (index, send) in body.sends.iter().enumerate() {
+            sent.entry((rank, send.to)).or_default().push_back(index);
+        }
+    }
+    let (mut write_of, mut send_of) = (HashMap::new(), HashMap::new());
+    for (rank, body) in bodies.iter().enumerate() {
+        for (index, write) in body.writes.iter().enumerate() {
+            if let Source::Peer(peer) = write.from {
+                let send = sent.get_mut(&(peer, rank)).unwrap().pop_front().unwrap();
+                write_of.insert((peer, send), index);
+                send_of.insert((rank, index), (peer, send));
+            }
+        }
+    }
+    // How many writes each rank is certain to have done before this write can begin.
+    let done_before = |rank: Rank, index: usize| {
+        let (mut done, mut unvisited) = (vec![0; bodies.len()], vec![(rank, index + 1)]);
+        while let Some((rank, count)) = unvisited.pop() {
+            let sends = (done[rank]..count).filter_map(|write| send_of.get(&(rank, write)));
+            unvisited.extend(sends.map(|&(peer, send)| (peer, bodies[peer].sends[send].after)));
+            done[rank] = done[rank].max(count);
+        }
+        done
+    };
+    for (rank, body) in bodies.iter().enumerate() {
+        let writes = body.writes.iter().enumerate();
+        for (index, write) in writes.filter(|(_, write)| matches!(write.into, Place::Block(_))) {
+            let earlier = body.sends[..write.after].iter().enumerate();
+            for (number, send) in earlier.filter(|(_, send)| send.from == write.into) {
+                let is_read = done_before(rank, index)[send.to] > write_of[&(rank, number)];
+                assert!(is_read, "rank {rank} overwrites a block that may be on loan");
+            }
+        }
+    }
+}
+
 /// The messages of an opening, which must not depend on the call.
 fn pattern(opening: &Phase) -> (Vec<Rank>, Vec<Rank>) {
     let mut to: Vec<_> = opening.sends.iter().map(|send| send.to).collect();
@@ -149,7 +191,14 @@ fn check(collective: Collective, algorithm: Algorithm, topology: &Topology, plan
         assert_eq!(heard.iter().map(|bits| bits.count_ones() as usize).sum::<usize>(), size);
         assert_eq!(pattern(openings[rank]), pattern(&opening::barrier(topology, rank)));
     }
-    run(&plans.iter().map(|plan| &plan.body).collect::<Vec<_>>(), &mut memories, false);
+    // A body for the blocks that do not ride is the direct one, which is checked by itself.
+    if algorithm != Algorithm::Riding {
+        let bodies: Vec<_> = plans.iter().map(|plan| &plan.body).collect();
+        run(&bodies, &mut memories, false);
+        if size <= 32 {
+            check_lending(&bodies);
+        }
+    }
 
     let at = |rank: Rank, block: Block| memories[rank].read(block.into()).unwrap();
     let sums: Vec<u64> = (0..size).map(|block| Symbol::sum(size, block)).collect();
@@ -209,10 +258,9 @@ fn check_every_plan(size: usize) {
     }
     for topology in &topologies {
         for &collective in &collectives {
-            let mut algorithms: Vec<_> =
-                (0..40).map(|power| topology.choose(collective, (1 << power) - 1)).collect();
-            algorithms.dedup();
-            for algorithm in algorithms {
+            for algorithm in
+                Algorithm::ALL.into_iter().filter(|it| topology.can_run(collective, *it, 0))
+            {
                 check(collective, algorithm, topology, &plans(collective, algorithm, topology));
             }
         }
@@ -246,4 +294,16 @@ fn an_input_counted_twice_is_caught() {
 #[should_panic(expected = "deadlocked")]
 fn a_plan_that_needs_buffers_is_caught() {
     check_spoiled_ring(|body| body.writes[0].after = 1);
+}
+
+#[test]
+#[should_panic(expected = "on loan")]
+fn a_swap_in_place_is_caught() {
+    let swap = |peer| {
+        let mut body = PhaseBuilder::default();
+        body.send(peer, Block::Output(0));
+        body.receive(peer, Block::Output(0), Mode::Reduce);
+        body.finish()
+    };
+    check_lending(&[&swap(1), &swap(0)]);
 }

@@ -1,3 +1,6 @@
+use std::ops::Range;
+
+use super::cost::Prices;
 use super::{Algorithm, Collective};
 use crate::{LinkCost, Rank, WorldSize};
 
@@ -8,26 +11,12 @@ pub struct Topology {
     /// The ranks with those of each host side by side.
     order: Vec<Rank>,
     positions: Vec<usize>,
-    one_host: bool,
-    tuning: Tuning,
+    /// The positions of each host's ranks.
+    hosts: Vec<Range<usize>>,
+    prices: Prices,
     rounds: Vec<usize>,
+    preferred: Option<Algorithm>,
 }
-
-#[derive(Clone, Copy, Debug)]
-struct Tuning {
-    /// The most ranks that exchange with each other in one round of the opening.
-    radix: usize,
-    /// The most bytes that a rank sends in an opening. Beyond it, the body's fewer bytes are worth
-    /// its extra messages.
-    riding_len: usize,
-    segment_len: usize,
-}
-
-const MEMORY: Tuning = Tuning { radix: 8, riding_len: 16 << 10, segment_len: 64 << 10 };
-const SOCKET: Tuning = Tuning { radix: 4, riding_len: 256 << 10, segment_len: 256 << 10 };
-
-/// From this length of a block, the bytes cost more than a ring's many steps.
-const RING_BLOCK_LEN: usize = 64 << 10;
 
 impl Topology {
     /// Describes a group from the host of each rank and the cost of its dearest link.
@@ -38,42 +27,64 @@ impl Topology {
         for (position, &rank) in order.iter().enumerate() {
             positions[rank] = position;
         }
-        let tuning = if cost == LinkCost::MEMORY { MEMORY } else { SOCKET };
-        let one_host = hosts.iter().all(|host| *host == hosts[0]);
-        Self { order, positions, one_host, tuning, rounds: rounds(hosts.len(), tuning.radix) }
+        let range = |ranks: &[Rank]| positions[ranks[0]]..positions[ranks[0]] + ranks.len();
+        let hosts = order.chunk_by(|a, b| hosts[*a] == hosts[*b]).map(range).collect();
+        let prices = Prices::of(cost);
+        let rounds = rounds(order.len(), prices.radix);
+        Self { order, positions, hosts, prices, rounds, preferred: None }
+    }
+
+    /// Overrides the cost model for every call that `algorithm` can run.
+    #[must_use]
+    pub fn preferring(self, algorithm: Option<Algorithm>) -> Self {
+        Self { preferred: algorithm, ..self }
     }
 
     /// Picks the algorithm for a call whose longest block has `len` bytes.
     pub fn choose(&self, collective: Collective, len: usize) -> Algorithm {
-        let messages: usize = self.rounds.iter().map(|ranks| ranks - 1).sum();
-        let rides = self.can_ride(collective) && len <= self.tuning.riding_len / messages.max(1);
-        let ring = match collective {
-            Collective::Broadcast(_) | Collective::Reduce(_) => len >= 2 * self.segment_len(),
-            Collective::AllReduce => !self.one_host && len / self.size() >= RING_BLOCK_LEN,
-            Collective::AllGather | Collective::ReduceScatter => {
-                !self.one_host && len >= RING_BLOCK_LEN
+        let len = if collective.is_pairwise() { 0 } else { len };
+        let able = |algorithm: &Algorithm| self.can_run(collective, *algorithm, len);
+        let time = |algorithm: &Algorithm| self.estimate(collective, *algorithm, len);
+        let all = Algorithm::ALL.into_iter();
+        (self.preferred.filter(able))
+            .or_else(|| all.filter(able).min_by(|a, b| time(a).total_cmp(&time(b))))
+            .unwrap_or(Algorithm::Direct)
+    }
+
+    pub(super) fn can_run(&self, collective: Collective, algorithm: Algorithm, len: usize) -> bool {
+        match (collective, algorithm) {
+            (Collective::Barrier, _) => algorithm == Algorithm::Riding,
+            (Collective::AllReduce, Algorithm::Riding) => len <= self.riding_len(),
+            (_, Algorithm::Riding) => len <= self.riding_len() && self.size() <= self.radix(),
+            (_, Algorithm::Direct) => true,
+            (_, Algorithm::Ring) => !collective.is_pairwise(),
+            (_, Algorithm::Hosts) => {
+                collective == Collective::AllReduce && (2..self.size()).contains(&self.hosts.len())
             }
-            _ => false,
-        };
-        match (rides, ring) {
-            (true, _) => Algorithm::Riding,
-            (false, true) => Algorithm::Ring,
-            (false, false) => Algorithm::Direct,
         }
     }
 
-    pub(super) fn can_ride(&self, collective: Collective) -> bool {
-        match collective {
-            Collective::Barrier | Collective::AllReduce => true,
-            // No rank need know all their lengths, so the ranks could not choose alike.
-            Collective::Gather(_) | Collective::Scatter(_) | Collective::AllToAll => false,
-            _ => self.size() <= self.radix(),
-        }
+    /// The longest block that can ride. An opening never waits for room on a link, so all that a rank
+    /// sends in one is held to a segment.
+    pub(super) fn riding_len(&self) -> usize {
+        self.segment_len() / self.opening_messages().max(1)
+    }
+
+    pub(super) fn opening_messages(&self) -> usize {
+        self.rounds.iter().map(|ranks| ranks - 1).sum()
     }
 
     /// How many bytes of each block the body moves at a time.
     pub fn segment_len(&self) -> usize {
-        self.tuning.segment_len
+        self.prices.segment_len
+    }
+
+    pub(super) fn prices(&self) -> Prices {
+        self.prices
+    }
+
+    pub(super) fn hosts(&self) -> &[Range<usize>] {
+        &self.hosts
     }
 
     pub(super) fn size(&self) -> WorldSize {
@@ -81,7 +92,7 @@ impl Topology {
     }
 
     pub(super) fn radix(&self) -> usize {
-        self.tuning.radix
+        self.prices.radix
     }
 
     /// How many ranks exchange with each other in each round of the opening.

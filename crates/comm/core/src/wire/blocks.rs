@@ -13,19 +13,27 @@ pub struct Blocks<'list, 'bytes> {
     pub outputs: &'list mut [&'bytes mut [u8]],
 }
 
-impl Blocks<'_, '_> {
+impl<'list> Blocks<'list, '_> {
+    pub(super) fn reading(inputs: &'list [&'list [u8]]) -> Self {
+        Self { inputs, outputs: &mut [] }
+    }
+
     /// The length of the longest block.
+    #[inline]
     pub fn longest(&self) -> usize {
         let inputs = self.inputs.iter().map(|block| block.len());
         inputs.chain(self.outputs.iter().map(|block| block.len())).max().unwrap_or(0)
     }
 }
 
-/// How one phase cuts the blocks into segments, and the scratch memory for those that it works on.
+/// How a body cuts the blocks into segments, and the scratch memory for those that it works on.
 #[derive(Default)]
 pub(super) struct Segments {
+    full_len: usize,
     segment_len: usize,
     part_len: usize,
+    /// Shorter blocks rode on the opening, and count as empty.
+    shortest: usize,
     /// How many segments are under way together.
     pub(super) lanes: usize,
     /// How many times the phase is run, each time on `lanes` segments.
@@ -44,22 +52,20 @@ pub(super) struct Segment {
 const ALIGNMENT: usize = 64;
 
 impl Segments {
-    /// Gets ready for `phase`. With no `segment_len`, blocks move whole, even if they are empty.
-    pub(super) fn prepare(
-        &mut self,
-        phase: &Phase,
-        blocks: &Blocks,
-        size: usize,
-        segment_len: Option<usize>,
-    ) {
+    pub(super) fn new(full_len: usize) -> Self {
+        Self { full_len, ..Self::default() }
+    }
+
+    pub(super) fn prepare(&mut self, phase: &Phase, blocks: &Blocks, size: usize) {
+        self.shortest = phase.shortest;
         let mut longest = blocks.longest();
         if phase.sends.first().is_some_and(|send| matches!(send.from, Place::Block(Block::Part(_))))
         {
             longest = longest.div_ceil(size).next_multiple_of(ALIGNMENT);
             self.part_len = longest;
         }
-        (self.segment_len, self.lanes, self.passes) = match segment_len {
-            Some(len) if longest > len => (len, 2, longest.div_ceil(2 * len)),
+        (self.segment_len, self.lanes, self.passes) = match self.full_len {
+            len if longest > len => (len, 2, longest.div_ceil(2 * len)),
             _ => (longest, 1, 1),
         };
         let scratch_len = phase.scratch_slots * self.lanes * self.segment_len;
@@ -122,7 +128,8 @@ impl Segments {
             Block::Output(index) => 0..blocks.outputs[index].len(),
             Block::Part(index) => within(blocks.outputs[0].len(), index, self.part_len),
         };
-        let segment = within(whole.len(), at.pass * self.lanes + at.lane, self.segment_len);
+        let len = if whole.len() < self.shortest { 0 } else { whole.len() };
+        let segment = within(len, at.pass * self.lanes + at.lane, self.segment_len);
         let start = match place {
             Place::Scratch(slot, _) => (slot * self.lanes + at.lane) * self.segment_len,
             _ => whole.start + segment.start,

@@ -56,20 +56,17 @@ impl Header {
         Self { stream, stamp, len, dissent: false, wants_receipt: false }
     }
 
+    #[inline]
     pub(super) fn encode(&self) -> [u8; HEADER_LEN] {
         debug_assert!(self.len <= MAX_FRAME_LEN);
-        let mut bytes = [0; HEADER_LEN];
-        bytes[..8].copy_from_slice(&self.stream.group.to_le_bytes());
-        bytes[8..16].copy_from_slice(&self.stream.tag.to_le_bytes());
-        bytes[16..24].copy_from_slice(&self.stamp.to_le_bytes());
-        bytes[24..28].copy_from_slice(&(self.len as u32).to_le_bytes());
-        bytes[28] = self.stream.kind as u8;
-        bytes[29] = u8::from(self.stream.receipts)
-            | u8::from(self.dissent) << 1
-            | u8::from(self.wants_receipt) << 2;
-        bytes
+        let Stream { group, tag, kind, receipts } = self.stream;
+        let flags =
+            u64::from(receipts) | u64::from(self.dissent) << 1 | u64::from(self.wants_receipt) << 2;
+        let last = self.len as u64 | (kind as u64) << 32 | flags << 40;
+        bytemuck::cast([group, tag, self.stamp, last].map(u64::to_le))
     }
 
+    #[inline]
     pub(super) fn decode(bytes: &[u8; HEADER_LEN]) -> io::Result<Self> {
         let (words, _) = bytes.as_chunks::<8>();
         let [group, tag, stamp] = [0, 1, 2].map(|index| u64::from_le_bytes(words[index]));
@@ -93,6 +90,7 @@ impl Header {
 }
 
 /// The error for a peer that sent `what`.
+#[cold]
 pub(super) fn violation(what: impl std::fmt::Display) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, format!("it sent {what}"))
 }

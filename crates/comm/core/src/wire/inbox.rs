@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::io;
 
-use super::frame::{HEADER_LEN, Header, Stream};
+use super::frame::{HEADER_LEN, Header, Kind, Stream};
 use super::parking::Parking;
 use crate::Link;
 
@@ -17,6 +17,8 @@ pub(super) struct Inbox {
     /// The frame whose payload comes next on the link, and how much of it is left.
     current: Option<(Stream, usize)>,
     pub(super) parking: Parking,
+    /// The streams with a frame that was lent, and recalled before it was read.
+    pub(super) spoiled: Vec<Stream>,
     /// The cost of all envelopes that the peer has said it is done with.
     pub(super) credit: u64,
     /// Whether bytes were taken from the link since this was last cleared.
@@ -28,7 +30,30 @@ pub(super) struct Inbox {
 impl Inbox {
     /// Starts on the next frame of `stream`, whose last frame must have been read to its end. Frames
     /// of `closed` groups that lie in the way are thrown away.
+    #[inline]
     pub(super) fn open(
+        &mut self,
+        link: &mut dyn Link,
+        stream: Stream,
+        closed: &VecDeque<u64>,
+    ) -> io::Result<Header> {
+        if self.parking.is_empty() && self.current.is_none() && self.header_len == 0 {
+            // Nearly always the frame is the next on the link, with its header in one piece.
+            if let Some(bytes) = link.peek(HEADER_LEN)?.first_chunk()
+                && let header = Header::decode(bytes)?
+                && header.stream == stream
+                && stream.kind == Kind::Collective
+            {
+                link.consume(HEADER_LEN);
+                self.took(link, HEADER_LEN);
+                self.current = (header.len > 0).then_some((stream, header.len));
+                return Ok(header);
+            }
+        }
+        self.search(link, stream, closed)
+    }
+
+    fn search(
         &mut self,
         link: &mut dyn Link,
         stream: Stream,
@@ -57,6 +82,7 @@ impl Inbox {
     }
 
     /// Shows `sink` up to `limit` bytes of the open frame of `stream`, and returns how many.
+    #[inline]
     pub(super) fn read_with(
         &mut self,
         link: &mut dyn Link,
@@ -74,11 +100,12 @@ impl Inbox {
         let count = progress(bytes.len())?.min(limit);
         sink(&bytes[..count]);
         link.consume(count);
-        self.took(count);
+        self.took(link, count);
         Ok(count)
     }
 
     /// Moves bytes of the open frame of `stream` to `into`, which is no longer than the frame's rest.
+    #[inline]
     pub(super) fn read_into(
         &mut self,
         link: &mut dyn Link,
@@ -91,7 +118,7 @@ impl Inbox {
             return self.read_with(link, stream, limit, copy);
         }
         let count = progress(link.recv(into)?)?;
-        self.took(count);
+        self.took(link, count);
         Ok(count)
     }
 
@@ -102,7 +129,7 @@ impl Inbox {
             self.header[self.header_len..][..count].copy_from_slice(&bytes[..count]);
             link.consume(count);
             self.header_len += count;
-            self.took(count);
+            self.took(link, count);
         }
         Header::decode(&self.header)
     }
@@ -115,14 +142,20 @@ impl Inbox {
                 self.parking.push_payload(stream, &bytes[..count]);
             }
             link.consume(count);
-            self.took(count);
+            self.took(link, count);
         }
         Ok(())
     }
 
-    fn took(&mut self, count: usize) {
+    #[inline]
+    fn took(&mut self, link: &mut dyn Link, count: usize) {
         self.current = self.current.map(|(stream, left)| (stream, left - count));
-        self.current.take_if(|(_, left)| *left == 0);
+        if let Some((stream, _)) = self.current.take_if(|(_, left)| *left == 0)
+            && link.lender().is_some_and(|lender| lender.take_spoiled())
+            && !self.spoiled.contains(&stream)
+        {
+            self.spoiled.push(stream);
+        }
         self.total += count as u64;
         self.moved = true;
     }

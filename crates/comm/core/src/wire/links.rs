@@ -80,7 +80,10 @@ impl Links {
         self.closed.push_front(group);
         self.closed.truncate(REMEMBERED);
         self.queues.close(group);
-        self.peers.iter_mut().for_each(|peer| peer.inbox.parking.discard(group));
+        for Peer { inbox, .. } in &mut self.peers {
+            inbox.parking.discard(group);
+            inbox.spoiled.retain(|stream| stream.group != group);
+        }
     }
 
     /// The ranks whose links were not ready in this turn.
@@ -139,6 +142,7 @@ impl Links {
         }
     }
 
+    #[inline]
     pub(super) fn open(&mut self, peer: Rank, stream: Stream) -> Attempt<Header> {
         let Peer { link, inbox, .. } = &mut self.peers[peer];
         let result = inbox.open(&mut **link, stream, &self.closed);
@@ -151,6 +155,7 @@ impl Links {
         result.map_or(Ok(None), |result| self.settle(peer, READ, result))
     }
 
+    #[inline]
     pub(super) fn read_with(
         &mut self,
         peer: Rank,
@@ -161,6 +166,7 @@ impl Links {
         self.attempt(peer, READ, |peer| peer.inbox.read_with(&mut *peer.link, stream, limit, sink))
     }
 
+    #[inline]
     pub(super) fn read_into(
         &mut self,
         peer: Rank,
@@ -170,17 +176,40 @@ impl Links {
         self.attempt(peer, READ, |peer| peer.inbox.read_into(&mut *peer.link, stream, into))
     }
 
+    /// Goes on with a frame of which `sent` bytes are out. Returns its loan, if it was lent.
     pub(super) fn send(
         &mut self,
         peer: Rank,
         header: &Header,
         payload: &[u8],
         sent: &mut usize,
-    ) -> Attempt<()> {
+    ) -> Attempt<Option<u64>> {
         if *sent == 0 && self.peers[peer].outbox.in_frame {
             return Ok(None);
         }
-        self.attempt(peer, WRITE, |peer| peer.outbox.send(&mut *peer.link, header, payload, sent))
+        self.attempt(peer, WRITE, |Peer { link, outbox, .. }| {
+            let loan = if *sent == 0 { outbox.lend(&mut **link, header, payload)? } else { None };
+            if loan.is_none() {
+                outbox.send(&mut **link, header, payload, sent)?;
+            }
+            Ok(loan)
+        })
+    }
+
+    pub(super) fn is_returned(&mut self, peer: Rank, loan: u64) -> Result<bool, LinkError> {
+        let lender = self.peers[peer].link.lender();
+        let returned = lender.map_or(Ok(true), |lender| lender.is_returned(loan));
+        returned.map_err(|error| LinkError { peer, error })
+    }
+
+    pub(super) fn recall(&mut self, peer: Rank, loan: u64) {
+        self.peers[peer].link.lender().into_iter().for_each(|lender| lender.recall(loan));
+    }
+
+    /// Whether bytes of `stream` were read from `peer` after it had recalled them.
+    #[inline]
+    pub(super) fn is_spoiled(&self, peer: Rank, stream: Stream) -> bool {
+        self.peers[peer].inbox.spoiled.contains(&stream)
     }
 
     pub(super) fn adopt(&mut self, peer: Rank, header: &Header, payload: &[u8], sent: usize) {
@@ -188,6 +217,7 @@ impl Links {
         self.moved = true;
     }
 
+    #[inline(always)]
     fn attempt<T>(
         &mut self,
         rank: Rank,
@@ -198,6 +228,7 @@ impl Links {
         self.settle(rank, interest, result)
     }
 
+    #[inline(always)]
     fn settle<T>(&mut self, rank: Rank, interest: Interest, result: io::Result<T>) -> Attempt<T> {
         let peer = &mut self.peers[rank];
         self.moved |= std::mem::take(&mut peer.inbox.moved);
@@ -232,6 +263,7 @@ pub(super) struct Poster {
 }
 
 impl Poster {
+    #[inline]
     pub(super) fn post(
         &mut self,
         links: &mut Links,
@@ -248,6 +280,7 @@ impl Poster {
     }
 
     /// Returns whether the links have taken all that was posted.
+    #[inline]
     pub(super) fn flush(&mut self, links: &mut Links) -> Result<bool, LinkError> {
         for index in (0..self.unflushed.len()).rev() {
             let (peer, mark) = self.unflushed[index];
@@ -260,6 +293,7 @@ impl Poster {
         Ok(self.unflushed.is_empty())
     }
 
+    #[inline]
     pub(super) fn clear(&mut self) {
         self.unflushed.clear();
     }

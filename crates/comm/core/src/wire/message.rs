@@ -102,13 +102,13 @@ impl Sending {
             return Ok(false);
         }
         self.awaits_receipt = false;
-        transfer.advance_body(&mut Blocks { inputs: &[payload], outputs: &mut [] }, links)
+        transfer.advance_body(&mut Blocks::reading(&[payload]), links)
     }
 
     /// Makes way for the next message of the line.
     pub fn finish(&mut self, payload: &[u8], links: &mut Links) {
         if let Some((execution, plan)) = self.transfer.body.as_deref_mut() {
-            execution.abandon(plan, &Blocks { inputs: &[payload], outputs: &mut [] }, links);
+            execution.abandon(plan, &Blocks::reading(&[payload]), links);
         }
         self.transfer.leave(links);
     }

@@ -4,12 +4,15 @@
 //! calls may sleep on what [`Links::wakeups`] names. Any number of operations share the links.
 
 mod blocks;
+mod body;
 mod execution;
 mod frame;
 mod inbox;
+mod incoming;
 mod links;
 mod loopback;
 mod message;
+mod opening;
 mod outbox;
 mod parking;
 #[cfg(test)]

@@ -26,6 +26,7 @@ pub(super) struct Mark(i64);
 
 impl Outbox {
     /// Takes a whole frame at once. If some of it had to be copied, returns the mark to flush to.
+    #[inline]
     pub(super) fn post(
         &mut self,
         link: &mut dyn Link,
@@ -78,6 +79,23 @@ impl Outbox {
         result
     }
 
+    /// Sends a whole frame by lending its payload, if the link can.
+    pub(super) fn lend(
+        &mut self,
+        link: &mut dyn Link,
+        header: &Header,
+        payload: &[u8],
+    ) -> io::Result<Option<u64>> {
+        self.flush(link, self.end())?;
+        let Some(lender) = link.lender() else { return Ok(None) };
+        let loan = lender.lend(&header.encode(), payload)?;
+        if loan.is_some() {
+            self.total += (HEADER_LEN + payload.len()) as u64;
+            self.moved = true;
+        }
+        Ok(loan)
+    }
+
     /// Takes over the rest of a frame whose operation has ended, so that the link stays usable.
     pub(super) fn adopt(&mut self, header: &Header, payload: &[u8], sent: usize) {
         let mut backlog = VecDeque::from(rest(&header.encode(), payload, sent).concat());
@@ -92,6 +110,7 @@ impl Outbox {
         Mark(self.backlog_start + self.backlog.len() as i64)
     }
 
+    #[inline]
     fn write(
         &mut self,
         link: &mut dyn Link,

@@ -42,6 +42,10 @@ struct Queue {
 }
 
 impl Parking {
+    pub(super) fn is_empty(&self) -> bool {
+        self.queues.is_empty()
+    }
+
     pub(super) fn push_header(&mut self, header: &Header) -> io::Result<()> {
         let queued = self.queues.get(&header.stream).map_or(0, |queue| queue.bytes.len());
         let crowded = self.queues.len() >= MAX_STREAMS;
@@ -75,6 +79,7 @@ impl Parking {
     }
 
     /// The next bytes of `stream`, as far as they are in one piece.
+    #[inline]
     pub(super) fn front(&self, stream: Stream) -> Option<&[u8]> {
         self.queues.get(&stream).map(|queue| queue.bytes.as_slices().0)
     }

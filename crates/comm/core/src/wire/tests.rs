@@ -64,7 +64,8 @@ struct Sum {
 
 impl Sum {
     fn new(group: u64, rank: Rank, size: usize, len: usize, algorithm: Algorithm) -> Self {
-        let topology = Topology::new(&(0..size).collect::<Vec<_>>(), LinkCost::SOCKET);
+        let topology =
+            Topology::new(&Vec::from_iter((0..size).map(|rank| rank % 3)), LinkCost::SOCKET);
         let reduction = Reduction::new(DType::U64, ReduceOp::Sum).ok();
         let start = Start {
             stream: Stream::collective(group, 0),
@@ -100,7 +101,7 @@ fn config(cases: u32) -> ProptestConfig {
 }
 
 fn algorithm() -> impl Strategy<Value = Algorithm> {
-    prop::sample::select(&[Algorithm::Riding, Algorithm::Direct, Algorithm::Ring][..])
+    prop::sample::select(&Algorithm::ALL[..])
 }
 
 const LINE_TO_1: Line = Line { group: 9, peer: 1, tag: 3 };

@@ -94,7 +94,9 @@ impl Member {
         site: Site,
         body: impl FnOnce(&mut Operation) -> CommResult<T>,
     ) -> (CommResult<T>, Option<Refusal>) {
-        let number = self.calls.fetch_add(1, Ordering::Relaxed) + 1;
+        // A group runs one call at a time, which spares a locked instruction.
+        let number = self.calls.load(Ordering::Relaxed) + 1;
+        self.calls.store(number, Ordering::Relaxed);
         let mut operation = self.operation(site, number);
         operation.ticket.set(flight.ticket());
         let Site { name, location } = site;

@@ -27,12 +27,19 @@ pub(crate) struct Widening {
 }
 
 impl Reducer {
+    #[inline]
     pub(crate) fn new(dtype: DType, op: ReduceOp) -> CommResult<Self> {
+        match op {
+            ReduceOp::Mean => Self::mean(dtype),
+            _ => Reduction::new(dtype, op).map(Self::Plain),
+        }
+    }
+
+    fn mean(dtype: DType) -> CommResult<Self> {
         let divided = |divide| Ok(Self::Divided(Reduction::new(dtype, ReduceOp::Sum)?, divide));
         let widened =
             |wide, widening| Ok(Self::Widened(Reduction::new(wide, ReduceOp::Sum)?, widening));
         match dtype {
-            _ if op != ReduceOp::Mean => Reduction::new(dtype, op).map(Self::Plain),
             DType::F64 => divided(|bytes, size| update(bytes, |sum: f64| sum / size as f64)),
             DType::F32 | DType::Flex32 => {
                 divided(|bytes, size| update(bytes, |sum: f32| sum / size as f32))
@@ -49,7 +56,9 @@ impl Reducer {
             DType::U32 => widened(DType::I64, Widening::integer::<u32>()),
             DType::U16 => widened(DType::I64, Widening::integer::<u16>()),
             DType::U8 => widened(DType::I64, Widening::integer::<u8>()),
-            DType::Bool(_) | DType::QFloat(_) => Reduction::new(dtype, op).map(Self::Plain),
+            DType::Bool(_) | DType::QFloat(_) => {
+                Reduction::new(dtype, ReduceOp::Mean).map(Self::Plain)
+            }
         }
     }
 

@@ -2,6 +2,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::panic::Location;
 
+use burn_std::DType;
 use burnring_core::{Rank, ReduceOp};
 use burnring_ir::TensorError;
 use burnring_trace::Arguments;
@@ -47,18 +48,22 @@ impl<'a> Offer<'a> {
 }
 
 impl<'a> Terms<'a> {
+    #[inline]
     pub(crate) fn new(offer: Offer<'a>) -> Self {
-        Self { offer, ..Self::default() }
+        Self { op: None, root: None, detail: Cow::Borrowed(""), offer, rows_may_differ: false }
     }
 
+    #[inline]
     pub(crate) fn of(layout: Layout<'a>) -> Self {
         Self::new(Offer::Tensor(layout))
     }
 
+    #[inline]
     pub(crate) fn op(self, op: ReduceOp) -> Self {
         Self { op: Some(op), ..self }
     }
 
+    #[inline]
     pub(crate) fn root(self, root: impl Into<Option<Rank>>) -> Self {
         Self { root: root.into(), ..self }
     }
@@ -79,12 +84,29 @@ impl<'a> Terms<'a> {
         Arguments { tensor, op: self.op, root: self.root }
     }
 
+    /// A hash of what [`fixed_layout`](Self::fixed_layout) and the other arguments hold. Each step is
+    /// one to one, so calls that differ in one number never collide.
+    #[inline]
     pub(super) fn fingerprint(&self, name: &str) -> u64 {
-        hash(&(name, self.op, self.root, &self.detail, self.fixed_layout()))
+        let mix = |hash: u64, word: u64| {
+            let product = (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            product ^ product >> 32
+        };
+        let text = |text: &str| if text.is_empty() { 0 } else { xxh3_64(text.as_bytes()) };
+        let op = self.op.map_or(0, |op| 1 + op as u64);
+        let root = self.root.map_or(0, |root| 1 + root as u64);
+        let call = mix(mix(text(name), text(&self.detail)), root << 8 | op);
+        let Some((dtype, dimensions, shape, byte_len)) = self.fixed_layout() else { return call };
+        let dtype = match dtype {
+            DType::QFloat(scheme) => hash(&scheme),
+            plain => text(plain.name()),
+        };
+        let sizes = [dimensions, byte_len].into_iter().chain(shape.iter().copied());
+        sizes.fold(mix(call, dtype), |hash, size| mix(hash, size as u64))
     }
 
     /// The part of the offered tensor's layout that must be the same everywhere.
-    pub(super) fn fixed_layout(&self) -> Option<impl Serialize + PartialEq> {
+    pub(super) fn fixed_layout(&self) -> Option<(DType, usize, &[usize], usize)> {
         let Offer::Tensor(Layout { dtype, shape, byte_len }) = &self.offer else { return None };
         let free = usize::from(self.rows_may_differ).min(shape.len());
         Some((

@@ -10,6 +10,7 @@ use parking_lot::MutexGuard;
 
 use super::{Node, sleep};
 
+const QUICK_TURNS: usize = 32;
 const SPIN: Duration = Duration::from_micros(20);
 /// Waking costs tens of microseconds, which is small beside a wait longer than this.
 const STAY_AWAKE: Duration = Duration::from_millis(1);
@@ -44,6 +45,11 @@ impl Pace {
         result
     }
 
+    /// How many more turns a thread may take before it lets go of the links.
+    pub(crate) fn quick_turns(&self) -> usize {
+        if self.may_spin() { QUICK_TURNS } else { 0 }
+    }
+
     fn may_spin(&self) -> bool {
         self.core_for_each_rank
             && (!IN_BACKGROUND.get() || self.blocked_callers.load(Ordering::Relaxed) > 0)
@@ -63,12 +69,11 @@ impl Idler {
             MutexGuard::unlock_fair(links);
             return node.monitor.sleepers.wake_all();
         }
-        // One yield often spares a crowded rank its sleep. In the background it would hand a whole
-        // time slice to the thread that computes.
-        let yields_once = self.since.is_none() && !IN_BACKGROUND.get();
         let idle = self.since.get_or_insert_with(Instant::now).elapsed();
         let may_spin = node.pace.may_spin();
-        if !(yields_once || may_spin && idle < STAY_AWAKE) {
+        // A crowded rank yields, since the peer that it waits for may want this very core. In the
+        // background that would hand a whole time slice to the thread that computes.
+        if idle >= STAY_AWAKE || !may_spin && IN_BACKGROUND.get() {
             return sleep(node, links, idle);
         }
         MutexGuard::unlock_fair(links);

@@ -4,26 +4,23 @@
 //! the job. It never waits for an answer: each rank then says through the store whom it has called,
 //! so a listener knows which calls are waiting for it, and ranks that fail leave nobody hanging.
 
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use burnring_core::{Bootstrap, CommResult, Rank};
 use rustix::io::Errno;
-use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
-};
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
+use super::doorbell::{receive_with_file, send_with_file};
 use super::link::SharedLink;
-use super::ring::{Rings, create_file};
+use super::ring::Mapped;
 
 /// A call is a secret, which also says who calls. Its purpose holds the version of the rings' layout.
 type Secret = [u8; 32];
 
 fn secret(bootstrap: &dyn Bootstrap, caller: Rank, listener: Rank) -> Secret {
-    bootstrap.secret(&format!("shared memory 1: {caller} calls {listener}"))
+    bootstrap.secret(&format!("shared memory 2: {caller} calls {listener}"))
 }
 
 /// Returns, for each of `peers`, its link or why there is none.
@@ -94,14 +91,9 @@ fn call(
     if name.is_empty() {
         return Err(io::Error::other("the peer has no socket to take it on"));
     }
-    let file = create_file(ring_len)?;
-    let rings = Rings::map(&file, false)?;
+    let file = Mapped::create_file(ring_len)?;
+    let memory = Mapped::new(&file)?;
     let (socket, address) = (new_socket()?, SocketAddrUnix::new_abstract_name(name)?);
-    let files = [file.as_fd()];
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(&files));
-
     loop {
         match net::connect(&socket, &address) {
             Err(Errno::AGAIN | Errno::INTR) if Instant::now() < deadline => {
@@ -110,8 +102,8 @@ fn call(
             result => break result?,
         }
     }
-    net::sendmsg(&socket, &[IoSlice::new(secret)], &mut control, SendFlags::NOSIGNAL)?;
-    Ok(SharedLink::new(rings, socket))
+    send_with_file(&socket, secret, file.as_fd())?;
+    Ok(SharedLink::new(memory, false, socket))
 }
 
 /// Takes the `expected` calls, which are all waiting already. Anyone else is dropped unheard.
@@ -133,7 +125,7 @@ fn answer(
         };
         let Some((secret, file)) = read_call(&socket) else { continue };
         if let Some(index) = expected.iter().position(|(_, known)| *known == secret) {
-            let link = Rings::map(file, true).map(|rings| SharedLink::new(rings, socket));
+            let link = Mapped::new(file).map(|memory| SharedLink::new(memory, true, socket));
             links.push((expected.remove(index).0, link));
         }
     }
@@ -142,13 +134,6 @@ fn answer(
 
 fn read_call(socket: &OwnedFd) -> Option<(Secret, OwnedFd)> {
     let mut secret = Secret::default();
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-    net::recvmsg(socket, &mut [IoSliceMut::new(&mut secret)], &mut control, flags).ok()?;
-    let file = control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
-        _ => None,
-    });
-    Some((secret, file?))
+    let (_, file) = receive_with_file(socket, &mut secret).ok()?;
+    Some((secret, file??))
 }

@@ -1,5 +1,7 @@
+mod doorbell;
 mod handover;
 mod link;
+mod loans;
 mod mapping;
 mod region;
 mod ring;
@@ -57,5 +59,5 @@ impl Transport for SharedMemory {
 }
 
 pub(crate) fn probe() -> io::Result<()> {
-    ring::Rings::map(ring::create_file(MAX_RING_LEN)?, true).map(drop)
+    ring::Mapped::new(ring::Mapped::create_file(MAX_RING_LEN)?).map(drop)
 }

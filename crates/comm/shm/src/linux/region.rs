@@ -41,3 +41,11 @@ impl Drop for Region {
         }
     }
 }
+
+/// The file of the region that holds all of `bytes`, and where they start in it.
+pub(super) fn find(bytes: &[u8]) -> Option<(Arc<OwnedFd>, usize)> {
+    let address = bytes.as_ptr().addr();
+    let regions = REGIONS.read().unwrap_or_else(PoisonError::into_inner);
+    let (start, (len, file)) = regions.range(..=address).next_back()?;
+    (address - start + bytes.len() <= *len).then(|| (file.clone(), address - start))
+}

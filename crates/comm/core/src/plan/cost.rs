@@ -1,0 +1,86 @@
+//! The cost model, which estimates how long each algorithm takes.
+//!
+//! Its prices are round figures for a class of link. They are declared and never measured, so that
+//! every run picks the same algorithm and gives the same bits.
+
+use super::{Algorithm, Collective, Topology};
+use crate::LinkCost;
+
+/// What work costs on a link, in nanoseconds.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Prices {
+    /// Sending one message and receiving one.
+    message: f64,
+    /// Waiting for a message that was only just sent.
+    hop: f64,
+    byte: f64,
+    /// The most ranks that exchange with each other in one round of the opening.
+    pub(super) radix: usize,
+    /// Long enough that a message costs little beside it, and short enough to stay in the cache.
+    pub(super) segment_len: usize,
+}
+
+const MEMORY: Prices =
+    Prices { message: 100.0, hop: 300.0, byte: 0.1, radix: 8, segment_len: 64 << 10 };
+const SOCKET: Prices =
+    Prices { message: 3e3, hop: 10e3, byte: 0.4, radix: 4, segment_len: 256 << 10 };
+const REDUCING_A_BYTE: f64 = 0.05;
+/// How much more a byte costs when several hosts send to one at once.
+const CROWDING: f64 = 1.25;
+
+impl Prices {
+    pub(super) fn of(link: LinkCost) -> Self {
+        if link == LinkCost::MEMORY { MEMORY } else { SOCKET }
+    }
+
+    fn time(self, hops: f64, messages: f64, bytes: f64) -> f64 {
+        hops * self.hop + messages * self.message + bytes * self.byte
+    }
+}
+
+impl Topology {
+    /// The nanoseconds that `algorithm` adds to a barrier, when the longest block has `len` bytes.
+    pub(super) fn estimate(&self, collective: Collective, algorithm: Algorithm, len: usize) -> f64 {
+        use {Algorithm::*, Collective::*};
+        let link = self.prices();
+        let (len, ranks, hosts) = (len as f64, self.size() as f64, self.hosts().len() as f64);
+        let (peers, part) = (ranks - 1.0, len / ranks);
+        let local = self.hosts().iter().map(|host| host.len()).max().unwrap_or(1) as f64;
+        // How many blocks cross the busiest link when each rank sends one to every other.
+        let all_pairs = match self.hosts().len() {
+            1 => peers,
+            2 => local * (ranks - local),
+            _ => local * (ranks - local) * CROWDING,
+        };
+        let opening = self.opening_messages() as f64;
+        let fan_out = peers.min(link.radix as f64);
+        let levels = f64::from((self.size() - 1).max(1).ilog(link.radix + 1) + 1);
+        let segment = len.min(link.segment_len as f64);
+
+        let moving = match (collective, algorithm) {
+            (AllReduce, Riding) => link.time(0.0, 0.0, opening * len * all_pairs / peers.max(1.0)),
+            (AllReduce, Direct) => 2.0 * link.time(1.0, peers, all_pairs * part),
+            (AllReduce, Ring) => 2.0 * link.time(peers, peers, peers * part),
+            (AllReduce, Hosts) => {
+                let within = MEMORY.time(1.0, ranks - hosts, (ranks - hosts) * part);
+                2.0 * (within + (hosts - 1.0) * link.time(1.0, 1.0, len / hosts))
+            }
+            (Broadcast(_) | Reduce(_), Riding) => link.time(0.0, 0.0, peers * len),
+            (Broadcast(_) | Reduce(_), Direct) => {
+                link.time(levels, levels * fan_out, fan_out * (len + (levels - 1.0) * segment))
+            }
+            (Broadcast(_) | Reduce(_), _) => link.time(peers, peers, len + (peers - 1.0) * segment),
+            (_, Riding) => link.time(0.0, 0.0, all_pairs * len),
+            (_, Direct) => link.time(1.0, peers, all_pairs * len),
+            (_, Ring | Hosts) => link.time(peers, peers, peers * len),
+        };
+        let reduced = match (collective, algorithm) {
+            (AllReduce, Riding) => opening * len,
+            (AllReduce, _) => peers * part,
+            (Reduce(_), Riding | Direct) => fan_out * len,
+            (Reduce(_), _) => len,
+            _ => 0.0,
+        };
+        moving + reduced * REDUCING_A_BYTE
+    }
+}

@@ -1,0 +1,282 @@
+//! Runs a plan's body: segment by segment, with sends and writes going on side by side.
+
+use std::collections::VecDeque;
+
+use super::blocks::{Blocks, Segment, Segments};
+use super::execution::Context;
+use super::frame::Header;
+use super::incoming::Incoming;
+use super::links::{LinkError, Links};
+use super::window::Windows;
+use crate::plan::{Mode, Phase, Source, Write};
+use crate::{Rank, Reduction};
+
+pub(super) struct Body {
+    segments: Segments,
+    sends: Cursor,
+    writes: Cursor,
+    /// The frame that is partly sent, and how much of it is.
+    outgoing: Option<(Header, usize)>,
+    incoming: Option<Incoming>,
+    windows: Windows,
+    /// Payloads that were lent, and to which ranks of the job, until they are seen to be returned.
+    loans: VecDeque<(Rank, u64)>,
+}
+
+/// The next step of a list. Each step is done on all lanes before the next, and the order of the
+/// fields is the order in time.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Cursor {
+    pass: usize,
+    step: usize,
+    lane: usize,
+}
+
+/// The most pairs of transfers in one `advance`, so that other threads get their turn.
+const TRANSFERS_PER_TURN: usize = 8;
+
+/// Looking whether a loan is back costs a cache miss, so it waits until this many are listed.
+const LOANS_KEPT: usize = 256;
+
+impl Body {
+    pub(super) fn new(segment_len: usize) -> Self {
+        let (sends, writes, outgoing, incoming, windows, loans) = Default::default();
+        Self {
+            segments: Segments::new(segment_len),
+            sends,
+            writes,
+            outgoing,
+            incoming,
+            windows,
+            loans,
+        }
+    }
+
+    pub(super) fn restart(&mut self, phase: &Phase, blocks: &Blocks, size: usize) {
+        self.segments.prepare(phase, blocks, size);
+        self.windows.reset(size);
+        let first = |steps: usize| match steps {
+            0 => Cursor { pass: self.segments.passes, ..Cursor::default() },
+            _ => Cursor::default(),
+        };
+        (self.sends, self.writes) = (first(phase.sends.len()), first(phase.writes.len()));
+        (self.outgoing, self.incoming) = (None, None);
+    }
+
+    /// Does what can be done now, and returns whether every step is done and nothing is owed.
+    pub(super) fn advance(
+        &mut self,
+        context: &mut Context,
+        phase: &Phase,
+        blocks: &mut Blocks,
+        links: &mut Links,
+    ) -> Result<bool, LinkError> {
+        for _ in 0..TRANSFERS_PER_TURN {
+            let sent = self.send(context, phase, blocks, links)?;
+            if !self.write(context, phase, blocks, links)? && !sent {
+                break;
+            }
+        }
+        Ok([self.sends.pass, self.writes.pass] == [self.segments.passes; 2]
+            && self.collect_receipts(context, links)?
+            && self.collect_loans(context, links)?)
+    }
+
+    pub(super) fn abandon(
+        &mut self,
+        context: &Context,
+        phase: &Phase,
+        blocks: &Blocks,
+        links: &mut Links,
+    ) {
+        self.loans.drain(..).for_each(|(peer, loan)| links.recall(peer, loan));
+        if let Some((header, sent @ 1..)) = self.outgoing.take() {
+            let send = phase.sends[self.sends.step];
+            let payload = self.segments.read(blocks, send.from, self.sends.segment());
+            links.adopt(context.members[send.to], &header, payload, sent);
+        }
+    }
+
+    fn ready_send(&self, phase: &Phase) -> Option<crate::plan::Send> {
+        let send =
+            phase.sends.get(self.sends.step).filter(|_| self.sends.pass < self.segments.passes)?;
+        self.writes.has_done(send.after, self.sends).then_some(*send)
+    }
+
+    /// A new pass reuses the scratch memory, so its writes wait for all sends of the last.
+    fn ready_write(&self, phase: &Phase) -> Option<Write> {
+        let in_time =
+            self.writes.pass < self.segments.passes && self.writes.pass <= self.sends.pass;
+        let write = phase.writes.get(self.writes.step).filter(|_| in_time)?;
+        self.sends.has_done(write.after, self.writes).then_some(*write)
+    }
+
+    /// Works on the next send, and returns whether it is done.
+    fn send(
+        &mut self,
+        context: &mut Context,
+        phase: &Phase,
+        blocks: &Blocks,
+        links: &mut Links,
+    ) -> Result<bool, LinkError> {
+        let Some(send) = self.ready_send(phase) else { return Ok(false) };
+        let peer = context.members[send.to];
+        let payload = self.segments.read(blocks, send.from, self.sends.segment());
+        if !payload.is_empty() {
+            if self.windows.is_full(send.to) {
+                // A write from this peer parks the receipts that it passes. Searching the link as
+                // well would park that write's own data.
+                let receipts = context.start.stream.receipts();
+                let receipt = match self.ready_write(phase) {
+                    Some(write) if write.from == Source::Peer(send.to) => {
+                        links.open_parked(peer, receipts)
+                    }
+                    _ => links.open(peer, receipts),
+                };
+                if receipt?.is_none() {
+                    return Ok(false);
+                }
+                self.windows.receipted(send.to);
+            }
+            let (header, sent) = self.outgoing.get_or_insert_with(|| {
+                let wants_receipt =
+                    peer != links.own_rank && self.windows.wants_receipt(send.to, payload.len());
+                let header =
+                    Header::new(context.start.stream, context.start.fingerprint, payload.len());
+                (Header { wants_receipt, ..header }, 0)
+            });
+            let Some(loan) = links.send(peer, header, payload, sent)? else { return Ok(false) };
+            self.windows.sent(send.to, header.len, header.wants_receipt);
+            self.outgoing = None;
+            self.loans.extend(loan.map(|loan| (peer, loan)));
+            if self.loans.len() > LOANS_KEPT {
+                self.forget_returned_loans(links)?;
+            }
+        }
+        self.sends.step_on(phase.sends.len(), self.segments.lanes);
+        links.note_progress();
+        Ok(true)
+    }
+
+    fn collect_receipts(
+        &mut self,
+        context: &Context,
+        links: &mut Links,
+    ) -> Result<bool, LinkError> {
+        while let Some(debtor) = self.windows.debtor() {
+            if links.open(context.members[debtor], context.start.stream.receipts())?.is_none() {
+                return Ok(false);
+            }
+            self.windows.receipted(debtor);
+        }
+        Ok(true)
+    }
+
+    /// Returns whether all loans are back. Within a run, no plan overwrites a block that it has sent
+    /// before it has heard, directly or not, that the block was read.
+    fn collect_loans(&mut self, context: &Context, links: &mut Links) -> Result<bool, LinkError> {
+        self.forget_returned_loans(links)?;
+        let Some(&(peer, loan)) = self.loans.front() else { return Ok(true) };
+        // No receipt is due. Looking for one waits on the link, and notices if the peer has gone,
+        // which is no fault once it has returned the loan.
+        if let Err(error) = links.open(peer, context.start.stream.receipts()) {
+            if !links.is_returned(peer, loan)? {
+                return Err(error);
+            }
+            links.note_progress();
+        }
+        Ok(false)
+    }
+
+    fn forget_returned_loans(&mut self, links: &mut Links) -> Result<(), LinkError> {
+        while let Some(&(peer, loan)) = self.loans.front()
+            && links.is_returned(peer, loan)?
+        {
+            self.loans.pop_front();
+            links.note_progress();
+        }
+        Ok(())
+    }
+
+    /// Works on the next write, and returns whether it is done.
+    fn write(
+        &mut self,
+        context: &mut Context,
+        phase: &Phase,
+        blocks: &mut Blocks,
+        links: &mut Links,
+    ) -> Result<bool, LinkError> {
+        let Some(write) = self.ready_write(phase) else { return Ok(false) };
+        let reduction = context.start.reduction.filter(|_| write.mode == Mode::Reduce);
+        match write.from {
+            Source::Peer(from) => {
+                if !self.receive(context, from, write, reduction, blocks, links)? {
+                    return Ok(false);
+                }
+            }
+            Source::Local(from) => {
+                let at = self.writes.segment();
+                let (from, into) = self.segments.read_and_write(blocks, from, write.into, at);
+                match reduction {
+                    Some(reduction) => reduction.apply(into, from),
+                    None => into.copy_from_slice(from),
+                }
+            }
+        }
+        self.writes.step_on(phase.writes.len(), self.segments.lanes);
+        links.note_progress();
+        Ok(true)
+    }
+
+    fn receive(
+        &mut self,
+        Context { members, start, poster }: &mut Context,
+        from: Rank,
+        write: Write,
+        reduction: Option<Reduction>,
+        blocks: &mut Blocks,
+        links: &mut Links,
+    ) -> Result<bool, LinkError> {
+        let (peer, into) =
+            (members[from], self.segments.write(blocks, write.into, self.writes.segment()));
+        if into.is_empty() {
+            return Ok(true);
+        }
+        let incoming = match &mut self.incoming {
+            Some(incoming) => incoming,
+            none => {
+                let Some(header) = links.open(peer, start.stream)? else { return Ok(false) };
+                none.insert(Incoming::new(peer, &header))
+            }
+        };
+        if !incoming.advance(into, reduction, links)? {
+            return Ok(false);
+        }
+        if incoming.wants_receipt {
+            poster.post(links, peer, &Header::new(start.stream.receipts(), 0, 0), &[])?;
+        }
+        self.incoming = None;
+        Ok(true)
+    }
+}
+
+impl Cursor {
+    fn segment(self) -> Segment {
+        Segment { pass: self.pass, lane: self.lane }
+    }
+
+    /// Whether this list has done its first `steps` on the segment where `other` is.
+    fn has_done(self, steps: usize, other: Self) -> bool {
+        steps == 0 || self > Self { step: steps - 1, ..other }
+    }
+
+    fn step_on(&mut self, steps: usize, lanes: usize) {
+        *self = if self.lane + 1 < lanes {
+            Self { lane: self.lane + 1, ..*self }
+        } else if self.step + 1 < steps {
+            Self { step: self.step + 1, lane: 0, ..*self }
+        } else {
+            Self { pass: self.pass + 1, step: 0, lane: 0 }
+        };
+    }
+}

@@ -1,0 +1,83 @@
+//! The payload of one frame, on its way from a link to where it belongs.
+
+use super::frame::{Header, Stream, violation};
+use super::links::{LinkError, Links};
+use crate::{Rank, Reduction};
+
+pub(super) struct Incoming {
+    peer: Rank,
+    stream: Stream,
+    len: usize,
+    pub(super) wants_receipt: bool,
+    received: usize,
+    /// The first bytes of an element whose last have not arrived.
+    split_element: [u8; 8],
+}
+
+impl Incoming {
+    #[inline]
+    pub(super) fn new(peer: Rank, header: &Header) -> Self {
+        let Header { stream, len, wants_receipt, .. } = *header;
+        Self { peer, stream, len, wants_receipt, received: 0, split_element: [0; 8] }
+    }
+
+    /// Works on the payload, which must fill `into`, and returns whether it is all there.
+    #[inline]
+    pub(super) fn advance(
+        &mut self,
+        into: &mut [u8],
+        reduction: Option<Reduction>,
+        links: &mut Links,
+    ) -> Result<bool, LinkError> {
+        let Self { peer, stream, len, .. } = *self;
+        if len != into.len() {
+            let what = format_args!("{len} bytes where {} were due", into.len());
+            return Err(LinkError { peer, error: violation(what) });
+        }
+        while self.received < len {
+            let count = match reduction {
+                None => links.read_into(peer, stream, &mut into[self.received..]),
+                Some(reduction) => links.read_with(peer, stream, len - self.received, |bytes| {
+                    self.reduce(reduction, into, bytes);
+                }),
+            };
+            let Some(count) = count? else { return Ok(false) };
+            self.received += count;
+        }
+        // A peer that recalls a loan has given up, and its notice is about to end this run too.
+        Ok(!links.is_spoiled(peer, stream))
+    }
+
+    /// Throws the payload away, and returns whether it is all gone.
+    pub(super) fn discard(&mut self, links: &mut Links) -> Result<bool, LinkError> {
+        while self.received < self.len {
+            let count = links.read_with(self.peer, self.stream, self.len - self.received, |_| ());
+            let Some(count) = count? else { return Ok(false) };
+            self.received += count;
+        }
+        Ok(true)
+    }
+
+    /// Reduces the frame's next `bytes` into its target, wherever the link happened to cut them.
+    #[inline]
+    fn reduce(&mut self, reduction: Reduction, target: &mut [u8], mut bytes: &[u8]) {
+        if bytes.len() == target.len() {
+            return reduction.apply(target, bytes);
+        }
+        let width = reduction.dtype().size();
+        let held = self.received % width;
+        let mut target = &mut target[self.received - held..];
+        if held > 0 {
+            let (head, tail) = bytes.split_at(bytes.len().min(width - held));
+            self.split_element[held..][..head.len()].copy_from_slice(head);
+            if held + head.len() < width {
+                return;
+            }
+            reduction.apply(&mut target[..width], &self.split_element[..width]);
+            (target, bytes) = (&mut target[width..], tail);
+        }
+        let (whole, rest) = bytes.split_at(bytes.len() - bytes.len() % width);
+        reduction.apply(&mut target[..whole.len()], whole);
+        self.split_element[..rest.len()].copy_from_slice(rest);
+    }
+}
