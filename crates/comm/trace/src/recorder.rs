@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use burnring_core::{CommError, ErrorKind, Rank};
 use parking_lot::Mutex;
+use spin::mutex::SpinMutex;
 
 use crate::clock::Clock;
 use crate::directory::unix_us;
@@ -14,12 +15,22 @@ use crate::scribe::Desk;
 /// One rank's recent calls in one job.
 pub struct Recorder {
     pub(crate) clock: Clock,
-    pub(crate) log: Mutex<Log>,
+    /// Every call takes it three times, briefly, and this kind unlocks with a plain store.
+    pub(crate) log: SpinMutex<Log, Yield>,
     pub(crate) desk: Desk,
     pub(crate) identity: OnceLock<Identity>,
     /// Apart, so that a loop of mismatches does not use up the dump of a lost rank.
     fatal: Mutex<Allowance>,
     passing: Mutex<Allowance>,
+}
+
+/// Lets a holder of the lock run that may have lost this very core.
+pub(crate) struct Yield;
+
+impl spin::RelaxStrategy for Yield {
+    fn relax() {
+        std::thread::yield_now();
+    }
 }
 
 /// Whose calls a [`Recorder`] has.
@@ -39,7 +50,7 @@ impl Default for Recorder {
     fn default() -> Self {
         Self {
             clock: Clock::start(),
-            log: Mutex::new(Log::new()),
+            log: SpinMutex::new(Log::new()),
             desk: Desk::default(),
             identity: OnceLock::new(),
             fatal: Mutex::new(Allowance::new(32)),
