@@ -65,9 +65,9 @@ impl Case {
     pub(super) fn calls_per_batch(&self) -> usize {
         match self.collective {
             Broadcast | Reduce | Gather | Scatter | LatePeer => 1,
-            _ if self.bytes <= 4 * KIB => 16,
-            _ if self.bytes <= MIB => 4,
-            _ => 1,
+            _ if self.is_long() => 1,
+            _ if self.bytes > 4 * KIB => 4,
+            _ => 16,
         }
     }
 
@@ -78,7 +78,10 @@ impl Case {
 
     /// The case on which settings are tried: this one, unless that would take too long.
     pub(super) fn for_trials(self) -> Self {
-        let largest = if self.link == Link::Gigabit { MIB } else { 16 * MIB };
+        let largest = match (self.link, self.ranks) {
+            (Link::Shm | Link::Tcp, ..=4) => 16 * MIB,
+            _ => 4 * MIB,
+        };
         Self { bytes: self.bytes.min(largest), ..self }
     }
 

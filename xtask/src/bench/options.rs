@@ -100,16 +100,19 @@ impl Options {
     }
 }
 
-const TOO_LONG: &str = "over 1 Gbit/s, sizes above 1 MiB, but for all-reduce of 16 MiB, and of 64 MiB \
-    on 2 ranks: each call takes up to seconds, and --sizes asks for them";
+const TOO_LONG: &str = "cases whose calls take up to seconds, unless --sizes names them. On more than \
+    2 ranks only all-reduce has 256 MiB. Over 1 Gbit/s sizes stop at 1 MiB, and for all-reduce at \
+    16 MiB, or 64 MiB on 2 ranks.";
 
 fn takes_too_long(case: &Case) -> bool {
-    let largest = match (case.collective, case.ranks) {
-        (Collective::AllReduce, 2) => 64 * MIB,
-        (Collective::AllReduce, _) => 16 * MIB,
-        _ => MIB,
+    let largest = match (case.link, case.collective, case.ranks) {
+        (Link::Gigabit, Collective::AllReduce, 2) => 64 * MIB,
+        (Link::Gigabit, Collective::AllReduce, _) => 16 * MIB,
+        (Link::Gigabit, _, _) => MIB,
+        (_, Collective::AllReduce, _) | (_, _, 2) => 256 * MIB,
+        _ => 64 * MIB,
     };
-    case.link == Link::Gigabit && case.bytes > largest
+    case.bytes > largest
 }
 
 fn chosen<T: Copy + Ord>(given: &[T], default: &[T]) -> Vec<T> {

@@ -53,7 +53,7 @@ fn legend(area: &Area, plotted: &[&Measurement]) -> Result<()> {
         if plotted.iter().any(|it| speed(it, contenders).is_some()) {
             area.draw(&PathElement::new([(x, y), (x + 20, y)], stroke(contenders, color)))?;
             area.draw_text(name, &text(16), (x + 26, y - 5))?;
-            x += 50 + 7 * name.len() as i32;
+            x += 42 + 7 * name.len() as i32;
         }
     }
     Ok(())
@@ -106,7 +106,7 @@ const LINES: &[(&[Contender], &str, RGBColor)] = {
         (&[Burnring], "burnring", RGBColor(0xe8, 0x59, 0x0c)),
         (&[SharedBuffer], "in a SharedBuffer", RGBColor(0xc2, 0x91, 0x00)),
         (&[OpenMpi], "Open MPI", RGBColor(0x2f, 0x81, 0xf7)),
-        (&[UntunedMpi], "untuned", RGBColor(0x6c, 0xb0, 0xe0)),
+        (&[UntunedMpi], "untuned MPI", RGBColor(0x6c, 0xb0, 0xe0)),
         (&[Gloo], "Gloo", RGBColor(0x1a, 0x9e, 0x8f)),
         (&[Pytorch], "Gloo in PyTorch", RGBColor(0xa3, 0x71, 0xf7)),
         (&Contender::BARE_LOOPS, "bare loop", INK),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::case::Case;
+use super::case::{Case, Link};
 use super::contender::Contender;
 use super::results::{Measurement, Outcome, Waits, median};
 use super::team::{Readings, Schedule, Team};
@@ -46,6 +46,10 @@ impl Entry {
         self.contender == other.contender
     }
 
+    fn is_same_as(&self, other: &Self) -> bool {
+        self.team == other.team && self.algorithm == other.algorithm
+    }
+
     fn least_us(&self) -> f64 {
         self.times_us.iter().copied().fold(f64::INFINITY, f64::min)
     }
@@ -66,17 +70,11 @@ impl Race {
                 self.choose_finalists(&trial_case, trials.clone())?
             }
         };
-        if case.bytes > 4 * trial_case.bytes {
-            finalists = fastest(finalists, 1);
-        }
         let is_very_long = *case != trial_case;
-        for entry in &mut finalists {
-            if is_very_long {
-                // Its rounds have no warm-up of their own.
-                self.time(case, entry, ONE_CALL)?;
-            }
-            entry.times_us.clear();
+        if is_very_long {
+            finalists = self.scale_up(case, finalists)?;
         }
+        finalists.iter_mut().for_each(|entry| entry.times_us.clear());
 
         let schedule = if is_very_long { ONE_CALL } else { ROUND };
         let count = finalists.len();
@@ -128,6 +126,29 @@ impl Race {
         Ok(finalists)
     }
 
+    /// Warms up the winners of a smaller size, as many as there is time for.
+    fn scale_up(&mut self, case: &Case, winners: Vec<Entry>) -> Result<Vec<Entry>> {
+        let room = if case.bytes > 4 * case.for_trials().bytes { 1 } else { FINALISTS };
+        let mut entries = fastest(winners, room);
+        if case.link == Link::Gigabit {
+            // The link lets a burst through, which can make the wrong algorithm win a trial.
+            let mut defaults = self.defaults(case);
+            defaults.retain(|default| !entries.iter().any(|entry| entry.is_same_as(default)));
+            entries.extend(defaults);
+        }
+        for entry in &mut entries {
+            entry.times_us.clear();
+            self.time(case, entry, ONE_CALL)?;
+        }
+        Ok(fastest(entries, room))
+    }
+
+    fn defaults(&self, case: &Case) -> Vec<Entry> {
+        let mut entries = self.entries(case);
+        entries.dedup_by_key(|entry| entry.contender);
+        entries
+    }
+
     fn time(&mut self, case: &Case, entry: &mut Entry, schedule: Schedule) -> Result<()> {
         let readings = self.teams[entry.team].time(case, &entry.algorithm, schedule)?;
         entry.times_us.push(batch_ns(&readings) / 1e3 / case.calls_per_batch() as f64);
@@ -142,8 +163,7 @@ impl Race {
 
     /// Each contender waits with its defaults.
     pub(super) fn wait_for_late_peer(&mut self, case: &Case) -> Result<Waits> {
-        let mut entries = self.entries(case);
-        entries.dedup_by_key(|entry| entry.contender);
+        let entries = self.defaults(case);
         let share = |entry: Entry| {
             let readings = self.teams[entry.team].time(case, &entry.algorithm, LATE)?;
             let busiest = readings.iter().map(|rank| rank.cpu).max().unwrap_or_default();

@@ -122,7 +122,7 @@ impl Setup {
             Contender::OpenMpi if self.name == COLL_SM => words("default"),
             Contender::OpenMpi => [words("default"), words(tuned_algorithms(case))].concat(),
             Contender::Gloo => {
-                let (functions, classes) = gloo_algorithms(case.collective);
+                let (functions, classes) = gloo_algorithms(case);
                 let mut all = [words(functions), words(classes)].concat();
                 // Without the I/O thread both sides block in a send that their sockets cannot hold.
                 if case.bytes <= 64 * KIB {
@@ -157,12 +157,13 @@ fn tuned_algorithms(case: &Case) -> &'static str {
 }
 
 /// Gloo's functions and its classes, as benches/contenders/gloo.cc names them.
-fn gloo_algorithms(collective: Collective) -> (&'static str, &'static str) {
-    match collective {
+fn gloo_algorithms(case: &Case) -> (&'static str, &'static str) {
+    match case.collective {
         Collective::AllReduce => ("default bcube", "whole-ring chunked-ring halving-doubling"),
         Collective::Broadcast => ("default", "one-to-all"),
         Collective::AllGather => ("default", "ring"),
-        Collective::ReduceScatter => ("default", "halving-doubling"),
+        // It overwrites what it has yet to send, unless the socket takes all of that at once.
+        Collective::ReduceScatter if case.bytes <= 64 * KIB => ("default", "halving-doubling"),
         Collective::Barrier => ("default", "all-to-all all-to-one"),
         _ => ("default", ""),
     }
