@@ -23,8 +23,21 @@ pub(crate) fn build<const N: usize>(
     packages: &[&str],
     programs: [&str; N],
 ) -> Result<[PathBuf; N]> {
+    build_selection(packages.iter().flat_map(|package| ["-p", package]), programs)
+}
+
+/// Builds `programs` in release with the whole workspace's features, so that they share one Burn.
+pub(crate) fn build_in_workspace<const N: usize>(programs: [&str; N]) -> Result<[PathBuf; N]> {
+    let targets = programs.into_iter().flat_map(|program| ["--bin", program]);
+    build_selection(std::iter::once("--workspace").chain(targets), programs)
+}
+
+fn build_selection<'a, const N: usize>(
+    selection: impl Iterator<Item = &'a str>,
+    programs: [&str; N],
+) -> Result<[PathBuf; N]> {
     let mut command = cargo("build --release --message-format=json-render-diagnostics");
-    command.args(packages.iter().flat_map(|package| ["-p", package]));
+    command.args(selection);
     let built: Vec<PathBuf> = read(&mut command)?
         .lines()
         .filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok())

@@ -6,6 +6,7 @@ mod cargo;
 mod chaos;
 mod check;
 mod demo;
+mod example;
 mod features;
 mod hosts;
 mod python;
@@ -20,6 +21,9 @@ use clap::Parser;
 enum Task {
     /// Train a small GPT on several processes
     Demo(demo::Options),
+    /// Run one of the examples
+    #[command(subcommand)]
+    Example(example::Example),
     /// Run every test, and list what was skipped
     Test(check::TestOptions),
     /// Check formatting, clippy, rustdoc, the facade's dependencies and the Python
@@ -39,6 +43,7 @@ enum Task {
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Demo(options) => demo::run(options),
+        Task::Example(example) => example::run(&example),
         Task::Test(options) => check::test(&options),
         Task::Lint => check::lint(),
         #[cfg(target_os = "linux")]

@@ -24,6 +24,7 @@
 //! | `vulkan` | with those, copies straight between a GPU and the group's memory |
 //! | `nccl` | the NCCL backend, and memory of any framework on a CUDA card, in `nccl` |
 //! | `router` | one program on devices in any process, in `router` |
+//! | `gateway` | `burn::Tensor` on routed devices, through `router::Gateway` |
 //! | `mpi`, `gloo` | backends over those libraries: see [`DistributedBackend`] |
 //! | `cuda` | Burn's CUDA backend, whose packed tensors NCCL reduces on the card |
 //! | `testkit` | tests on several ranks and the conformance suite, in `testkit` |

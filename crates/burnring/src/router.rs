@@ -16,6 +16,8 @@
 //! ```
 
 pub use burnring_cpu::{Flex, FlexDevice, cpu};
+#[cfg(feature = "gateway")]
+pub use burnring_gateway::{Gateway, GatewayOptions, GatewayServer};
 pub use burnring_router::{
     Bridge, Channel, Client, Departure, DeviceLoss, FAIL, HostBridge, MultiBackendBridge, Router,
     RouterDevice, RouterTensor, Runner, RunnerChannel, RunnerClient, TensorHandle, Workers, burn,

@@ -4,6 +4,7 @@ mod bench;
 mod doctor;
 mod own_ranks;
 mod run;
+mod serve;
 mod trace;
 mod usage;
 
@@ -25,6 +26,8 @@ enum Command {
     Doctor(doctor::Options),
     /// Read the ranks' dumps of their recent calls: who waited for whom, and who is slow
     Trace(trace::Options),
+    /// Serve the devices of all ranks to Burn's remote clients
+    Serve(serve::Options),
 }
 
 fn main() -> ExitCode {
@@ -33,6 +36,7 @@ fn main() -> ExitCode {
         Ok(Command::Bench(options)) => bench::run(&options),
         Ok(Command::Doctor(options)) => doctor::run(&options),
         Ok(Command::Trace(options)) => trace::run(options),
+        Ok(Command::Serve(options)) => serve::run(&options),
         Err(error) => return usage::report(&error),
     };
     outcome.unwrap_or_else(|error| {

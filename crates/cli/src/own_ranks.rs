@@ -27,9 +27,15 @@ impl OwnRanks {
 }
 
 pub(crate) fn start(ranks: usize) -> Result<ExitCode> {
+    start_with(ranks, &[])
+}
+
+/// [`start`], with more `flags` for `burnring run`.
+pub(crate) fn start_with(ranks: usize, flags: &[&str]) -> Result<ExitCode> {
     let program = std::env::current_exe().context("cannot find this program's own file")?;
-    let mut words =
-        Vec::from(["run", "--no-prefix", "-n", &ranks.to_string(), "--"].map(Into::into));
+    let ranks = ranks.to_string();
+    let launch = [&["run", "--no-prefix", "-n", &ranks], flags, &["--"]].concat();
+    let mut words: Vec<_> = launch.into_iter().map(Into::into).collect();
     let mut own_words = std::env::args_os().skip(1);
     words.push(program.into_os_string());
     words.extend(own_words.next().into_iter().chain(["--as-rank".into()]).chain(own_words));

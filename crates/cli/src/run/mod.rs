@@ -7,7 +7,7 @@ mod cores;
 mod job;
 mod meeting;
 mod options;
-mod token;
+pub(crate) mod token;
 
 #[cfg(unix)]
 mod crew;

@@ -16,8 +16,8 @@ pub(super) fn choose(
     node: usize,
 ) -> Result<Option<String>> {
     if let Some(path) = &options.token_file {
-        if node == 0 && !path.exists() {
-            create(path).with_context(|| format!("cannot create the token file {path:?}"))?;
+        if node == 0 {
+            create_if_missing(path)?;
         }
         ensure!(path.exists(), "the token file {path:?} is missing: copy it from node 0");
         return Ok(Some(read_token_file(path)?));
@@ -31,6 +31,14 @@ pub(super) fn choose(
          or set BURNRING_TOKEN, or BURNRING_INSECURE=1 on a network that you trust"
     );
     Ok(None)
+}
+
+/// Writes a new token to a file that only its owner can read, unless the file is there.
+pub(crate) fn create_if_missing(path: &Path) -> Result<()> {
+    if path.exists() {
+        return Ok(());
+    }
+    create(path).with_context(|| format!("cannot create the token file {path:?}"))
 }
 
 fn fresh() -> Result<String> {

@@ -9,6 +9,7 @@ mod elastic;
 mod hosts;
 mod launchers;
 mod output;
+mod serve;
 mod start;
 mod support;
 mod trace_files;

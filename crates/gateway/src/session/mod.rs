@@ -1,0 +1,201 @@
+//! One client on one device: turns its tasks into the router's calls, in order.
+
+mod moves;
+mod tensors;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::{SyncSender, sync_channel};
+
+use burn_backend::{DeviceOps, ExecutionError, TensorData};
+use burn_ir::{AllReduceOpIr, DistributedOperationIr, GraphId, OperationIr};
+use burn_router::Graph;
+use burn_std::future::{DynFut, block_on};
+use burnring_core::CommResult;
+use burnring_ir::TensorError;
+use burnring_router::{RouterTensor, RunnerChannel, RunnerClient, client};
+
+use self::moves::Moves;
+use self::tensors::Tensors;
+use crate::protocol::{Answer, MAX_FRAME_BYTES, Request, RequestId, Task, VERSION, Welcome};
+use crate::server::{Host, Replies, Requests, spawn};
+
+/// With more reads than this under way, the session waits.
+const MAX_READS: usize = 256;
+
+/// Leaves room in the frame for the shape and the dtype.
+const MAX_READ_BYTES: usize = MAX_FRAME_BYTES - 4096;
+
+/// The devices of one server.
+pub(crate) struct Devices<C: RunnerChannel> {
+    devices: Vec<C::Device>,
+    moves: Moves<RouterTensor<C::Client>>,
+}
+
+impl<C: RunnerChannel> Devices<C> {
+    pub(crate) fn new(devices: Vec<C::Device>) -> CommResult<Self> {
+        Ok(Self { devices, moves: Moves::new()? })
+    }
+
+    /// Serves the device at `position` until the client goes, and then frees that client's tensors.
+    pub(crate) fn serve(
+        &self,
+        host: &Arc<Host>,
+        position: usize,
+        mut requests: Requests,
+        replies: Replies,
+    ) -> Result<(), String> {
+        let device = &self.devices[position];
+        let (settings, device_count) = (device.defaults(), self.devices.len() as u32);
+        let welcome = Welcome { version: VERSION, settings, device_count, identity: None };
+        let mut session = Session {
+            devices: self,
+            host,
+            position,
+            number: self.moves.new_session(),
+            client: client::<C>(device),
+            tensors: Tensors::new(client::<C>(device)),
+            graphs: HashMap::new(),
+            reads: answer_reads(host.clone(), replies.clone())?,
+            replies,
+        };
+        session.replies.send(0, Answer::Init(welcome));
+        while let Some(batch) = requests.next()? {
+            for request in batch {
+                match request {
+                    Request::Task(task) => session.run(task)?,
+                    Request::Close(_) => return Ok(()),
+                    Request::Init(_) => return Err("it shook hands twice".to_owned()),
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+type Read = (RequestId, DynFut<Result<TensorData, TensorError>>);
+
+struct Session<'a, C: RunnerChannel> {
+    devices: &'a Devices<C>,
+    host: &'a Host,
+    position: usize,
+    number: u64,
+    client: C::Client,
+    tensors: Tensors<C::Client>,
+    graphs: HashMap<GraphId, Graph>,
+    reads: SyncSender<Read>,
+    replies: Replies,
+}
+
+impl<C: RunnerChannel> Session<'_, C> {
+    /// Fails only for what Burn's client never sends. The failure of work is on its tensors.
+    fn run(&mut self, task: Task) -> Result<(), String> {
+        match task {
+            Task::RegisterOperation(_, operation) => self.execute(operation)?,
+            Task::RegisterTensor(_, id, data) => {
+                count(self.host, &data);
+                self.tensors.insert(id, Ok(RouterTensor::from_data(data, &self.client)));
+            }
+            Task::ReadTensor(id, _, tensor) => {
+                let read = self.tensors.fetch(&tensor).into_data_async();
+                self.reads.send((id, read)).map_err(|_| "a read panicked")?;
+            }
+            Task::SyncBackend(id, _) => {
+                self.replies.send(id, Answer::SyncBackend(self.client.sync().map_err(for_burn)));
+            }
+            Task::Seed(seed) => self.client.seed(seed),
+            Task::DTypeUsage(id, dtype) => {
+                self.replies.send(id, Answer::DTypeUsage(self.client.dtype_usage(dtype)));
+            }
+
+            Task::ExposeTensorLocal(_, tensor, id) => {
+                let tensor = self.tensors.fetch(&tensor);
+                self.devices.moves.offer(self.number, id, tensor, || self.replies.has_ended());
+            }
+            Task::RegisterTensorLocal(_, id, new) => {
+                let offered = self.devices.moves.take(id, || self.replies.has_ended());
+                let device = &self.devices.devices[self.position];
+                self.tensors.insert(new, offered.map(|tensor| tensor.to_device::<C>(device)));
+            }
+            Task::ExposeTensorRemote(_, tensor, ..) => drop(self.tensors.fetch(&tensor)),
+            Task::RegisterTensorRemote(_, _, new) => {
+                let cause = "a gateway takes no tensor from another server: open one gateway for \
+                             all devices, or go through `into_data`";
+                self.tensors.insert(new, Err(TensorError::new(cause)));
+            }
+
+            Task::RegisterAndExecuteGraph(stream, id, operations, bindings) => {
+                self.graphs.insert(id, Graph::new(operations));
+                self.run(Task::ExecuteGraph(stream, id, bindings))?;
+            }
+            Task::ExecuteGraph(_, id, bindings) => {
+                let graph = self.graphs.get(&id).ok_or("it ran a graph that it never sent")?;
+                for operation in graph.bind(bindings).operations {
+                    self.execute(operation)?;
+                }
+            }
+            Task::RegisterAlias(_, new, source) => self.tensors.alias(new, source),
+
+            // With no window of the device's own, Burn times a profile by the wall clock.
+            Task::ProfileStart(id, _) => self.replies.send(id, Answer::ProfileStart(Ok(None))),
+            Task::ProfileEnd(id, ..) => self.replies.send(id, Answer::ProfileEnd(Ok(None))),
+            Task::ProfileAbandon(..) => {}
+        }
+        Ok(())
+    }
+
+    fn execute(&mut self, mut operation: OperationIr) -> Result<(), String> {
+        if let OperationIr::Distributed(DistributedOperationIr::AllReduce(call)) = &mut operation {
+            self.resolve_members(call)?;
+            self.tensors.execute(operation);
+            self.client.flush();
+        } else {
+            self.tensors.execute(operation);
+        }
+        Ok(())
+    }
+
+    /// A client names devices by their positions.
+    fn resolve_members(&self, call: &mut AllReduceOpIr) -> Result<(), String> {
+        let positions: Vec<usize> = call.device_ids.iter().map(|id| id.index_id.into()).collect();
+        let id = |&position: &usize| Some(self.devices.devices.get(position)?.id().into());
+        let ids: Option<_> = positions.iter().map(id).collect();
+        call.device_ids = ids.ok_or("its all-reduce names a device that the gateway lacks")?;
+        self.host.reminders.arrived(self.position, positions.into_iter());
+        Ok(())
+    }
+}
+
+impl<C: RunnerChannel> Drop for Session<'_, C> {
+    fn drop(&mut self) {
+        self.devices.moves.withdraw(self.number);
+    }
+}
+
+/// Starts the thread that waits for reads, so that the client's other threads can go on meanwhile.
+fn answer_reads(host: Arc<Host>, replies: Replies) -> Result<SyncSender<Read>, String> {
+    let (sender, reads) = sync_channel::<Read>(MAX_READS);
+    let sendable = move |data: TensorData| match data.bytes().len() {
+        bytes @ MAX_READ_BYTES.. => Err(TensorError::new(format_args!(
+            "Burn's remote client cannot take {bytes} bytes at once: read slices of under 1 GiB"
+        ))),
+        _ => Ok(data).inspect(|data| count(&host, data)),
+    };
+    let answer = move || {
+        for (id, read) in reads {
+            let data = block_on(read).and_then(&sendable);
+            replies.send(id, Answer::ReadTensor(data.map_err(for_burn)));
+        }
+    };
+    spawn(answer).map_err(|error| format!("cannot start a thread: {error}"))?;
+    Ok(sender)
+}
+
+fn count(host: &Host, data: &TensorData) {
+    host.bytes_passed.fetch_add(data.bytes().len() as u64, Ordering::Relaxed);
+}
+
+fn for_burn(error: TensorError) -> ExecutionError {
+    ExecutionError::with_context(error.to_string())
+}
