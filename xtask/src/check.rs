@@ -60,7 +60,17 @@ pub(crate) fn lint() -> Result<ExitCode> {
         let extra = burn_beyond_std(&tree);
         ensure!(extra.is_empty(), "{package} with no features must not need {extra:?}");
     }
+    type_check_cuda()?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// Checks the demo with the feature `cuda`, and with Burn's `fusion`, which the other steps leave off.
+///
+/// `DOCS_RS` keeps Burn's CUDA backend from downloading LLVM. Only the crates that do so look at it, so
+/// the other builds stay valid.
+fn type_check_cuda() -> Result<()> {
+    let mut command = cargo("clippy --locked -p burnring-gpt --features burnring/cuda,burn/fusion");
+    run(command.args(["--", "-D", "warnings"]).env("DOCS_RS", "1"))
 }
 
 fn burn_beyond_std(tree: &str) -> BTreeSet<&str> {
