@@ -11,6 +11,7 @@ use crate::own_ranks::OwnRanks;
 pub(crate) use serving::run;
 
 #[derive(clap::Args)]
+#[cfg_attr(not(feature = "serve"), allow(dead_code))]
 pub(crate) struct Options {
     #[command(flatten)]
     ranks: OwnRanks,

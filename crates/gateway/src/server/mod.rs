@@ -32,17 +32,30 @@ pub struct GatewayServer {
     listening: Option<JoinHandle<()>>,
 }
 
-/// What the sessions of one server share, whatever the channel.
+/// What the sessions of one server share.
 pub(crate) struct Host {
     token: Option<String>,
     pub(crate) device_count: usize,
     pub(crate) bytes_passed: AtomicU64,
     pub(crate) reminders: Reminders,
     connections: Connections,
+    devices: Box<dyn Serve>,
 }
 
-/// Runs the session of a client on the device at a position.
-type Serve = dyn Fn(&Arc<Host>, usize, Requests, Replies) -> Result<(), String> + Send + Sync;
+/// The devices of a server, whatever their channel.
+pub(crate) trait Serve: Send + Sync {
+    /// Serves the device at `position` until the client goes, and then frees that client's tensors.
+    fn serve(
+        &self,
+        host: &Arc<Host>,
+        position: usize,
+        requests: Requests,
+        replies: Replies,
+    ) -> Result<(), String>;
+
+    /// Leaves the devices fit for other users.
+    fn close(&self);
+}
 
 impl GatewayServer {
     /// Starts to serve `devices` of the channel `C`. A client picks one by its position.
@@ -61,10 +74,7 @@ impl GatewayServer {
                 C::name(&devices[again])
             )));
         }
-        let devices = Devices::<C>::new(devices)?;
-        let serve =
-            move |host: &_, at, requests, replies| devices.serve(host, at, requests, replies);
-        Self::listen(count, Arc::new(serve), options)
+        Self::listen(count, Box::new(Devices::<C>::new(devices)?), options)
     }
 
     /// Where clients find it, such as `ws://127.0.0.1:3000`.
@@ -85,7 +95,7 @@ impl GatewayServer {
 
     fn listen(
         device_count: usize,
-        serve: Arc<Serve>,
+        devices: Box<dyn Serve>,
         options: &GatewayOptions,
     ) -> CommResult<Self> {
         let host = Arc::new(Host {
@@ -94,13 +104,14 @@ impl GatewayServer {
             bytes_passed: AtomicU64::new(0),
             reminders: Reminders::new(device_count),
             connections: Connections::new(device_count),
+            devices,
         });
         let listener = TcpListener::bind(options.address).map_err(|error| {
             cannot_start(format_args!("cannot listen on {}: {error}", options.address))
         })?;
         let address = listener.local_addr().map_err(cannot_start)?;
         let shared = host.clone();
-        let listening = spawn(move || accept(&listener, &shared, &serve)).map_err(cannot_start)?;
+        let listening = spawn(move || accept(&listener, &shared)).map_err(cannot_start)?;
         Ok(Self { address, host, listening: Some(listening) })
     }
 
@@ -108,6 +119,7 @@ impl GatewayServer {
     pub(crate) fn stop(&mut self) {
         let Some(listening) = self.listening.take() else { return };
         self.host.connections.close();
+        self.host.devices.close();
         let mut own = self.address;
         match own.ip() {
             IpAddr::V4(Ipv4Addr::UNSPECIFIED) => own.set_ip(Ipv4Addr::LOCALHOST.into()),
@@ -133,9 +145,9 @@ impl fmt::Debug for GatewayServer {
     }
 }
 
-fn accept(listener: &TcpListener, host: &Arc<Host>, serve: &Arc<Serve>) {
+fn accept(listener: &TcpListener, host: &Arc<Host>) {
     for stream in listener.incoming() {
-        let (host, serve) = (host.clone(), serve.clone());
+        let host = host.clone();
         if host.connections.is_closed() {
             return;
         }
@@ -147,7 +159,7 @@ fn accept(listener: &TcpListener, host: &Arc<Host>, serve: &Arc<Serve>) {
                     return;
                 };
                 host.connections.keep(number);
-                if let Err(cause) = serve(&host, position, requests, replies) {
+                if let Err(cause) = host.devices.serve(&host, position, requests, replies) {
                     warn(format_args!("the gateway ended a session on device {position}: {cause}"));
                 }
             })

@@ -116,6 +116,6 @@ impl Replies {
 
     /// Whether the client has gone, which shows on a second call even while its requests lie unread.
     pub(crate) fn has_ended(&self) -> bool {
-        self.0.lock().send(Message::Ping(Default::default())).is_err()
+        self.0.try_lock().is_some_and(|mut it| it.send(Message::Ping(Default::default())).is_err())
     }
 }

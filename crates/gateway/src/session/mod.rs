@@ -1,6 +1,7 @@
 //! One client on one device: turns its tasks into the router's calls, in order.
 
 mod moves;
+mod reductions;
 mod tensors;
 
 use std::collections::HashMap;
@@ -17,9 +18,10 @@ use burnring_ir::TensorError;
 use burnring_router::{RouterTensor, RunnerChannel, RunnerClient, client};
 
 use self::moves::Moves;
+use self::reductions::Reductions;
 use self::tensors::Tensors;
 use crate::protocol::{Answer, MAX_FRAME_BYTES, Request, RequestId, Task, VERSION, Welcome};
-use crate::server::{Host, Replies, Requests, spawn};
+use crate::server::{Host, Replies, Requests, Serve, spawn};
 
 /// With more reads than this under way, the session waits.
 const MAX_READS: usize = 256;
@@ -31,21 +33,24 @@ const MAX_READ_BYTES: usize = MAX_FRAME_BYTES - 4096;
 pub(crate) struct Devices<C: RunnerChannel> {
     devices: Vec<C::Device>,
     moves: Moves<RouterTensor<C::Client>>,
+    reductions: Reductions,
 }
 
 impl<C: RunnerChannel> Devices<C> {
     pub(crate) fn new(devices: Vec<C::Device>) -> CommResult<Self> {
-        Ok(Self { devices, moves: Moves::new()? })
+        Ok(Self { devices, moves: Moves::new()?, reductions: Reductions::default() })
     }
+}
 
-    /// Serves the device at `position` until the client goes, and then frees that client's tensors.
-    pub(crate) fn serve(
+impl<C: RunnerChannel> Serve for Devices<C> {
+    fn serve(
         &self,
         host: &Arc<Host>,
         position: usize,
         mut requests: Requests,
         replies: Replies,
     ) -> Result<(), String> {
+        self.reductions.settle_gone::<C>(&self.devices);
         let device = &self.devices[position];
         let (settings, device_count) = (device.defaults(), self.devices.len() as u32);
         let welcome = Welcome { version: VERSION, settings, device_count, identity: None };
@@ -71,6 +76,10 @@ impl<C: RunnerChannel> Devices<C> {
             }
         }
         Ok(())
+    }
+
+    fn close(&self) {
+        self.reductions.close::<C>(&self.devices);
     }
 }
 
@@ -147,7 +156,9 @@ impl<C: RunnerChannel> Session<'_, C> {
 
     fn execute(&mut self, mut operation: OperationIr) -> Result<(), String> {
         if let OperationIr::Distributed(DistributedOperationIr::AllReduce(call)) = &mut operation {
-            self.resolve_members(call)?;
+            if !self.admit_part(call)? {
+                return Ok(());
+            }
             self.tensors.execute(operation);
             self.client.flush();
         } else {
@@ -156,19 +167,21 @@ impl<C: RunnerChannel> Session<'_, C> {
         Ok(())
     }
 
-    /// A client names devices by their positions.
-    fn resolve_members(&self, call: &mut AllReduceOpIr) -> Result<(), String> {
+    /// Puts the devices' ids in place of their positions, and says whether the part is still wanted.
+    fn admit_part(&self, call: &mut AllReduceOpIr) -> Result<bool, String> {
         let positions: Vec<usize> = call.device_ids.iter().map(|id| id.index_id.into()).collect();
         let id = |&position: &usize| Some(self.devices.devices.get(position)?.id().into());
         let ids: Option<_> = positions.iter().map(id).collect();
         call.device_ids = ids.ok_or("its all-reduce names a device that the gateway lacks")?;
-        self.host.reminders.arrived(self.position, positions.into_iter());
-        Ok(())
+        self.host.reminders.arrived(self.position, positions.iter().copied());
+        let (giver, members) = ((self.number, &self.replies), positions.into_iter().collect());
+        Ok(self.devices.reductions.accept(giver, self.position, members, call))
     }
 }
 
 impl<C: RunnerChannel> Drop for Session<'_, C> {
     fn drop(&mut self) {
+        self.devices.reductions.end_session::<C>(&self.devices.devices, self.number);
         self.devices.moves.withdraw(self.number);
     }
 }
