@@ -32,7 +32,7 @@ pub(crate) fn build_in_workspace<const N: usize>(programs: [&str; N]) -> Result<
     build_selection(std::iter::once("--workspace").chain(targets), programs)
 }
 
-fn build_selection<'a, const N: usize>(
+pub(crate) fn build_selection<'a, const N: usize>(
     selection: impl Iterator<Item = &'a str>,
     programs: [&str; N],
 ) -> Result<[PathBuf; N]> {

@@ -1,5 +1,6 @@
 //! Commands for working on burnring: `cargo xtask --help`.
 
+mod bench_libraries;
 mod bench_train;
 mod cargo;
 #[cfg(target_os = "linux")]
@@ -33,6 +34,8 @@ enum Task {
     Bench(xtask::bench::Options),
     /// Time a data-parallel step against the same step with no synchronisation
     BenchTrain(bench_train::Options),
+    /// Time all-reduce through burnring against calling MPI and Gloo directly
+    BenchLibraries(bench_libraries::Options),
     /// Train under random kills, stops, joins and partitions, and time the recovery
     #[cfg(target_os = "linux")]
     Chaos(chaos::Options),
@@ -51,6 +54,7 @@ fn main() -> ExitCode {
         #[cfg(target_os = "linux")]
         Task::Chaos(options) => chaos::run(&options),
         Task::BenchTrain(options) => bench_train::run(&options),
+        Task::BenchLibraries(options) => bench_libraries::run(&options),
         Task::Hosts(options) => hosts::run(&options),
     };
     outcome.unwrap_or_else(|error| {

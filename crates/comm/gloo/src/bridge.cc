@@ -24,6 +24,9 @@ namespace {
 // Gloo's own collectives use the prefixes from 1 up.
 constexpr uint8_t kExchangeSlotPrefix = 0x80;
 
+// Each segment is handed over from Gloo's thread, which costs more than the cache saves at its 1 MiB.
+constexpr size_t kSegmentLen = 4 << 20;
+
 class MeetingStore final : public gloo::rendezvous::Store {
  public:
   explicit MeetingStore(rust::Box<Meeting> meeting) : meeting_(std::move(meeting)) {}
@@ -129,6 +132,7 @@ void Mesh::all_reduce(rust::Slice<uint8_t> data, size_t width, const Combiner& c
     combiner.apply({static_cast<uint8_t*>(into), count * width},
                    {static_cast<const uint8_t*>(right), count * width});
   });
+  options.setMaxSegmentSize(kSegmentLen);
   options.setTimeout(milliseconds(timeout_ms));
   gloo::allreduce(options);
 }

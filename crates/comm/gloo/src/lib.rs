@@ -14,8 +14,8 @@ use burnring_core::{
 
 use bridge::{Combiner, Incoming, Meeting, Mesh, Outgoing};
 
-/// Gloo's timeouts are for a whole message, so a short one lets them stand for a lack of progress.
-const MAX_LEN: usize = 64 << 20;
+/// Gloo's timeouts are for a whole message, so a bound on its length lets them stand for a lack of progress.
+const MAX_LEN: usize = 256 << 20;
 
 /// Stands for no timeout, which Gloo's collectives do not have.
 const TEN_YEARS: Duration = Duration::from_secs(10 * 365 * 24 * 3600);

@@ -18,7 +18,7 @@ use crate::staging::Stage;
 
 /// A piece has this much for each rank, so that it is copied within the cache and MPI's messages are
 /// still long.
-const BLOCK_LEN: usize = 128 << 10;
+const BLOCK_LEN: usize = 256 << 10;
 
 /// With many ranks blocks are shorter. This also keeps every count far within a C `int`.
 const MAX_PIECE_LEN: usize = 16 << 20;

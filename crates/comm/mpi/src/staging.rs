@@ -7,6 +7,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
+use std::ops::Range;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
@@ -16,16 +17,19 @@ use mpi::ffi;
 use crate::runtime::call;
 
 /// MPI moves data only while it is polled, so a wait begins to sleep only when it looks like a stall.
-const YIELD_AFTER: Duration = Duration::from_micros(20);
+const YIELD_AFTER: Duration = Duration::from_micros(500);
 const SLEEP_AFTER: Duration = Duration::from_millis(50);
 const LONGEST_SLEEP: Duration = Duration::from_millis(5);
+
+const CACHE_LINE: usize = 64;
+const HUGE_PAGE: usize = 2 << 20;
 
 /// The buffers of one piece, and the requests that are under way on them.
 #[derive(Default)]
 pub(crate) struct Stage {
-    /// Of `u64`, so that they are aligned for every element.
-    input: Vec<u64>,
-    output: Vec<u64>,
+    /// The input, and then the output.
+    memory: Memory,
+    output_start: usize,
     requests: Vec<ffi::MPI_Request>,
 }
 
@@ -42,12 +46,16 @@ impl Stage {
     ) -> (*mut c_void, *mut c_void) {
         assert!(self.is_idle(), "MPI still uses this stage");
         let inputs = inputs.into_iter();
-        let mut room = room(&mut self.input, inputs.clone().map(<[u8]>::len).sum());
+        // Never 0, since MPI refuses two buffers at one address.
+        let input_len = inputs.clone().map(<[u8]>::len).sum::<usize>().max(1);
+        self.output_start = input_len.next_multiple_of(CACHE_LINE);
+        self.memory.reserve(self.output_start + output_len);
+        let mut room = self.memory.bytes();
         for input in inputs {
             room.split_off_mut(..input.len()).unwrap_or_default().copy_from_slice(input);
         }
-        self::room(&mut self.output, output_len);
-        (self.input.as_mut_ptr().cast(), self.output.as_mut_ptr().cast())
+        let start = self.memory.bytes().as_mut_ptr();
+        (start.cast(), start.wrapping_add(self.output_start).cast())
     }
 
     /// Keeps the request that `begin` makes.
@@ -83,7 +91,7 @@ impl Stage {
                 pause(since.elapsed(), timeout)?;
             }
         }
-        Ok(bytemuck::cast_slice(&self.output))
+        Ok(&self.memory.bytes()[self.output_start..])
     }
 
     pub(crate) fn is_idle(&self) -> bool {
@@ -94,15 +102,43 @@ impl Stage {
 impl Drop for Stage {
     fn drop(&mut self) {
         if !self.is_idle() {
-            std::mem::forget([&mut self.input, &mut self.output].map(std::mem::take));
+            std::mem::forget(std::mem::take(&mut self.memory));
         }
     }
 }
 
-/// Never of no length, since MPI refuses two buffers at one address.
-fn room(buffer: &mut Vec<u64>, len: usize) -> &mut [u8] {
-    buffer.resize(buffer.len().max(len / 8 + 1), 0);
-    bytemuck::cast_slice_mut(buffer)
+/// Bytes that are aligned for every element. Long ones lie on huge pages, since MPI has the kernel
+/// pin each page that it copies between processes.
+#[derive(Default)]
+struct Memory {
+    allocation: Vec<u8>,
+    used: Range<usize>,
+}
+
+impl Memory {
+    /// Makes it at least `len` long. What it held may be lost.
+    fn reserve(&mut self, len: usize) {
+        if len <= self.used.len() {
+            return;
+        }
+        let unit = if len < HUGE_PAGE / 16 { CACHE_LINE } else { HUGE_PAGE };
+        let len = len.next_multiple_of(unit);
+        self.allocation = vec![0; len + unit];
+        let start = self.allocation.as_ptr().addr().wrapping_neg() % unit;
+        self.used = start..start + len;
+        #[cfg(target_os = "linux")]
+        if unit == HUGE_PAGE {
+            // Pages that the allocator has used before would stay small.
+            for advice in [libc::MADV_HUGEPAGE, libc::MADV_DONTNEED] {
+                // SAFETY: These are whole pages of this allocation, which read as zeros afterwards too.
+                unsafe { libc::madvise(self.bytes().as_mut_ptr().cast(), len, advice) };
+            }
+        }
+    }
+
+    fn bytes(&mut self) -> &mut [u8] {
+        &mut self.allocation[self.used.clone()]
+    }
 }
 
 fn pause(waited: Duration, timeout: Option<Duration>) -> CommResult<()> {

@@ -3,8 +3,11 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
+use std::time::Duration;
 
-use burnring_core::{Bootstrap, Call, CommError, CommResult, Composed, ErrorKind, Library, Rank};
+use burnring_core::{
+    Bootstrap, Call, CommError, CommResult, Composed, ErrorKind, Library, Rank, wait_for,
+};
 use burnring_group::register_backend;
 use burnring_testkit::conformance::check_backend;
 
@@ -65,4 +68,22 @@ fn short_messages_make_a_whole_backend() {
     };
     register_backend("post", open).unwrap();
     check_backend("post");
+}
+
+#[test]
+fn a_start_that_never_ends_is_left_when_another_rank_fails() {
+    let open = |job: Arc<dyn Bootstrap>| {
+        if job.rank() == 1 {
+            return Err(CommError::new(ErrorKind::Backend, "the card is on fire"));
+        }
+        let stuck = || {
+            std::thread::sleep(Duration::from_secs(3600));
+            Err(CommError::new(ErrorKind::Timeout, "it was waited for"))
+        };
+        wait_for("starting", job.connect_timeout(), || job.check(), stuck)
+    };
+    register_backend("stuck", open).unwrap();
+    for error in crate::job::failures_to_join(&["stuck"; 3]) {
+        assert!(error.to_string().contains("on rank 1: the card is on fire"), "{error}");
+    }
 }

@@ -1,8 +1,8 @@
 use burnring_core::{ErrorKind, ReduceOp};
-use burnring_group::{DistributedBackend::Gloo, ProcessGroup, Settings};
+use burnring_group::{DistributedBackend::Gloo, ProcessGroup};
 use burnring_testkit::conformance::check_backend;
 
-use crate::job::{is_built, run};
+use crate::job::{failures_to_join, is_built, run};
 
 #[test]
 fn up_to_eleven_threads_conform() {
@@ -16,18 +16,10 @@ fn a_rank_that_asks_for_another_backend_is_refused() {
     if !is_built(Gloo) {
         return;
     }
-    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-    std::thread::scope(|scope| {
-        for (rank, backend) in ["gloo", "native"].into_iter().enumerate() {
-            scope.spawn(move || {
-                let settings = Settings::new().ignore_environment().rank(rank).world_size(2);
-                let settings = settings.master_addr("127.0.0.1").master_port(port).backend(backend);
-                let error = ProcessGroup::with_settings(&settings).unwrap_err();
-                assert_eq!(error.kind(), ErrorKind::Startup, "{error}");
-                assert!(error.to_string().contains("gloo and rank 1 has native"), "{error}");
-            });
-        }
-    });
+    for error in failures_to_join(&["gloo", "native"]) {
+        assert_eq!(error.kind(), ErrorKind::Startup, "{error}");
+        assert!(error.to_string().contains("gloo and rank 1 has native"), "{error}");
+    }
 }
 
 /// The local addresses of this process's TCP sockets over IPv4.

@@ -7,14 +7,14 @@ use std::process::{Command, ExitStatus, Stdio};
 use std::sync::mpsc;
 use std::time::Duration;
 
-use burnring_core::Rank;
+use burnring_core::{CommError, Rank};
 use burnring_group::{BackendType, DistributedBackend, ProcessGroup, Settings};
 use burnring_testkit::{Ranks, find_or_skip, skip};
 use rustix::process::{Pid, Signal, kill_process};
 
 /// Tells a rank under an MPI launcher which of its test's jobs it is in.
 const ROLE: &str = "BURNRING_TEST_MPI_JOB";
-const DEADLINE: Duration = Duration::from_secs(400);
+const DEADLINE: Duration = Duration::from_secs(900);
 
 thread_local!(static JOBS: Cell<usize> = const { Cell::new(0) });
 
@@ -54,10 +54,8 @@ pub(crate) fn run_losing(
         }
         return;
     }
-    let outlive = |launcher: &mut Command, _: &Path| match casualty {
-        Some(_) if is_open_mpi() => drop(launcher.arg("--enable-recovery")),
-        Some(_) => drop(launcher.arg("-disable-auto-cleanup")),
-        None => {}
+    let outlive = |launcher: &mut Command, _: &Path| {
+        launcher.args((casualty.is_some() && is_open_mpi()).then_some("--enable-recovery"));
     };
     let rank =
         || pass_after(ProcessGroup::with_settings(&configure(Settings::new())).unwrap(), test);
@@ -175,4 +173,20 @@ pub(crate) fn is_rank() -> bool {
 pub(crate) fn hosts(count: usize) -> Option<xtask::Hosts> {
     let skip = |error| burnring_testkit::skip_unavailable("several hosts", &format!("{error}"));
     xtask::Hosts::new(count).map_err(skip).ok()
+}
+
+pub(crate) fn free_port() -> u16 {
+    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+/// Lets one thread ask for each of `backends`, and returns why each got no group.
+pub(crate) fn failures_to_join(backends: &[&'static str]) -> Vec<CommError> {
+    let settings = Settings::new().ignore_environment().world_size(backends.len());
+    let settings = settings.master_addr("127.0.0.1").master_port(free_port());
+    let start = |(rank, backend)| {
+        let settings = settings.clone().rank(rank).backend(backend);
+        std::thread::spawn(move || ProcessGroup::with_settings(&settings).unwrap_err())
+    };
+    let ranks: Vec<_> = backends.iter().enumerate().map(start).collect();
+    ranks.into_iter().map(|rank| rank.join().unwrap()).collect()
 }

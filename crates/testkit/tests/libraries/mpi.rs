@@ -64,7 +64,7 @@ fn without_a_launcher_one_rank_works_and_several_are_told_why_not() {
         Err(_) if !is_built(MPI) => return,
         Err(_) => {}
     }
-    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let port = crate::job::free_port();
     for count in [1, 2] {
         let start = |rank: usize| {
             let folder = tempfile::tempdir().unwrap();

@@ -41,6 +41,11 @@ fn one_to_four_processes_conform(library: DistributedBackend) {
                 (BackendType::from(library), count)
             );
             check_group(&group);
+
+            let mut shared = group.alloc::<u32>(300_000).unwrap();
+            shared.fill(group.rank() as u32 + 1);
+            group.all_reduce_in_place(&mut shared, ReduceOp::Sum).unwrap();
+            assert!(shared.iter().all(|sum| *sum as usize == count * (count + 1) / 2));
         });
     }
 }
@@ -73,6 +78,11 @@ fn values_are_right_on_both_sides_of_four_gibibytes(library: DistributedBackend)
 }
 
 fn a_killed_rank_is_named_and_the_survivors_go_on(library: DistributedBackend) {
+    if library == DistributedBackend::MPI && library.is_compiled_in() && !crate::job::is_open_mpi()
+    {
+        let why = "MPICH ends the job when a rank is killed";
+        return burnring_testkit::skip_unavailable("going on after a death under MPI", why);
+    }
     for victim in [0, 2] {
         run_losing(
             library,
