@@ -41,7 +41,7 @@ fn the_bindings_agree_with_the_real_header() {
         format!("sizeof(ncclUniqueId) == {}", size_of::<ncclUniqueId>()),
         format!("_Alignof(ncclUniqueId) == {}", align_of::<ncclUniqueId>()),
         format!("NCCL_API_MAGIC == {}u", config.magic),
-        format!("NCCL_VERSION(2, 18, 0) == {}", config.version),
+        format!("NCCL_VERSION(2, 27, 0) == {}", config.version),
         format!("NCCL_CONFIG_UNDEF_INT == {}", config.cga_cluster_size),
         format!("offsetof(ncclConfig_t, minCTAs) == {}", config.size),
         field!(size, "size"),

@@ -30,8 +30,9 @@ functions! {
     }
 }
 
-/// 2.18.0. Communicators that do not block came with 2.14, and were mended until then.
-const OLDEST: c_int = 21800;
+/// 2.27.0. Before that, NCCL keeps a call that does not block in its thread's own storage, so that a
+/// communicator cannot safely pass to another thread, or be aborted from one.
+const OLDEST: c_int = 22700;
 
 /// The start of `ncclConfig_t`. NCCL reads `size` bytes and keeps its defaults for the other fields,
 /// so this suits every version.

@@ -51,7 +51,7 @@ fn a_missing_driver_is_named() {
 fn a_missing_function_is_named() {
     let empty = library_with_nothing();
     isolated(&[("libnccl.so.2", &empty), ("libcuda.so.1", &empty)], &[], &[], || {
-        assert_says(refusal(), &["this NCCL has no ncclGetVersion", "2.18"]);
+        assert_says(refusal(), &["this NCCL has no ncclGetVersion", "2.27"]);
         assert_says(burnring_nccl::card_for(0).unwrap_err(), &["driver has no cuInit"]);
     });
 }
@@ -59,8 +59,8 @@ fn a_missing_function_is_named() {
 #[test]
 fn an_old_nccl_is_refused() {
     on_double(|| {
-        set("version", "2804");
-        assert_says(refusal(), &["NCCL 2.8.4 is too old", "2.18.0 or later"]);
+        set("version", "22606");
+        assert_says(refusal(), &["NCCL 2.26.6 is too old", "2.27.0 or later"]);
     });
 }
 
