@@ -11,8 +11,8 @@ mod ending;
 mod runtime;
 mod staging;
 
-use std::collections::HashSet;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI32, Ordering};
 use std::time::Duration;
 
 use burnring_core::{
@@ -24,18 +24,25 @@ use communicator::Communicator;
 pub use runtime::version;
 use runtime::{World, world};
 
+/// Every MPI has this many tags.
+const TAGS: i32 = 1 << 15;
+
+/// The lowest tag of a communicator that was left half made. Open MPI makes those with lower tags
+/// first, so one with a higher tag would wait for ever.
+static LOWEST_LEFT: AtomicI32 = AtomicI32::new(TAGS);
+
 /// Makes a communicator of a group's ranks. It starts MPI, unless the program has.
 pub fn open(group: Arc<dyn Bootstrap>) -> CommResult<Box<dyn Backend>> {
     let (rank, size, limit) = (group.rank(), group.world_size(), group.connect_timeout());
     let create = || {
         let world = wait_for("starting MPI", limit, || group.check(), world)?;
         ending::enrol(&group);
-        let members = members(&*group, world)?;
-        // Tells apart groups that threads make at the same time. Every MPI has tags up to 32,767.
-        let [high, low, ..] = group.secret("tag");
-        let tag = i32::from(u16::from_be_bytes([high, low]) >> 1);
+        let (members, lowest_left) = members(&*group, world)?;
+        let tag = tag(&*group, lowest_left);
         let create = move || Communicator::of(&members, tag);
-        wait_for("MPI_Comm_create_group", limit, || group.check(), create)
+        wait_for("MPI_Comm_create_group", limit, || group.check(), create).inspect_err(|_| {
+            LOWEST_LEFT.fetch_min(tag, Ordering::SeqCst);
+        })
     };
     let communicator = create().inspect_err(|_| ending::expect_trouble())?;
     Ok(Box::new(Composed::new(Mpi::new(communicator, group), rank, size)))
@@ -52,24 +59,34 @@ pub fn swap_cards(card: Vec<u8>, size: WorldSize, limit: Duration) -> CommResult
         .inspect_err(|_| ending::expect_trouble())
 }
 
-/// For each rank of the group, its rank in `MPI_COMM_WORLD`. The two need not be alike.
-fn members(group: &dyn Bootstrap, world: World) -> CommResult<Vec<i32>> {
+/// For each rank of the group, its rank in `MPI_COMM_WORLD`, which need not be alike. Also the least
+/// of their [`LOWEST_LEFT`].
+fn members(group: &dyn Bootstrap, world: World) -> CommResult<(Vec<i32>, i32)> {
     let (store, size) = (group.store(), group.world_size());
-    store.set(
-        &group.rank().to_string(),
-        bytemuck::bytes_of(&[world.rank, world.size].map(i32::to_le)),
-    )?;
-    let mut seen = HashSet::new();
-    let member = |rank: usize| {
+    let own = [world.rank, world.size, LOWEST_LEFT.load(Ordering::SeqCst)];
+    store.set(&group.rank().to_string(), bytemuck::bytes_of(&own.map(i32::to_le)))?;
+    let (mut members, mut lowest_left) = (Vec::new(), TAGS);
+    for rank in 0..size {
         let place = store.get_from(rank, &rank.to_string())?;
-        match bytemuck::try_pod_read_unaligned(&place).map(|it: [i32; 2]| it.map(i32::from_le)) {
-            Ok([rank, of]) if of == world.size && (0..of).contains(&rank) && seen.insert(rank) => {
-                Ok(rank)
+        match bytemuck::try_pod_read_unaligned(&place).map(|it: [i32; 3]| it.map(i32::from_le)) {
+            Ok([rank, of, left])
+                if of == world.size && (0..of).contains(&rank) && !members.contains(&rank) =>
+            {
+                members.push(rank);
+                lowest_left = lowest_left.min(left.max(0));
             }
-            _ => Err(not_one_launch(size, world)),
+            _ => return Err(not_one_launch(size, world)),
         }
-    };
-    (0..size).map(member).collect()
+    }
+    Ok((members, lowest_left))
+}
+
+/// Tells apart groups that threads make at the same time. It is below `lowest_left`, and leaves room
+/// for later losses.
+fn tag(group: &dyn Bootstrap, lowest_left: i32) -> i32 {
+    let [high, low, ..] = group.secret("tag");
+    let choices = if lowest_left == TAGS { TAGS / 2 } else { lowest_left / 32 + 1 };
+    (lowest_left - 1 - i32::from(u16::from_be_bytes([high, low])) % choices).max(0)
 }
 
 fn not_one_launch(size: WorldSize, world: World) -> CommError {

@@ -26,6 +26,7 @@ on_each_library![
     values_are_right_on_both_sides_of_four_gibibytes,
     a_killed_rank_is_named_and_the_survivors_go_on,
     a_frozen_rank_is_named_and_the_survivors_go_on,
+    a_rank_that_freezes_while_a_group_forms_is_survived,
     a_rank_that_leaves_is_named,
     a_call_that_is_not_met_ends_at_its_deadline,
     an_abort_ends_a_call_under_way_and_other_groups_go_on,
@@ -120,13 +121,31 @@ pub(crate) fn reduce_until_lost(group: &ProcessGroup, victim: Rank, signal: Sign
     let mut values = vec![0.0_f32; 8 << 20];
     group.all_reduce_in_place(&mut values, ReduceOp::Sum).unwrap();
     if group.rank() == victim {
-        std::thread::spawn(move || {
-            std::thread::sleep(Duration::from_millis(300));
-            kill_process(getpid(), signal).unwrap();
-        });
+        signal_self_soon(signal);
     }
     let mut results = (0..10_000).map(|_| group.all_reduce_in_place(&mut values, ReduceOp::Sum));
     results.find_map(Result::err).expect("a failure")
+}
+
+fn a_rank_that_freezes_while_a_group_forms_is_survived(library: DistributedBackend) {
+    run_losing(library, 3, Some(1), impatient, |group| {
+        group.barrier().unwrap();
+        if group.rank() == 1 {
+            signal_self_soon(Signal::STOP);
+        }
+        let error = (0..100_000).find_map(|_| group.duplicate().err()).expect("a failure");
+        assert_eq!((error.kind(), error.ranks()), (ErrorKind::RankLost, &[1][..]), "{error}");
+
+        let survivors = group.shrink().unwrap().duplicate().unwrap();
+        assert_eq!(survivors.all_reduce(vec![group.rank() as u32], ReduceOp::Sum), Ok(vec![2]));
+    });
+}
+
+fn signal_self_soon(signal: Signal) {
+    std::thread::spawn(move || {
+        std::thread::sleep(Duration::from_millis(300));
+        kill_process(getpid(), signal).unwrap();
+    });
 }
 
 fn a_rank_that_leaves_is_named(library: DistributedBackend) {
