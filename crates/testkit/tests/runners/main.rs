@@ -2,9 +2,11 @@
 
 mod faulty;
 
+use std::time::Duration;
+
 use burn_flex::{Flex, FlexDevice};
 use burnring_router::{Channel, RouterDevice, Runner, Workers, serve};
-use burnring_testkit::on_processes;
+use burnring_testkit::Ranks;
 use burnring_testkit::runners::{self, Options};
 
 fn flex() -> Runner {
@@ -32,7 +34,7 @@ fn random_graphs_with_failures_run_on_local_devices() {
 
 #[test]
 fn the_suite_passes_on_worker_processes() {
-    on_processes(3, |group| {
+    Ranks::new(3).deadline(Duration::from_secs(900)).on_processes(|group| {
         if group.rank() > 0 {
             return serve(&group, (0..group.rank()).map(|_| flex())).unwrap();
         }
