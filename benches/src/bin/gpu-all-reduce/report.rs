@@ -65,7 +65,9 @@ impl fmt::Display for Report {
         let Self { adapter, ranks, mib, .. } = self;
         writeln!(f, "All-reduce of {mib} MiB of f32 on {ranks} ranks, on {adapter}")?;
         write!(f, "route       median (ms)  times plain's speed  host copies  of its own")?;
-        let copies = |count: Option<f64>| count.map_or("-".into(), |count| format!("{count:.2}"));
+        let copies = |count: Option<f64>| {
+            count.map_or("-".into(), |count| format!("{count:.2}").replace("-0.00", "0.00"))
+        };
         for row in self.routes.iter().chain([&self.host_only]) {
             write!(f, "\n{:<10}{:>13.1}{:>21.2}", row.route, row.median_ms, row.speedup)?;
             write!(f, "{:>13}{:>12}", copies(row.host_copies), copies(row.own_host_copies))?;

@@ -83,7 +83,7 @@ impl Queue {
         if let Some(failure) = self.failure.get() {
             return Err(failure.clone());
         }
-        match self.scoped(|| validation::as_ours(|| TensorError::catching(calls))) {
+        match self.scoped(|| TensorError::catching(calls)) {
             (result, None) => result.map_err(|error| self.blame(error)),
             (_, Some(error)) => Err(self.blame(TensorError::new(cause_of(&error)))),
         }
@@ -98,7 +98,7 @@ impl Queue {
     fn scoped<T>(&self, calls: impl FnOnce() -> T) -> (T, Option<wgpu::Error>) {
         let scopes = [ErrorFilter::Validation, ErrorFilter::Internal, ErrorFilter::OutOfMemory]
             .map(|filter| self.device.push_error_scope(filter));
-        let result = calls();
+        let result = validation::as_ours(calls);
         // Running out of memory makes later calls invalid, so it is the first to be asked for.
         let errors = scopes.into_iter().rev().map(|scope| block_on(scope.pop()));
         (result, errors.fold(None, Option::or))

@@ -39,3 +39,18 @@ pub(crate) fn record(text: &str) {
 pub(crate) fn messages() -> Vec<Message> {
     MESSAGES.lock().clone()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_of_burns_messages_does_not_hide_one_of_ours() {
+        (0..2 * MAX_MESSAGES).for_each(|_| record("theirs"));
+        as_ours(|| record("ours"));
+        record("theirs");
+
+        let (ours, theirs): (Vec<_>, Vec<_>) = messages().into_iter().partition(|it| it.is_ours);
+        assert_eq!((ours.len(), &*ours[0].text, theirs.len()), (1, "ours", MAX_MESSAGES));
+    }
+}

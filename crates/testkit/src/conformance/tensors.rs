@@ -148,8 +148,7 @@ impl Fixture<'_> {
     /// Each tensor goes on with the pattern where the last one ended.
     fn bucket(&self, lens: &[usize]) -> Vec<Tensor<1>> {
         // The last kernel is still queued when the tensor is packed.
-        let tensor =
-            |(start, len)| self.tensor::<Float>(start, len, 1).mul_scalar(self.own() as f32);
+        let tensor = |(start, len)| scaled(self.tensor(start, len, 1), self.own());
         places(lens).map(tensor).collect()
     }
 
@@ -158,7 +157,7 @@ impl Fixture<'_> {
         assert_eq!(tensors.len(), lens.len());
         for (tensor, (start, len)) in tensors.into_iter().zip(places(lens)) {
             // A kernel must see the result, and not only a read.
-            self.expect(tensor.add_scalar(0.0), start, len, factor);
+            self.expect(scaled(tensor, 1), start, len, factor);
         }
     }
 
@@ -210,6 +209,11 @@ impl Fixture<'_> {
         }
         self.expect_bucket(self.reduce(self.bucket(&[5]), ReduceOp::Sum), &[5], self.sum());
     }
+}
+
+/// Burn 0.22 loses the result for one element if it fuses that with an operation on none.
+fn scaled(tensor: Tensor<1>, factor: usize) -> Tensor<1> {
+    if tensor.dims() == [0] { tensor } else { tensor.mul_scalar(factor as f32) }
 }
 
 /// The start and the length of each.

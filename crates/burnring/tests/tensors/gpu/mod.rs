@@ -66,7 +66,7 @@ fn again_with(variables: &[(&str, &str)]) -> Option<String> {
 
 #[test]
 fn both_routes_conform_beside_a_cpu_with_no_word_from_the_validation_layers() {
-    let Some(adapter) = adapter() else { return };
+    let Some(_) = adapter() else { return };
     let kinds = [Kind::Wgpu, Kind::Wgpu, Kind::Cpu];
     on_processes(3, |group| {
         let options = Options::new().kinds(kinds).validation(true);
@@ -78,9 +78,27 @@ fn both_routes_conform_beside_a_cpu_with_no_word_from_the_validation_layers() {
         let ours = description.validation.iter().flatten().filter(|message| message.is_ours);
         assert_eq!(ours.map(|message| &message.text).collect::<Vec<_>>(), [""; 0]);
     });
-    if describe(&Options::new().validation(true).open(&adapter).unwrap()).validation.is_none() {
-        skip("the validation layers", "apt-get install vulkan-validationlayers");
+}
+
+#[cfg(not(target_vendor = "apple"))]
+#[test]
+#[allow(unsafe_code)]
+fn a_breach_of_vulkans_rules_is_reported() {
+    let Some(adapter) = adapter().filter(|adapter| adapter.is_software) else { return };
+    let device = Options::new().validation(true).open(&adapter).unwrap();
+    if describe(&device).validation.is_none() {
+        return skip("the validation layers", "apt-get install vulkan-validationlayers");
     }
+    // SAFETY: a buffer of no size and no usage breaks the rules, but a software driver only notes the
+    // two numbers, and the buffer is never used.
+    with_wgpu(&device, |device| unsafe {
+        let native = device.as_hal::<wgpu::hal::api::Vulkan>().unwrap();
+        if let Ok(buffer) = native.raw_device().create_buffer(&Default::default(), None) {
+            native.raw_device().destroy_buffer(buffer, None);
+        }
+    });
+    let messages = describe(&device).validation.unwrap();
+    assert!(messages.iter().any(|it| it.text.contains("VkBufferCreateInfo-size") && !it.is_ours));
 }
 
 #[test]
