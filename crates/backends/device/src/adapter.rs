@@ -50,13 +50,16 @@ pub struct Adapter {
     pub(crate) vendor: u32,
     /// Its place in its own backend's list.
     #[serde(skip)]
-    #[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), allow(dead_code))]
     pub(crate) index: usize,
 }
 
 impl Adapter {
     fn shares_driver_with(&self, other: &Self) -> bool {
         (&self.api, &self.driver) == (&other.api, &other.driver)
+    }
+
+    pub(crate) fn is_same_card(&self, other: &Self) -> bool {
+        if self.shares_driver_with(other) { self.index == other.index } else { self.may_be(other) }
     }
 
     /// Some APIs say nothing that tells two cards of one maker apart.

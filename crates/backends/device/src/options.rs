@@ -1,3 +1,5 @@
+use std::collections::HashMap;
+
 use burn_tensor::Device;
 use burnring_core::{CommError, CommResult, ErrorKind, warn};
 use burnring_group::{BackendType, ProcessGroup};
@@ -49,13 +51,15 @@ impl Options {
         let list = |list: &str| list.split(',').map(str::parse).collect();
         let kinds = setting(self.kinds.clone(), "BURNRING_DEVICE", list)?;
         let (rank, size) = (group.rank(), group.world_size());
-        let (kind, turn) = match kinds.as_deref().unwrap_or(&[Kind::Auto]) {
-            [kind] => (*kind, group.local_rank()),
+        let (kind, earlier): (_, Vec<_>) = match kinds.as_deref().unwrap_or(&[Kind::Auto]) {
+            [kind] => (*kind, vec![*kind; group.local_rank()]),
+            // NCCL has taken its card by the local rank.
+            kinds if kinds.len() == size && group.backend_type() == BackendType::Nccl => {
+                (kinds[rank], vec![kinds[rank]; group.local_rank()])
+            }
             kinds if kinds.len() == size => {
-                let is_rival = |&other: &usize| {
-                    kinds[other] != Kind::Cpu && group.host_of(other) == group.host_of(rank)
-                };
-                (kinds[rank], (0..rank).filter(is_rival).count())
+                let is_here = |&other: &usize| group.host_of(other) == group.host_of(rank);
+                (kinds[rank], (0..rank).filter(is_here).map(|other| kinds[other]).collect())
             }
             kinds => {
                 let count = kinds.len();
@@ -64,11 +68,7 @@ impl Options {
                 )));
             }
         };
-        // NCCL has taken its card by the local rank.
-        let turn =
-            if group.backend_type() == BackendType::Nccl { group.local_rank() } else { turn };
-        let adapters = adapters_of(kind);
-        let Some((adapter, is_shared)) = choose(kind, &adapters, turn) else {
+        let Some((adapter, is_shared)) = choose(kind, &earlier, adapters_of) else {
             return match kind {
                 Kind::Auto | Kind::Cpu => cpu(),
                 _ => Err(none_of(kind)),
@@ -79,7 +79,7 @@ impl Options {
                 "rank {rank} shares {adapter}, as its host has more ranks than GPUs"
             ));
         }
-        self.open(adapter)
+        self.open(&adapter)
     }
 
     /// Opens `adapter`. The same options give the same device again, unless that has failed.
@@ -98,14 +98,35 @@ impl Options {
     }
 }
 
-/// The adapter of the rank whose `turn` it is on its host, and whether an earlier rank has it too.
-fn choose(kind: Kind, adapters: &[Adapter], turn: usize) -> Option<(&Adapter, bool)> {
+/// The adapter of a rank that comes after ranks of the `earlier` kinds on its host, and whether one of
+/// those has it too. Each rank takes the first card that the fewest have.
+fn choose(
+    kind: Kind,
+    earlier: &[Kind],
+    adapters_of: impl Fn(Kind) -> Vec<Adapter>,
+) -> Option<(Adapter, bool)> {
+    let (mut lists, mut taken) = (HashMap::new(), Vec::new());
+    let mut take = |kind| {
+        let adapters = lists.entry(kind).or_insert_with(|| adapters_of(kind));
+        let users = |adapter: &Adapter| taken.iter().filter(|it| adapter.is_same_card(it)).count();
+        let adapter = candidates(kind, adapters).iter().min_by_key(|it| users(it))?;
+        let is_shared = users(adapter) > 0;
+        taken.push(adapter.clone());
+        Some((adapter.clone(), is_shared))
+    };
+    if kind == Kind::Cpu {
+        return None;
+    }
+    earlier.iter().for_each(|kind| drop(take(*kind)));
+    take(kind)
+}
+
+fn candidates(kind: Kind, adapters: &[Adapter]) -> &[Adapter] {
     // The others may be cards that `CUDA_VISIBLE_DEVICES` hides.
     let has_cuda = adapters.first().is_some_and(|first| first.kind == Kind::Cuda);
     let counts = |it: &Adapter| if has_cuda { it.kind == Kind::Cuda } else { !it.is_software };
     let real = &adapters[..adapters.partition_point(counts)];
-    let choice = if real.is_empty() && kind != Kind::Auto { adapters } else { real };
-    Some((&choice[turn.checked_rem(choice.len())?], turn >= choice.len()))
+    if real.is_empty() && kind != Kind::Auto { adapters } else { real }
 }
 
 pub(crate) fn cpu() -> CommResult<Device> {
@@ -164,22 +185,40 @@ mod tests {
     use super::*;
     use crate::adapter::tests::card;
 
+    /// What a rank of each of `kinds` gets of `adapters`, with a star if it shares that.
+    fn choices(kinds: &[Kind], adapters: &[Adapter]) -> Vec<String> {
+        let numbered =
+            adapters.iter().enumerate().map(|(index, it)| Adapter { index, ..it.clone() });
+        let of =
+            |kind| numbered.clone().filter(|it| [Kind::Auto, it.kind].contains(&kind)).collect();
+        let choice = |rank: usize| match choose(kinds[rank], &kinds[..rank], of) {
+            Some((adapter, is_shared)) => adapter.name + if is_shared { "*" } else { "" },
+            None => "none".to_owned(),
+        };
+        (0..kinds.len()).map(choice).collect()
+    }
+
     #[test]
     fn ranks_take_real_gpus_in_turn_and_software_only_by_name() {
         let software = Adapter { is_software: true, ..card("lavapipe", "vulkan", None) };
         let all = [card("a", "vulkan", None), card("b", "vulkan", None), software];
-        let chosen = |kind, adapters, turn| {
-            choose(kind, adapters, turn).map(|(adapter, is_shared)| (&*adapter.name, is_shared))
-        };
         for kind in [Kind::Auto, Kind::Wgpu] {
-            let turns = [0, 1, 2].map(|turn| chosen(kind, &all, turn).unwrap());
-            assert_eq!(turns, [("a", false), ("b", false), ("a", true)]);
-            assert_eq!(chosen(kind, &[], 0), None);
+            assert_eq!(choices(&[kind; 4], &all), ["a", "b", "a*", "b*"]);
+            assert_eq!(choices(&[kind, Kind::Cpu, kind], &all), ["a", "none", "b"]);
+            assert_eq!(choices(&[kind], &[]), ["none"]);
         }
-        assert_eq!(chosen(Kind::Auto, &all[2..], 0), None);
-        assert_eq!(chosen(Kind::Wgpu, &all[2..], 1), Some(("lavapipe", true)));
+        assert_eq!(choices(&[Kind::Auto], &all[2..]), ["none"]);
+        assert_eq!(choices(&[Kind::Wgpu; 2], &all[2..]), ["lavapipe", "lavapipe*"]);
+    }
 
-        let mixed = [Adapter { kind: Kind::Cuda, ..card("c", "cuda", None) }, all[0].clone()];
-        assert_eq!(chosen(Kind::Auto, &mixed, 1), Some(("c", true)));
+    #[test]
+    fn a_card_that_cuda_has_is_not_taken_again_through_wgpu() {
+        let all = [
+            Adapter { kind: Kind::Cuda, ..card("nvidia", "cuda", Some("0000:02:00.0")) },
+            card("amd", "vulkan", Some("0000:01:00.0")),
+            card("nvidia again", "vulkan", Some("0000:02:00.0")),
+        ];
+        assert_eq!(choices(&[Kind::Cuda, Kind::Wgpu], &all), ["nvidia", "amd"]);
+        assert_eq!(choices(&[Kind::Auto; 2], &all[..2]), ["nvidia", "nvidia*"]);
     }
 }

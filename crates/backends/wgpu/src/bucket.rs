@@ -61,7 +61,7 @@ impl Bucket {
         }
         let tensors: Vec<_> = tensors.into_iter().map(into_raw).collect::<Result<_, _>>()?;
         let parts = match tensors.first().map(|tensor| tensor.client.clone()) {
-            // One trip to Burn's thread serves all tensors, and it does not wait for the GPU.
+            // One trip to Burn's thread serves all tensors.
             Some(client) => client.exclusive(|| claim(&client, tensors)).flatten(),
             None => Ok(Vec::new()),
         };

@@ -108,7 +108,7 @@ impl Queue {
     pub(crate) fn buffer(&self, len: usize, mapping: BufferUsages) -> wgpu::Buffer {
         let is_written = mapping == BufferUsages::MAP_WRITE;
         self.device.create_buffer(&wgpu::BufferDescriptor {
-            label: Some("burnring staging"),
+            label: Some(validation::LABEL),
             size: len as u64,
             usage: mapping
                 | if is_written { BufferUsages::COPY_SRC } else { BufferUsages::COPY_DST },
@@ -117,7 +117,7 @@ impl Queue {
     }
 
     pub(crate) fn submit(&self, record: impl FnOnce(&mut wgpu::CommandEncoder)) -> SubmissionIndex {
-        let description = wgpu::CommandEncoderDescriptor { label: Some("burnring copies") };
+        let description = wgpu::CommandEncoderDescriptor { label: Some(validation::LABEL) };
         let mut encoder = self.device.create_command_encoder(&description);
         record(&mut encoder);
         self.queue.submit([encoder.finish()])

@@ -7,12 +7,15 @@ use parking_lot::Mutex;
 /// The most messages of each side that are kept.
 const MAX_MESSAGES: usize = 100;
 
+/// The name of our buffers and commands in the layers' messages.
+pub(crate) const LABEL: &str = "burnring transfer";
+
 /// A warning or an error of Vulkan's validation layers.
 #[derive(Clone, Debug)]
 pub struct Message {
     /// What the layers said.
     pub text: String,
-    /// Whether a call of this crate caused it.
+    /// Whether a call of this crate caused it, or it names one of our objects.
     pub is_ours: bool,
 }
 
@@ -29,7 +32,8 @@ pub(crate) fn as_ours<T>(calls: impl FnOnce() -> T) -> T {
 }
 
 pub(crate) fn record(text: &str) {
-    let is_ours = IN_OUR_CALL.get();
+    // A hazard between one of our copies and a kernel shows only when Burn submits that kernel.
+    let is_ours = IN_OUR_CALL.get() || text.contains(LABEL);
     let mut messages = MESSAGES.lock();
     if messages.iter().filter(|message| message.is_ours == is_ours).count() < MAX_MESSAGES {
         messages.push(Message { text: text.to_owned(), is_ours });

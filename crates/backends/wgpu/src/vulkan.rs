@@ -73,7 +73,7 @@ impl Importer {
         let import = unsafe { self.importer.import(bytes) }?;
         let (handle, kept) = (import.handle(), (import, memory.clone()));
         let description = wgpu::BufferDescriptor {
-            label: Some("burnring imported"),
+            label: Some(crate::validation::LABEL),
             size: bytes.len() as u64,
             usage: BufferUsages::COPY_SRC | BufferUsages::COPY_DST,
             mapped_at_creation: false,

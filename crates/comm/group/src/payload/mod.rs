@@ -4,6 +4,8 @@ mod elements;
 mod host;
 #[cfg(feature = "burn")]
 mod tensor;
+#[cfg(feature = "burn")]
+mod watch;
 
 use burn_std::{Element, TensorData};
 use burnring_core::{CommError, CommResult, ErrorKind, dtype_name};

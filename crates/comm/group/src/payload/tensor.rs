@@ -11,6 +11,7 @@ use burnring_core::{
 };
 use burnring_ir::TensorError;
 
+use super::watch::watched;
 use super::{HostTensor, Layout, Payload, unreadable};
 
 /// A result is on the device of the call's input, and is not tracked by autodiff.
@@ -22,7 +23,7 @@ where
 
     fn into_host(self) -> Result<(TensorData, Device), TensorError> {
         let device = self.device();
-        let data = TensorError::catching(|| {
+        let read = move || {
             let data = self.try_into_data().map_err(|error| TensorError::from_error(&error))?;
             // A GPU is read only when the bytes are first asked for.
             data.bytes().read(Reader::new()).map_err(unreadable)?;
@@ -31,10 +32,10 @@ where
                 DType::Bool(_) => data.convert_dtype(DType::Bool(BoolStore::Native)),
                 _ => data,
             })
-        });
+        };
         let data = match device_memory_for(&device) {
-            Some(memory) => memory.failure().map_or(data, Err).map_err(|it| memory.explain(it)),
-            None => data,
+            Some(memory) => watched(read, || memory.failure()).map_err(|it| memory.explain(it)),
+            None => TensorError::catching(read),
         };
         match data {
             Ok(data) => Ok((data, device)),
