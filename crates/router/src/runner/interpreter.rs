@@ -358,3 +358,20 @@ fn from_backend(error: &ExecutionError, context: &Context) -> TensorError {
     }
     TensorError::new(error.reason())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::runner::{DeviceLoss, Profile};
+
+    #[test]
+    fn only_a_poisoned_device_is_lost() {
+        let (profile, loss) = (Profile::absent(), DeviceLoss::default());
+        let context = Context { profile, rank: None, loss, in_host_memory: false };
+
+        from_backend(&ExecutionError::with_context("out of memory"), &context);
+        assert_eq!(context.check_loss(), Ok(()));
+        from_backend(&ExecutionError::device_poisoned("a trap"), &context);
+        assert_eq!(context.check_loss().unwrap_err().root_cause(), "the device was lost: a trap");
+    }
+}
