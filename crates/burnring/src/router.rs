@@ -19,9 +19,9 @@ pub use burnring_cpu::{Flex, FlexDevice, cpu};
 #[cfg(feature = "gateway")]
 pub use burnring_gateway::{Gateway, GatewayOptions, GatewayServer};
 pub use burnring_router::{
-    Bridge, Channel, Client, Departure, DeviceLoss, FAIL, HostBridge, MultiBackendBridge, Router,
+    Bridge, Channel, Client, Departure, DeviceLoss, HostBridge, MultiBackendBridge, Router,
     RouterDevice, RouterTensor, Runner, RunnerChannel, RunnerClient, TensorHandle, Workers, burn,
-    client, failing_op, serve,
+    client, new_id, serve,
 };
 #[cfg(feature = "wgpu")]
 pub use burnring_wgpu::runner as wgpu;

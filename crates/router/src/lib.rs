@@ -21,7 +21,7 @@ pub use channel::{
 };
 pub use devices::{Bridge, Channel, Client, Departure, RouterDevice};
 pub use remote::{Workers, serve};
-pub use runner::{DeviceLoss, FAIL, Runner, failing_op};
+pub use runner::{DeviceLoss, Runner, failing_op};
 pub use tensor::{RouterTensor, new_id};
 
 /// The parts of Burn that the router's traits speak of.

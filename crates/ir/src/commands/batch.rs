@@ -127,7 +127,7 @@ mod tests {
     use burn_std::{DType, Shape};
 
     use super::*;
-    use crate::commands::{Command, Transfer};
+    use crate::commands::{Command, Team, Transfer};
 
     fn samples() -> Vec<Message> {
         let id = TensorId::new(300);
@@ -144,7 +144,11 @@ mod tests {
             Command::Drop(id),
         ];
         let others = [
-            Message::Reduce { outputs: vec![id], ranks: vec![0, 2], divisor: 3 },
+            Message::Reduce {
+                outputs: vec![id],
+                team: Team { devices: vec![1, 4, 5], ranks: vec![0, 2] },
+                divisor: 3,
+            },
             Message::Lost { rank: 2, error },
             Message::Stop,
         ];

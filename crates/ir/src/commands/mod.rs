@@ -43,8 +43,8 @@ pub enum Message {
     Reduce {
         /// The outputs of the members that are on this worker.
         outputs: Vec<TensorId>,
-        /// The ranks that have members, in order.
-        ranks: Vec<usize>,
+        /// Where the members are.
+        team: Team,
         /// What the sum is divided by.
         divisor: usize,
     },
@@ -104,6 +104,15 @@ pub enum Command {
         /// What the driver knows the answer by.
         ticket: TensorId,
     },
+}
+
+/// The devices of an all-reduce. Those of one team run in order, and apart from all others.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Team {
+    /// The driver's numbers for the devices, in order.
+    pub devices: Vec<u32>,
+    /// The ranks that have any of them, in order.
+    pub ranks: Vec<usize>,
 }
 
 /// The two ends of a move. The new tensor's id is the ticket of the delivery between them.

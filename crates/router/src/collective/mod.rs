@@ -14,6 +14,7 @@ use burn_backend::distributed::ReduceOperation;
 use burn_ir::{AllReduceOpIr, TensorId};
 use burnring_core::{Rank, dtype_name};
 use burnring_ir::TensorError;
+use burnring_ir::commands::Team;
 use parking_lot::Mutex;
 
 use crate::devices::{Client, Job};
@@ -146,12 +147,13 @@ impl Meeting {
             let rank = holder.as_ref().map_or(0, |worker| worker.rank);
             by_rank.entry(rank).or_insert((holder.as_ref(), Vec::new())).1.push(*output);
         }
-        let ranks: Vec<Rank> = by_rank.keys().copied().collect();
+        let devices = self.shares.keys().map(|device| device.number()).collect();
+        let team = Team { devices, ranks: by_rank.keys().copied().collect() };
         let any_worker = shares().find_map(|share| share.holder.as_ref());
         for (holder, outputs) in by_rank.into_values() {
             match holder {
-                Some(worker) => worker.reduce(outputs, ranks.clone(), divisor),
-                None => REDUCER.reduce(&outputs, divisor, any_worker.map(|it| it.across(&ranks))),
+                Some(worker) => worker.reduce(outputs, team.clone(), divisor),
+                None => REDUCER.reduce(&outputs, divisor, any_worker.map(|it| it.across(&team))),
             }
         }
     }

@@ -90,6 +90,10 @@ impl RouterDevice {
         device
     }
 
+    pub(crate) fn number(self) -> u32 {
+        self.0
+    }
+
     pub(crate) fn client(self) -> Client {
         DEVICES.get(&self).map(|client| client.clone()).unwrap_or_else(|| {
             let window = Window::new("no device", Duration::ZERO);

@@ -78,6 +78,7 @@ impl Executor {
             queue: VecDeque::new(),
             spare: Inbox::default(),
             expected: FxHashSet::default(),
+            abandoned: 0,
             early: FxHashMap::default(),
             syncs: Vec::new(),
             unreported: 0,
@@ -117,6 +118,8 @@ struct Thread {
     spare: Inbox,
     /// Tensors that have not arrived, even if they have been dropped since.
     expected: FxHashSet<TensorId>,
+    /// How many of those have been dropped.
+    abandoned: usize,
     /// Tensors that arrived before the queue came to them.
     early: FxHashMap<TensorId, Parcel>,
     /// Syncs wait here for what was expected before them, and hold up no later job.
@@ -128,6 +131,8 @@ struct Thread {
 
 /// How many jobs that carry no data are reported together.
 const REPORT_EVERY: usize = 512;
+/// How many tensors may be on their way for nobody. No use of them would hold their maker back.
+const MAX_ABANDONED: usize = 16;
 
 impl Thread {
     fn run(mut self) {
@@ -156,7 +161,7 @@ impl Thread {
                 }
                 self.runner.execute(operation);
             }
-            Job::Drop(id) => self.runner.free(id),
+            Job::Drop(id) => self.free(id),
             Job::Seed(seed) => self.runner.seed(seed),
             Job::Upload(id, parcel) => self.upload(id, parcel),
             Job::Export(tensor, promise) => {
@@ -167,6 +172,14 @@ impl Thread {
                 self.syncs.push((self.expected.clone(), promise));
                 self.answer_syncs();
             }
+        }
+    }
+
+    fn free(&mut self, id: TensorId) {
+        self.abandoned += usize::from(self.expected.contains(&id) && self.runner.awaits(id));
+        self.runner.free(id);
+        while self.abandoned > MAX_ABANDONED && self.is_open {
+            self.take_more();
         }
     }
 
@@ -210,6 +223,8 @@ impl Thread {
         }
         if self.runner.awaits(id) {
             self.upload(id, parcel);
+        } else {
+            self.abandoned = self.abandoned.saturating_sub(1);
         }
         self.syncs.iter_mut().for_each(|(missing, _)| _ = missing.remove(&id));
         self.answer_syncs();

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use burn_ir::{TensorId, TensorIr};
 use burnring_core::Rank;
 use burnring_ir::TensorError;
-use burnring_ir::commands::{Command, Message, Transfer};
+use burnring_ir::commands::{Command, Message, Team, Transfer};
 
 use super::link::Link;
 use super::mesh::Mesh;
@@ -58,17 +58,17 @@ impl RemoteDevice {
         self.post(Pace::Urgent, Command::Collective { input, output });
     }
 
-    pub(crate) fn reduce(&self, outputs: Vec<TensorId>, ranks: Vec<Rank>, divisor: usize) {
-        self.link().post(Pace::Urgent, &Message::Reduce { outputs, ranks, divisor });
+    pub(crate) fn reduce(&self, outputs: Vec<TensorId>, team: Team, divisor: usize) {
+        self.link().post(Pace::Urgent, &Message::Reduce { outputs, team, divisor });
     }
 
     pub(crate) fn cancel(&self, output: TensorId, error: TensorError) {
         self.link().post(Pace::Urgent, &Message::Cancel { output, error });
     }
 
-    /// The driver's own way into a sum with `ranks` of this device's job.
-    pub(crate) fn across(&self, ranks: &[Rank]) -> Across {
-        self.mesh.across(ranks)
+    /// The driver's own way into a sum with a team in this device's job.
+    pub(crate) fn across(&self, team: &Team) -> Across {
+        self.mesh.across(team)
     }
 
     pub(crate) fn flush(&self) {

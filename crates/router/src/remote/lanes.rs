@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::sync::{Arc, mpsc};
 
 use burn_backend::TensorData;
-use burnring_core::{Rank, ReduceOp};
+use burnring_core::{CommResult, Rank, ReduceOp};
 use burnring_group::ProcessGroup;
+use burnring_ir::commands::Team;
 use burnring_ir::{Handle, TensorError};
 use parking_lot::Mutex;
 
@@ -13,13 +14,16 @@ use super::mesh::Mesh;
 use crate::collective::Across;
 use crate::sync::{Parcel, Promise};
 
-/// A *lane* is a subgroup and a thread for one set of ranks, made when they first reduce together.
-/// It makes its calls in the order that the driver announced them, whichever input is ready first.
+/// A *lane* is a subgroup and a thread for one team, made when it first reduces. It makes its calls
+/// in the order that the driver announced them, whichever input is ready first. Teams on the same
+/// ranks cannot share one, since the input of one may be the output of another that is announced later.
 pub(super) struct Lanes(Mutex<Option<Open>>);
 
 struct Open {
     parent: ProcessGroup,
-    lanes: HashMap<Vec<Rank>, mpsc::Sender<Call>>,
+    lanes: HashMap<Team, mpsc::Sender<Call>>,
+    /// For each set of ranks, what hangs up once its newest lane has its subgroup.
+    forming: HashMap<Vec<Rank>, mpsc::Receiver<()>>,
 }
 
 /// Brings this rank's part and the promise of the total, once the part is ready.
@@ -27,7 +31,7 @@ type Call = mpsc::Receiver<(Parcel, Promise)>;
 
 impl Lanes {
     pub(super) fn new(parent: ProcessGroup) -> Self {
-        Self(Mutex::new(Some(Open { parent, lanes: HashMap::new() })))
+        Self(Mutex::new(Some(Open { parent, lanes: HashMap::new(), forming: HashMap::new() })))
     }
 
     /// Lets each thread end after the calls that it has.
@@ -38,28 +42,40 @@ impl Lanes {
 }
 
 impl Mesh {
-    pub(super) fn across(self: &Arc<Self>, ranks: &[Rank]) -> Across {
+    pub(super) fn across(self: &Arc<Self>, team: &Team) -> Across {
         let (sender, call) = mpsc::channel();
-        match self.lane(ranks.to_vec()).map(|lane| _ = lane.send(call)) {
+        match self.lane(team).map(|lane| _ = lane.send(call)) {
             Ok(()) => Box::new(move |part, total| _ = sender.send((part, total))),
             Err(error) => Box::new(|_, total| total.keep(Err(error))),
         }
     }
 
-    fn lane(self: &Arc<Self>, ranks: Vec<Rank>) -> Result<mpsc::Sender<Call>, TensorError> {
+    fn lane(self: &Arc<Self>, team: &Team) -> Result<mpsc::Sender<Call>, TensorError> {
         let mut open = self.lanes.0.lock();
         let open = open.as_mut().ok_or_else(|| TensorError::new("the router was closed"))?;
-        if let Some(lane) = open.lanes.get(&ranks) {
+        if let Some(lane) = open.lanes.get(team) {
             return Ok(lane.clone());
         }
         let ((lane, calls), parent) = (mpsc::channel(), open.parent.clone());
-        let members = ranks.clone();
-        self.spawn("lane", move |mesh| mesh.run_lane(&parent, &members, calls))?;
-        Ok(open.lanes.entry(ranks).or_insert(lane).clone())
+        let (ranks, (formed, forming)) = (team.ranks.clone(), mpsc::channel());
+        let earlier = open.forming.insert(ranks.clone(), forming);
+        self.spawn("lane", move |mesh| {
+            // Subgroups of the same ranks are told apart only by the order in which they are made.
+            earlier.into_iter().flatten().for_each(drop);
+            let group = parent.subgroup(&ranks);
+            drop(formed);
+            mesh.run_lane(group, &ranks, calls);
+        })?;
+        Ok(open.lanes.entry(team.clone()).or_insert(lane).clone())
     }
 
-    fn run_lane(&self, parent: &ProcessGroup, ranks: &[Rank], calls: mpsc::Receiver<Call>) {
-        let mut group = parent.subgroup(ranks).map_err(|error| self.explain(ranks, &error));
+    fn run_lane(
+        &self,
+        group: CommResult<ProcessGroup>,
+        ranks: &[Rank],
+        calls: mpsc::Receiver<Call>,
+    ) {
+        let mut group = group.map_err(|error| self.explain(ranks, &error));
         for (part, total) in calls.into_iter().flatten() {
             let part = part.map_or_else(Handle::Errored, Handle::<TensorData>::Existing);
             let sum = group.clone().and_then(|group| {

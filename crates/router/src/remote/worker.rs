@@ -62,9 +62,9 @@ impl Worker {
                 Some(executor) => self.queue(executor, command, beside)?,
                 None => return Err(violation(format_args!("there is no device {device}"))),
             },
-            Message::Reduce { outputs, ranks, divisor } => {
-                ranks.iter().try_for_each(|rank| self.check(*rank))?;
-                let across = (ranks.len() > 1).then(|| self.mesh.across(&ranks));
+            Message::Reduce { outputs, team, divisor } => {
+                team.ranks.iter().try_for_each(|rank| self.check(*rank))?;
+                let across = (team.ranks.len() > 1).then(|| self.mesh.across(&team));
                 self.reducer.reduce(&outputs, divisor, across);
             }
             Message::Cancel { output, error } => self.reducer.cancel(output, error),

@@ -14,7 +14,8 @@ use burnring_core::Rank;
 use burnring_ir::{Handle, TensorError};
 
 use interpreter::{Interpret, Interpreter};
-pub use operation::{FAIL, failing_op};
+use operation::FAIL;
+pub use operation::failing_op;
 pub(crate) use profile::Profile;
 
 /// Runs Burn's operations on one device of any backend, and holds that device's tensors.

@@ -3,9 +3,10 @@
 use burn_ir::{BaseOperationIr, CustomOpIr, OperationIr, TensorIr};
 
 /// A custom operation whose name starts with this panics with the rest of its name, on any runner.
-pub const FAIL: &str = "burnring::fail ";
+pub(super) const FAIL: &str = "burnring::fail ";
 
 /// For tests: an operation that reads `input` and panics with `cause` in place of writing `output`.
+#[doc(hidden)]
 pub fn failing_op(cause: &str, input: TensorIr, output: TensorIr) -> CustomOpIr {
     let id = format!("{FAIL}{cause}");
     CustomOpIr { id, inputs: vec![input], outputs: vec![output], scalars: Vec::new() }

@@ -1,3 +1,4 @@
+use std::task::{Context, Waker};
 use std::time::Duration;
 
 use burnring_router::RouterDevice;
@@ -122,4 +123,32 @@ fn closing_a_member_ends_the_wait_for_it() {
     members[1].close();
 
     assert_eq!(lonely.into_data().unwrap_err().to_string(), "the device was closed (on closing)");
+}
+
+#[test]
+fn one_teams_input_may_come_from_another_that_is_complete_later() {
+    everywhere(|[_, a1, _, a2, b2]| {
+        let (first, second) = ([a1, a2], [a1, b2]);
+        let early = all_reduce(floats(&[1.0], a1), Sum, &first);
+        let sums = [early, floats(&[100.0], b2)].map(|input| all_reduce(input, Sum, &second));
+
+        let late = all_reduce(floats(&[10.0], a2), Sum, &first);
+
+        assert_eq!(sums.map(values), [[111.0], [111.0]]);
+        assert_eq!(values(late), [11.0]);
+    });
+}
+
+#[test]
+fn results_that_are_dropped_unread_do_not_pile_up() {
+    everywhere(|[_, a1, _, a2, _]| {
+        let call = |device| drop(all_reduce(floats(&[1.0], device), Sum, &[a1, a2]));
+        (0..17).for_each(|_| call(a1));
+        let mut later = floats(&[5.0], a1).into_data_async();
+        std::thread::sleep(Duration::from_millis(200));
+
+        assert!(later.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+        (0..17).for_each(|_| call(a2));
+        assert_eq!(burn_std::future::block_on(later), Ok(TensorData::from([5f32])));
+    });
 }
