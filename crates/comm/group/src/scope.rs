@@ -59,15 +59,18 @@ impl Scope {
         loop {
             let mut links = node.links.lock();
             // An answer often comes sooner than the clock could be read and failures looked for.
-            let mut turns = node.pace.quick_turns();
+            let (mut turns, mut advanced) = (node.pace.quick_turns(), false);
             let result = loop {
                 links.begin_turn();
-                match advance(&mut links) {
-                    Ok(None) if turns > 0 => turns -= 1,
+                let result = advance(&mut links);
+                // Turns that work may be long, and other threads want the links too.
+                let worked_again = links.take_advanced() && std::mem::replace(&mut advanced, true);
+                match result {
+                    Ok(None) if turns > 0 && !worked_again => turns -= 1,
                     result => break result,
                 }
             };
-            let (moved, advanced) = (links.take_moved(), links.take_advanced());
+            let moved = links.take_moved();
             if let Some(result) = result.transpose() {
                 drop(links);
                 node.monitor.sleepers.wake_all();

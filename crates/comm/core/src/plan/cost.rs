@@ -55,6 +55,9 @@ impl Topology {
         let opening = self.opening_messages() as f64;
         let fan_out = peers.min(link.radix as f64);
         let levels = f64::from((self.size() - 1).max(1).ilog(link.radix + 1) + 1);
+        // How many edges of a tree, which knows nothing of hosts, share the busiest link.
+        let branches = if hosts == 1.0 { fan_out } else { (ranks - local).min(local * fan_out) };
+        let far_steps = if hosts == 1.0 { peers } else { hosts - 1.0 };
         let segment = len.min(link.segment_len as f64);
 
         let moving = match (collective, algorithm) {
@@ -65,11 +68,16 @@ impl Topology {
                 let within = MEMORY.time(1.0, ranks - hosts, (ranks - hosts) * part);
                 2.0 * (within + (hosts - 1.0) * link.time(1.0, 1.0, len / hosts))
             }
-            (Broadcast(_) | Reduce(_), Riding) => link.time(0.0, 0.0, peers * len),
-            (Broadcast(_) | Reduce(_), Direct) => {
-                link.time(levels, levels * fan_out, fan_out * (len + (levels - 1.0) * segment))
+            (Broadcast(_) | Reduce(_), Riding) => link.time(0.0, 0.0, branches * len),
+            (Broadcast(_) | Reduce(_), Direct) => link.time(
+                levels,
+                levels * fan_out,
+                branches * len + fan_out * (levels - 1.0) * segment,
+            ),
+            (Broadcast(_) | Reduce(_), _) => {
+                let near = (peers - far_steps) * MEMORY.time(1.0, 1.0, segment);
+                near + far_steps * link.time(1.0, 1.0, segment) + link.time(0.0, 0.0, len - segment)
             }
-            (Broadcast(_) | Reduce(_), _) => link.time(peers, peers, len + (peers - 1.0) * segment),
             (_, Riding) => link.time(0.0, 0.0, all_pairs * len),
             (_, Direct) => link.time(1.0, peers, all_pairs * len),
             (_, Ring | Hosts) => link.time(peers, peers, peers * len),
@@ -82,5 +90,32 @@ impl Topology {
             _ => 0.0,
         };
         moving + reduced * REDUCING_A_BYTE
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Algorithm::*;
+    use super::Collective::*;
+    use super::*;
+
+    #[test]
+    fn short_calls_save_hops_and_long_ones_save_the_network_card() {
+        for (hosts, ranks_each, collective, len, expected) in [
+            (1, 2, AllReduce, 1 << 10, Riding),
+            (1, 8, AllReduce, 1 << 20, Direct),
+            (8, 1, AllReduce, 8, Riding),
+            (8, 1, AllReduce, 64 << 20, Ring),
+            (2, 4, AllReduce, 4 << 20, Hosts),
+            (2, 8, Broadcast(0), 512 << 10, Ring),
+            (2, 32, Reduce(0), 4 << 20, Ring),
+            (64, 1, Broadcast(0), 1 << 10, Direct),
+            (4, 4, AllGather, 1 << 20, Ring),
+        ] {
+            let places = Vec::from_iter((0..hosts * ranks_each).map(|rank| rank / ranks_each));
+            let link = if hosts == 1 { LinkCost::MEMORY } else { LinkCost::SOCKET };
+            let chosen = Topology::new(&places, link).choose(collective, len);
+            assert_eq!(chosen, expected, "{collective:?} of {len} on {hosts} x {ranks_each}");
+        }
     }
 }

@@ -79,7 +79,7 @@ impl Body {
         }
         Ok([self.sends.pass, self.writes.pass] == [self.segments.passes; 2]
             && self.collect_receipts(context, links)?
-            && self.collect_loans(context, links)?)
+            && self.collect_loans(links)?)
     }
 
     pub(super) fn abandon(
@@ -174,12 +174,11 @@ impl Body {
 
     /// Returns whether all loans are back. Within a run, no plan overwrites a block that it has sent
     /// before it has heard, directly or not, that the block was read.
-    fn collect_loans(&mut self, context: &Context, links: &mut Links) -> Result<bool, LinkError> {
+    fn collect_loans(&mut self, links: &mut Links) -> Result<bool, LinkError> {
         self.forget_returned_loans(links)?;
         let Some(&(peer, loan)) = self.loans.front() else { return Ok(true) };
-        // No receipt is due. Looking for one waits on the link, and notices if the peer has gone,
-        // which is no fault once it has returned the loan.
-        if let Err(error) = links.open(peer, context.start.stream.receipts()) {
+        // The peer's going is no fault once it has returned the loan.
+        if let Err(error) = links.listen(peer) {
             if !links.is_returned(peer, loan)? {
                 return Err(error);
             }

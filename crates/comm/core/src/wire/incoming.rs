@@ -44,8 +44,12 @@ impl Incoming {
             let Some(count) = count? else { return Ok(false) };
             self.received += count;
         }
-        // A peer that recalls a loan has given up, and its notice is about to end this run too.
-        Ok(!links.is_spoiled(peer, stream))
+        if links.is_spoiled(peer, stream) {
+            // The peer has given up. Its notice will end this run, or else the end of its link.
+            links.listen(peer)?;
+            return Ok(false);
+        }
+        Ok(true)
     }
 
     /// Throws the payload away, and returns whether it is all gone.

@@ -130,7 +130,7 @@ impl Links {
         if peer == self.own_rank || covered(&self.peers[peer]) {
             return Ok(true);
         }
-        self.open(peer, Stream::CREDIT)?;
+        self.listen(peer)?;
         Ok(covered(&self.peers[peer]))
     }
 
@@ -147,6 +147,11 @@ impl Links {
         let Peer { link, inbox, .. } = &mut self.peers[peer];
         let result = inbox.open(&mut **link, stream, &self.closed);
         self.settle(peer, READ, result)
+    }
+
+    /// Waits on the link for no frame at all: parks what has arrived, and notices if it has ended.
+    pub(super) fn listen(&mut self, peer: Rank) -> Result<(), LinkError> {
+        self.open(peer, Stream::CREDIT).map(drop)
     }
 
     /// Like [`open`](Self::open), but leaves the link alone.

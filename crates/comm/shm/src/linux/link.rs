@@ -252,6 +252,7 @@ mod tests {
         }
 
         fn advance(&mut self) -> Option<Outcome> {
+            self.links.begin_turn();
             let blocks = &mut Blocks { inputs: &[], outputs: &mut [&mut self.buffer] };
             self.execution.advance(&self.plan, blocks, &mut self.links).unwrap()
         }
@@ -286,6 +287,7 @@ mod tests {
         execution.abandon(plan, &Blocks { inputs: &[], outputs: &mut [buffer] }, links);
         buffer.fill(99);
         assert!((0..10).all(|_| ranks[1].advance().is_none()));
+        assert_eq!(Vec::from_iter(ranks[1].links.awaited()), [0], "it would miss the root's end");
 
         begin(&mut ranks, 3);
         assert_eq!([ranks[1].advance(), ranks[0].advance()], [Some(Outcome::Done); 2]);
