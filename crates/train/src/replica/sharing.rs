@@ -18,6 +18,9 @@ use super::Replica;
 use crate::parameters::{Role, Slot, flattened};
 use crate::reducer::timed;
 
+/// How many values are joined for one read. A GPU may refuse a tensor of more than 128 MiB.
+const MAX_JOINED: usize = 8 << 20;
+
 impl<M: Module> Replica<M> {
     /// Decides with the other ranks whether updates are shared, unless `choice` says.
     pub(crate) fn choose_owners(
@@ -115,13 +118,19 @@ impl<M: Module> Replica<M> {
             values[*slot] = Some(statistic.clone());
         }
         // Every read waits for the device, so neighbours that can be joined are read as one.
-        let alike = |&a: &usize, &b: &usize| {
-            slots[a].stored == slots[b].stored && slots[a].device == slots[b].device
+        let mut joined = 0;
+        let mut joins = |a: &Slot, b: &Slot| {
+            joined += a.len;
+            let fits =
+                (a.stored, &a.device) == (b.stored, &b.device) && joined + b.len <= MAX_JOINED;
+            joined *= usize::from(fits);
+            fits
         };
         let mut bytes = Vec::new();
-        for run in wanted.chunk_by(alike) {
+        for run in wanted.chunk_by(|&a, &b| joins(&slots[a], &slots[b])) {
             let run = run.iter().filter_map(|&slot| values[slot].take()).collect();
-            bytes.extend_from_slice(Tensor::cat(run, 0).into_host()?.0.as_bytes());
+            let (data, _) = TensorError::catching(|| Tensor::cat(run, 0).into_host())?;
+            bytes.extend_from_slice(data.as_bytes());
         }
         Ok(bytes)
     }

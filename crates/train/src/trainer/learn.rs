@@ -6,7 +6,8 @@ use std::time::Duration;
 use burn::Tensor;
 use burn::module::Module;
 use burn::tensor::DType;
-use burnring_core::{CommError, CommResult, ReduceOp, warn};
+use burnring_core::{CommError, CommResult, ReduceOp, device_memory_for, warn};
+use burnring_group::Payload;
 use burnring_ir::{Handle, TensorError};
 
 use super::Trainer;
@@ -89,7 +90,7 @@ impl<M: Module> Trainer<M> {
             backward(mean.clone(), &leaves, move |slot, gradient| {
                 reducer.lock().add(slot, gradient, weight);
             });
-            tally.loss += weight * Handle::from(mean.try_into_scalar::<f64>()).into_result()?;
+            tally.loss += weight * read(mean)?;
             tally.samples += weight;
         }
         Ok(tally)
@@ -141,6 +142,13 @@ impl<M: Module> Trainer<M> {
     }
 
     fn skip(&mut self, cause: TensorError, waited: Duration) -> CommResult<Step> {
+        // Such a device would fail every step. An elastic job goes on once this rank has left.
+        let devices = self.replica.parameters.devices.iter();
+        if let Some(failure) = devices.filter_map(|it| device_memory_for(it)?.failure()).next() {
+            let error = CommError::from(failure).context("this rank's device has failed for good");
+            self.private.abort(&error);
+            return Err(error);
+        }
         let (progress, allowed) = (&mut self.replica.progress, self.options.max_skipped_steps);
         progress.skipped_in_a_row += 1;
         if progress.skipped_in_a_row > allowed {
@@ -159,6 +167,10 @@ impl<M: Module> Trainer<M> {
 fn norm<'a>(tensors: impl Iterator<Item = &'a Tensor<1>>) -> Result<f64, TensorError> {
     let squares = tensors.map(|t| t.clone().square().sum().cast(DType::F32));
     let total = squares.reduce(|total, next| next.to_device(&total.device()) + total);
-    let total = total.map_or(Ok(0.0), |total| total.try_into_scalar::<f64>());
-    Handle::from(total).into_result().map(f64::sqrt)
+    total.map_or(Ok(0.0), read).map(f64::sqrt)
+}
+
+/// Reads one value as a collective does, which a lost device cannot hold up.
+fn read(scalar: Tensor<1>) -> Result<f64, TensorError> {
+    Ok(scalar.into_host()?.0.iter::<f64>().sum())
 }

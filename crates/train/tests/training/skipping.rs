@@ -2,13 +2,13 @@
 
 use std::any::Any;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use burn::lr_scheduler::{LrScheduler, LrSchedulerRecord};
 use burn::optim::AdamConfig;
 use burnring_core::{AnyTensor, DeviceBuffer, DeviceMemory, ErrorKind, register_device_memory};
 use burnring_ir::{Handle, TensorError};
-use burnring_testkit::{on_processes, on_threads};
+use burnring_testkit::{Ranks, on_processes, on_threads};
 use burnring_train::{Trainer, TrainerOptions};
 
 use crate::fixture::*;
@@ -52,8 +52,8 @@ fn a_device_that_fails_before_or_after_the_optimizer_costs_all_ranks_that_step()
                 Trainer::with_options(&group, model, adam, Halving(0.1), options).unwrap();
             let mut causes = Vec::new();
             for &number in steps {
-                IS_UNPLUGGED.store((number, group.rank()) == (1, 1), SeqCst);
-                UNPLUGS_IN_UPDATE.store((number, group.rank()) == (3, 2), SeqCst);
+                FAILS_TO_PACK.store((number, group.rank()) == (1, 1), SeqCst);
+                FAILS_IN_UPDATE.store((number, group.rank()) == (3, 2), SeqCst);
                 let batch = 4 * number..4 * number + 2 + group.rank();
                 let skipped = step(&mut trainer, [batch], Normalized::terms).unwrap().skipped;
                 causes.extend(skipped.map(|cause| (cause.root_cause().to_owned(), cause.rank())));
@@ -67,15 +67,37 @@ fn a_device_that_fails_before_or_after_the_optimizer_costs_all_ranks_that_step()
     });
 }
 
-static IS_UNPLUGGED: AtomicBool = AtomicBool::new(false);
-static UNPLUGS_IN_UPDATE: AtomicBool = AtomicBool::new(false);
+#[test]
+fn a_rank_whose_device_is_lost_leaves_an_elastic_job_to_the_others() {
+    Ranks::new(3).configure(|_, settings| settings.min_ranks(2)).on_processes(|group| {
+        register_device_memory(Arc::new(Unplugged));
+        let (mut trainer, mut batches) =
+            (trainer(&group, Net::new(0), sgd()), numbers(24, 6).training(1));
+        trainer.step(&mut batches, loss_of_numbers).unwrap();
+        if group.rank() == 1 {
+            FAILING_READS.store(usize::MAX, SeqCst);
+            let error = trainer.step(&mut batches, loss_of_numbers).unwrap_err().to_string();
+            return assert!(error.contains("device has failed for good: unplugged"), "{error}");
+        }
 
-/// Makes every device of this process fail while [`IS_UNPLUGGED`] is set.
+        while trainer.step(&mut batches, loss_of_numbers).unwrap().is_some() {}
+        assert_eq!((trainer.group().world_size(), batches.position()), (2, 4));
+        // Only the step in which it failed may have been skipped.
+        assert!(trainer.updates() >= 3);
+        assert_same_bits(trainer.group(), &trainer);
+    });
+}
+
+static FAILS_TO_PACK: AtomicBool = AtomicBool::new(false);
+static FAILS_IN_UPDATE: AtomicBool = AtomicBool::new(false);
+static FAILING_READS: AtomicUsize = AtomicUsize::new(0);
+
+/// Makes every device of this process fail, as the statics above say.
 struct Unplugged;
 
 impl DeviceMemory for Unplugged {
     fn handles(&self, _: &dyn Any) -> bool {
-        IS_UNPLUGGED.load(SeqCst)
+        FAILS_TO_PACK.load(SeqCst) || FAILING_READS.load(SeqCst) > 0
     }
 
     fn pack(&self, _: Vec<AnyTensor>) -> Result<Box<dyn DeviceBuffer>, TensorError> {
@@ -83,7 +105,8 @@ impl DeviceMemory for Unplugged {
     }
 
     fn failure(&self) -> Option<TensorError> {
-        Some(TensorError::new("unplugged"))
+        let fails = FAILING_READS.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)).is_ok();
+        fails.then(|| TensorError::new("unplugged"))
     }
 }
 
@@ -92,7 +115,7 @@ struct Halving(f64);
 
 impl LrScheduler for Halving {
     fn step(&mut self) -> f64 {
-        IS_UNPLUGGED.fetch_or(UNPLUGS_IN_UPDATE.load(SeqCst), SeqCst);
+        FAILING_READS.store(FAILS_IN_UPDATE.load(SeqCst).into(), SeqCst);
         self.0 /= 2.0;
         self.0
     }
