@@ -28,16 +28,23 @@ pub(crate) fn build<const N: usize>(
 
 /// Builds `programs` in release with the whole workspace's features, so that they share one Burn.
 pub(crate) fn build_in_workspace<const N: usize>(programs: [&str; N]) -> Result<[PathBuf; N]> {
-    let targets = programs.into_iter().flat_map(|program| ["--bin", program]);
-    build_selection(std::iter::once("--workspace").chain(targets), programs)
+    build_selection(std::iter::once("--workspace"), programs)
 }
 
 pub(crate) fn build_selection<'a, const N: usize>(
     selection: impl Iterator<Item = &'a str>,
     programs: [&str; N],
 ) -> Result<[PathBuf; N]> {
-    let mut command = cargo("build --release --message-format=json-render-diagnostics");
-    command.args(selection);
+    build_with(selection.chain(["--release"]).map(str::to_owned), programs)
+}
+
+/// Runs `cargo build` with `arguments`, and returns the paths of `programs`.
+pub(crate) fn build_with<const N: usize>(
+    arguments: impl IntoIterator<Item = String>,
+    programs: [&str; N],
+) -> Result<[PathBuf; N]> {
+    let mut command = cargo("build --message-format=json-render-diagnostics");
+    command.args(arguments).args(programs.map(|program| format!("--bin={program}")));
     let built: Vec<PathBuf> = read(&mut command)?
         .lines()
         .filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok())

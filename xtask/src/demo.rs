@@ -1,89 +1,200 @@
-//! `cargo xtask demo`: trains the example GPT under `burnring run`.
+//! `cargo xtask demo`: builds the example GPT with the features that a run needs, and launches it.
 
 use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
+use xtask::Hosts;
 
+use crate::features::LINKED;
 use crate::{cargo, hosts};
 
 const USAGE: &str = "\
 Usage: cargo xtask demo [--ranks N] [--hosts N] [OPTIONS] [the example's options]
 
-      --ranks <N>         Processes to train on [default: 2]
+      --ranks <N>         Processes to train on [default: 2, or the length of a list of devices or shares]
       --hosts <N>         Divide them among network namespaces, so that they use TCP (needs root)
+      --backend <NAME>    native, mpi, gloo or nccl [default: BURNRING_BACKEND, or native]
       --min-ranks <M>     Go on after a rank fails, while this many remain
       --max-restarts <K>  Replace failed ranks, this many times on each host
 ";
 
+const BACKENDS: [&str; 4] = ["native", "mpi", "gloo", "nccl"];
+
 #[derive(clap::Args)]
 #[command(disable_help_flag = true)]
 pub(crate) struct Options {
-    /// `--ranks`, `--hosts`, `--min-ranks` and `--max-restarts`, anywhere among the example's own flags
+    /// `--ranks`, `--hosts`, `--backend`, `--min-ranks` and `--max-restarts`, anywhere among the
+    /// example's own flags
     #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
     flags: Vec<OsString>,
 }
 
-pub(crate) fn run(Options { mut flags }: Options) -> Result<ExitCode> {
-    let ranks = take_count(&mut flags, "--ranks", 1)?.unwrap_or(2);
-    let host_count = take_count(&mut flags, "--hosts", 1)?.unwrap_or(1);
-    anyhow::ensure!(ranks % host_count == 0, "--ranks {ranks} is not a multiple of --hosts");
-    let mut launcher_flags = vec!["--no-summary".to_owned()];
-    for (flag, least) in [("--min-ranks", 1), ("--max-restarts", 0)] {
-        let count = take_count(&mut flags, flag, least)?;
-        launcher_flags.extend(count.map(|count| format!("{flag}={count}")));
+pub(crate) fn run(Options { flags }: Options) -> Result<ExitCode> {
+    let plan = Plan::of(flags, std::env::var("BURNRING_BACKEND").ok())?;
+    if let Some(linked) = LINKED.iter().find(|linked| linked.feature == plan.backend) {
+        let Plan { backend, .. } = &plan;
+        ensure!((linked.is_installed)(), "--backend {backend} needs: {}", linked.how_to_install);
     }
-    let [burnring, example] =
-        cargo::build(&["burnring-gpt", "burnring-cli"], ["burnring", "burnring-gpt"])?;
-
-    if flags.iter().any(|flag| flag == "--help" || flag == "-h") {
+    let [burnring, example] = cargo::build_with(plan.build(), ["burnring", "burnring-gpt"])?;
+    if plan.flags.iter().any(|flag| flag == "--help" || flag == "-h") {
         println!("{USAGE}");
-        return Ok(cargo::exit_code(Command::new(example).args(flags).status()?));
+        return Ok(cargo::exit_code(Command::new(example).arg("--help").status()?));
     }
+
+    let Plan { ranks, hosts, backend, launcher_flags, mut flags, .. } = plan;
     flags.insert(0, example.into());
-    if host_count > 1 {
-        let hosts = xtask::Hosts::new(host_count)?;
-        return hosts::launch(&burnring, &hosts, ranks / host_count, &launcher_flags, &flags);
+    // Burn loads copied optimizer state onto its default device, which must not be another GPU.
+    let settings = [("BURNRING_BACKEND", backend.as_str()), ("BURN_DEVICE", "flex")];
+    if hosts > 1 {
+        let (each, hosts) = (ranks / hosts, Hosts::new(hosts)?);
+        return hosts::launch(&burnring, &hosts, each, &launcher_flags, &flags, &settings);
     }
-    let mut launcher = Command::new(burnring);
-    launcher.args(["run", "-n", &ranks.to_string(), "--no-prefix"]).args(launcher_flags);
-    launcher.arg("--").args(flags);
+    let mut launcher = match backend.as_str() {
+        "mpi" => mpirun(ranks)?,
+        _ => burnring_run(&burnring, ranks, &launcher_flags),
+    };
+    launcher.args(flags).envs(settings);
     // Becoming the launcher lets a signal that is meant for the demo reach it.
     #[cfg(unix)]
     let status = Err(std::os::unix::process::CommandExt::exec(&mut launcher));
     #[cfg(not(unix))]
     let status = launcher.status();
-    status.map(cargo::exit_code).context("cannot start burnring")
+    let name = PathBuf::from(launcher.get_program());
+    status.map(cargo::exit_code).with_context(|| format!("cannot start {}", name.display()))
 }
 
-/// Removes every `flag N` and `flag=N`, and returns the last number.
+struct Plan {
+    ranks: usize,
+    hosts: usize,
+    backend: String,
+    devices: Vec<String>,
+    launcher_flags: Vec<String>,
+    /// What is left for the example.
+    flags: Vec<OsString>,
+}
+
+impl Plan {
+    fn of(mut flags: Vec<OsString>, usual_backend: Option<String>) -> Result<Self> {
+        let [devices, shares] = ["--device", "--shares"].map(|flag| {
+            let list = take(&mut flags.clone(), flag).unwrap_or_default().to_lowercase();
+            Vec::from_iter(list.split(',').map(|entry| entry.trim().to_owned()))
+        });
+        let listed = devices.len().max(shares.len()).max(2);
+        let ranks = take_count(&mut flags, "--ranks", 1)?.unwrap_or(listed);
+        let hosts = take_count(&mut flags, "--hosts", 1)?.unwrap_or(1);
+        ensure!(ranks % hosts == 0, "--ranks {ranks} is not a multiple of --hosts");
+
+        let usual_backend = usual_backend.filter(|name| !name.trim().is_empty());
+        let backend = take(&mut flags, "--backend").or(usual_backend);
+        let backend = backend.map_or(BACKENDS[0].to_owned(), |name| name.trim().to_lowercase());
+        let choices = BACKENDS.join(", ");
+        ensure!(BACKENDS.contains(&&*backend), "the backend is {backend:?}, not one of {choices}");
+
+        let mut launcher_flags = Vec::new();
+        for (flag, least) in [("--min-ranks", 1), ("--max-restarts", 0)] {
+            let count = take_count(&mut flags, flag, least)?;
+            launcher_flags.extend(count.map(|count| format!("{flag}={count}")));
+        }
+        if backend == "mpi" && (hosts > 1 || !launcher_flags.is_empty()) {
+            bail!(
+                "mpirun starts --backend mpi, so leave out --hosts, --min-ranks and --max-restarts"
+            );
+        }
+        launcher_flags.push("--no-summary".to_owned());
+        Ok(Self { ranks, hosts, backend, devices, launcher_flags, flags })
+    }
+
+    /// The arguments of `cargo build`. Burn's GPU backends take many times as long to build as the
+    /// rest, so only a run that may use one has them, in the build that all such commands share.
+    fn build(&self) -> Vec<String> {
+        let uses = |kind: &str| self.devices.iter().any(|device| device == kind);
+        let selection: &[&str] = match ["wgpu", "cuda", "auto"].into_iter().any(uses) {
+            true => &["--release", "--workspace"],
+            false => &["--release", "--package=burnring-gpt", "--package=burnring-cli"],
+        };
+        let backend = Some(&*self.backend).filter(|name| *name != BACKENDS[0]);
+        let features = backend.into_iter().chain(uses("cuda").then_some("cuda"));
+        let features = features.map(|feature| format!("--features=burnring/{feature}"));
+        selection.iter().map(ToString::to_string).chain(features).collect()
+    }
+}
+
+fn burnring_run(burnring: &Path, ranks: usize, flags: &[String]) -> Command {
+    let mut command = Command::new(burnring);
+    command.args(["run", "-n", &ranks.to_string(), "--no-prefix"]).args(flags).arg("--");
+    command
+}
+
+/// Open MPI's settings are given as variables, which any other `mpirun` ignores.
+fn mpirun(ranks: usize) -> Result<Command> {
+    let mut command = Command::new("mpirun");
+    command.args(["-n", &ranks.to_string()]);
+    let threads = (std::thread::available_parallelism()?.get() / ranks).max(1).to_string();
+    let defaults = [
+        ("RAYON_NUM_THREADS", threads.as_str()),
+        ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
+        ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
+        ("OMPI_MCA_hwloc_base_binding_policy", "none"),
+        ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
+        ("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"),
+    ];
+    command.envs(defaults.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()));
+    Ok(command)
+}
+
 fn take_count(flags: &mut Vec<OsString>, flag: &str, least: usize) -> Result<Option<usize>> {
-    let mut count = None;
+    let count = |value: String| {
+        let number = value.trim().parse().ok().filter(|&number| number >= least);
+        number.with_context(|| format!("{flag} needs a number from {least}, not {value:?}"))
+    };
+    take(flags, flag).map(count).transpose()
+}
+
+/// Removes every `flag VALUE` and `flag=VALUE`, and returns the last value.
+fn take(flags: &mut Vec<OsString>, flag: &str) -> Option<String> {
+    let mut value = None;
     let mut words = std::mem::take(flags).into_iter();
     while let Some(word) = words.next() {
-        let value = match word.to_str().and_then(|word| word.strip_prefix(flag)) {
-            Some("") => words.next().unwrap_or_default().to_string_lossy().into_owned(),
-            Some(rest) if rest.starts_with('=') => rest[1..].to_owned(),
-            _ => {
-                flags.push(word);
-                continue;
-            }
-        };
-        let number = value.trim().parse().ok().filter(|&number| number >= least);
-        count = Some(
-            number.with_context(|| format!("{flag} needs a number from {least}, not {value:?}"))?,
-        );
+        match word.to_str().and_then(|word| word.strip_prefix(flag)) {
+            Some("") => value = Some(words.next().unwrap_or_default().to_string_lossy().into()),
+            Some(rest) if rest.starts_with('=') => value = Some(rest[1..].to_owned()),
+            _ => flags.push(word),
+        }
     }
-    Ok(count)
+    value
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn words(line: &str) -> Vec<OsString> {
+        line.split(' ').map(OsString::from).collect()
+    }
+
+    #[test]
+    fn a_run_gets_the_features_that_it_needs_and_no_more() {
+        let plan = |line| Plan::of(words(line), Some(String::new())).unwrap();
+        let small = "--release --package=burnring-gpt --package=burnring-cli";
+        assert_eq!(plan("--device cpu,cpu").build().join(" "), small);
+        assert_eq!(
+            plan("--backend MPI").build().join(" "),
+            format!("{small} --features=burnring/mpi")
+        );
+
+        let mixed = plan("--backend nccl --device=cpu,CUDA,cpu");
+        let large = "--release --workspace --features=burnring/nccl --features=burnring/cuda";
+        assert_eq!(mixed.build().join(" "), large);
+        assert_eq!((mixed.ranks, mixed.flags), (3, words("--device=cpu,CUDA,cpu")));
+        for line in ["--backend ucx", "--backend", "--backend mpi --min-ranks 1"] {
+            assert!(Plan::of(words(line), None).is_err(), "{line}");
+        }
+    }
+
     #[test]
     fn ranks_are_found_anywhere_among_the_examples_flags() {
-        let words = |line: &str| line.split(' ').map(OsString::from).collect::<Vec<_>>();
         for line in ["--ranks 3 --steps 5", "--steps 5 --ranks=3", "--ranks 1 --steps 5 --ranks 3"]
         {
             let mut flags = words(line);

@@ -30,7 +30,7 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
     if command[0] == "burnring" {
         command[0] = burnring.clone().into();
     }
-    launch(&burnring, &Hosts::new(options.hosts)?, options.ranks_per_host, &[], &command)
+    launch(&burnring, &Hosts::new(options.hosts)?, options.ranks_per_host, &[], &command, &[])
 }
 
 /// Runs `burnring run` on each of `hosts`. Of those that fail, the lowest gives the exit code.
@@ -40,6 +40,7 @@ pub(crate) fn launch(
     ranks_per_host: usize,
     launcher_flags: &[String],
     command: &[OsString],
+    settings: &[(&str, &str)],
 ) -> Result<ExitCode> {
     let count = hosts.count();
     let cores = std::thread::available_parallelism()?.get();
@@ -57,7 +58,11 @@ pub(crate) fn launch(
         // Nothing but these hosts is on their network, so the token need not be secret.
         launcher.env("BURNRING_TOKEN", "hosts-on-one-machine").env_remove("BURNRING_IFNAME");
         launcher.args(flags.split(' ')).args(launcher_flags).arg("--");
-        launcher.args(command).spawn().context("cannot start a launcher")
+        launcher
+            .args(command)
+            .envs(settings.iter().copied())
+            .spawn()
+            .context("cannot start a launcher")
     };
     let launchers: Vec<Child> = (0..count).map(start).collect::<Result<_>>()?;
     let mut code = ExitCode::SUCCESS;

@@ -4,6 +4,8 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
+use burnring::ProcessGroup;
+use burnring::device::Kind;
 use clap::Parser;
 
 use crate::data::Text;
@@ -37,6 +39,18 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = within(4..=1024))]
     pub width: usize,
 
+    /// What to compute on: cpu, wgpu, cuda or auto, or a list with one entry for each rank
+    #[arg(long, value_name = "KINDS", default_value = "cpu", value_parser = list(str::parse::<Kind>))]
+    device: PerRank<Kind>,
+
+    /// Each rank's part of a batch, such as 1,3 for a second rank that is three times as fast
+    #[arg(long, value_name = "PARTS", default_value = "1", value_parser = list(within(0..=1024)))]
+    shares: PerRank<usize>,
+
+    /// Send gradients as bf16, for a slow link
+    #[arg(long)]
+    pub bf16_gradients: bool,
+
     /// Bytes of text to generate at the end
     #[arg(long, value_name = "N", default_value_t = 240, value_parser = within(0..=100_000))]
     pub sample: usize,
@@ -48,6 +62,39 @@ pub(crate) struct Flags {
     /// End with one line of JSON: the losses, the speed and each rank's weight digest
     #[arg(long)]
     pub json: bool,
+}
+
+impl Flags {
+    /// The kinds of device, as `burnring::device` takes them.
+    pub(crate) fn devices(&self, group: &ProcessGroup) -> Result<Vec<Kind>> {
+        self.device.for_group(group, "--device").map(<[_]>::to_vec)
+    }
+
+    /// This rank's part of each batch.
+    pub(crate) fn share(&self, group: &ProcessGroup) -> Result<u32> {
+        let shares = self.shares.for_group(group, "--shares")?;
+        ensure!(group.is_newcomer() || shares.iter().any(|&it| it > 0), "--shares are all 0");
+        Ok(shares[group.rank() % shares.len()] as u32)
+    }
+}
+
+/// One value for all ranks, or one for each.
+#[derive(Clone)]
+struct PerRank<T>(Vec<T>);
+
+impl<T> PerRank<T> {
+    /// A process that joins a running job is none of the ranks that were listed, and takes the last.
+    fn for_group(&self, group: &ProcessGroup, flag: &str) -> Result<&[T]> {
+        let (count, ranks) = (self.0.len(), group.world_size());
+        if group.is_newcomer() {
+            return Ok(&self.0[count - 1..]);
+        }
+        ensure!(
+            count == 1 || count == ranks,
+            "{flag} has {count} entries for a group of {ranks}: give one, or one for each rank"
+        );
+        Ok(&self.0)
+    }
 }
 
 /// What the command line asks for.
@@ -75,6 +122,12 @@ impl Request {
         let text = Text::load(flags.data.as_deref())?;
         Ok(Self::Train(flags, text))
     }
+}
+
+fn list<T, E>(
+    parse: impl Fn(&str) -> Result<T, E> + Clone,
+) -> impl Fn(&str) -> Result<PerRank<T>, E> + Clone {
+    move |text| text.split(',').map(&parse).collect::<Result<_, _>>().map(PerRank)
 }
 
 fn within(range: RangeInclusive<usize>) -> impl Fn(&str) -> Result<usize, String> + Clone {

@@ -14,14 +14,14 @@ mod report;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Error, Result, bail};
+use anyhow::{Context, Error, Result, anyhow, bail};
 use burn::lr_scheduler::composed::ComposedLrSchedulerConfig;
 use burn::lr_scheduler::cosine::CosineAnnealingLrSchedulerConfig;
 use burn::lr_scheduler::linear::LinearLrSchedulerConfig;
 use burn::optim::AdamWConfig;
 use burn::prelude::*;
 use burnring::train::{DistributedSampler, PREEMPTED_EXIT_CODE, Trainer, TrainerOptions};
-use burnring::{CommError, ErrorKind, ProcessGroup};
+use burnring::{CommError, ErrorKind, ProcessGroup, device};
 
 use crate::data::{Text, TextBatcher};
 use crate::flags::{Flags, Request};
@@ -32,9 +32,8 @@ use crate::report::{Report, Summary};
 const GRACE: Duration = Duration::from_secs(30);
 
 fn train(group: &ProcessGroup, flags: &Flags, text: Text) -> Result<ExitCode> {
-    let device = Device::flex().autodiff();
-    device.seed(flags.seed);
-    let model = Gpt::new(flags.layers, flags.width, &device);
+    let (device, share) = on_every_rank(group, place(group, flags))?;
+    let model = Gpt::seeded(flags.layers, flags.width, flags.seed, &device);
     let optimizer = AdamWConfig::new().with_beta_2(0.99).init();
     let warm_up_then_decay = ComposedLrSchedulerConfig::new()
         .linear(LinearLrSchedulerConfig::new(0.1, 1.0, 20))
@@ -42,12 +41,13 @@ fn train(group: &ProcessGroup, flags: &Flags, text: Text) -> Result<ExitCode> {
     let schedule = warm_up_then_decay.init().map_err(Error::msg)?;
 
     let prompt = text.opening();
-    let sampler = DistributedSampler::new(text, TextBatcher, &device, flags.batch);
+    let sampler = DistributedSampler::new(text, TextBatcher, &device, flags.batch).share(share);
     let mut batches = sampler.training(flags.seed).steps(flags.steps as u64);
     let options = TrainerOptions::default().clip_norm(1.0).stop_on_signal(GRACE);
+    let options = options.bf16_gradients(flags.bf16_gradients);
     let mut trainer = Trainer::with_options(group, model, optimizer, schedule, options)?;
 
-    let mut report = Report::new(flags, trainer.model().num_params());
+    let mut report = Report::new(flags, trainer.model().num_params(), &device);
     while let Some(step) = trainer.step(&mut batches, Gpt::loss)? {
         report.record(trainer.group(), &step);
     }
@@ -59,6 +59,13 @@ fn train(group: &ProcessGroup, flags: &Flags, text: Text) -> Result<ExitCode> {
         if is_main { conclude(trainer, &summary, &prompt, flags) } else { Ok(()) }
     })?;
     Ok(if trainer.is_preempted() { PREEMPTED_EXIT_CODE.into() } else { ExitCode::SUCCESS })
+}
+
+/// This rank's device, and its part of each batch.
+fn place(group: &ProcessGroup, flags: &Flags) -> Result<(Device, u32)> {
+    let device = device::Options::new().kinds(flags.devices(group)?).pick(group);
+    // As plain text, since `main` takes a `CommError` for a sign that the group is broken.
+    Ok((device.map_err(|error| anyhow!("{error}"))?.autodiff(), flags.share(group)?))
 }
 
 /// Saves the weights and prints the results.

@@ -31,7 +31,16 @@ pub(crate) struct Gpt {
 }
 
 impl Gpt {
-    pub(crate) fn new(layers: usize, width: usize, device: &Device) -> Self {
+    /// Draws the weights on the CPU, so that a seed gives the same model on every device.
+    pub(crate) fn seeded(layers: usize, width: usize, seed: u64, device: &Device) -> Self {
+        let cpu = Device::flex().autodiff();
+        cpu.seed(seed);
+        // Burn draws a weight when it is first read, which `valid` does.
+        let drawn = Self::new(layers, width, &cpu).valid();
+        drawn.fork(&device.clone().without_autodiff()).train()
+    }
+
+    fn new(layers: usize, width: usize, device: &Device) -> Self {
         // With embeddings as small as the other weights, the loss stalls and then spikes.
         let normal = |std| Initializer::Normal { mean: 0.0, std };
         let embedding = |len| EmbeddingConfig::new(len, width).with_initializer(normal(0.06));

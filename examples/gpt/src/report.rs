@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use burn::tensor::Device;
 use burnring::train::{Step, Trainer};
 use burnring::{CommResult, ProcessGroup, ReduceOp};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -17,6 +18,7 @@ pub(crate) struct Report {
     /// Only on rank 0.
     bar: Option<ProgressBar>,
     heading: String,
+    device: String,
     ranks: usize,
     steps: u64,
     started: Instant,
@@ -25,10 +27,11 @@ pub(crate) struct Report {
 }
 
 impl Report {
-    pub(crate) fn new(flags: &Flags, parameters: usize) -> Self {
+    pub(crate) fn new(flags: &Flags, parameters: usize, device: &Device) -> Self {
         Self {
             bar: None,
             heading: format!("parameters: {parameters}, sequences per step: {}", flags.batch),
+            device: burnring::device::describe(device).to_string(),
             ranks: 0,
             steps: flags.steps as u64,
             started: Instant::now(),
@@ -69,7 +72,14 @@ impl Report {
     pub(crate) fn summarize(&self, trainer: &Trainer<Gpt>) -> CommResult<Summary> {
         self.bar.iter().for_each(ProgressBar::finish_and_clear);
         let (group, digest) = (trainer.group(), format!("{:016x}", trainer.weight_digest()?));
+        let mut devices = group.all_gather_object(&self.device)?;
+        if devices.iter().all(|device| *device == self.device) {
+            devices.truncate(1);
+        }
+        let sharing = if trainer.shares_updates() { " (updates are shared)" } else { "" };
         Ok(Summary {
+            devices: devices.join("; ") + sharing,
+            backend: group.backend_name().to_owned(),
             losses: trainer.losses().to_vec(),
             tokens_per_second: self.speed(),
             waiting: group.all_reduce(vec![self.waiting()], ReduceOp::Mean)?[0],
@@ -96,6 +106,10 @@ pub(crate) struct Summary {
     weight_digests: Vec<String>,
     #[serde(skip)]
     waiting: f64,
+    #[serde(skip)]
+    devices: String,
+    #[serde(skip)]
+    backend: String,
 }
 
 impl Summary {
@@ -107,6 +121,8 @@ impl Summary {
             [self.losses.first(), self.losses.last()].map(|loss| loss.unwrap_or(&f64::NAN));
         let mut lines = vec![
             format!("\n{sample}\n"),
+            format!("devices         {}", self.devices),
+            format!("backend         {}", self.backend),
             format!("loss            {first:.3} -> {last:.3}"),
             format!("tokens/s        {:.0}", self.tokens_per_second),
             format!("waiting         {:.1}% of the time, on communication", 100.0 * self.waiting),

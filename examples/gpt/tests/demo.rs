@@ -6,9 +6,13 @@ use std::path::Path;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
+use burnring::DistributedBackend;
+use burnring::testkit::{find_or_skip, skip};
 use serde::Deserialize;
 use tempfile::TempDir;
 
+const PROGRAM: &str = env!("CARGO_BIN_EXE_burnring-gpt");
+const SHORT: [&str; 5] = ["--steps", "8", "--batch", "4", "--json"];
 const TINY: [&str; 6] = ["--layers", "1", "--width", "8", "--sample", "3"];
 
 #[derive(Deserialize)]
@@ -17,6 +21,16 @@ struct Summary {
     losses: Vec<f64>,
     tokens_per_second: f64,
     weight_digests: Vec<String>,
+}
+
+impl Summary {
+    #[track_caller]
+    fn assert_follows(&self, other: &Self, tolerance: f64) {
+        let (own, theirs) = (&self.losses, &other.losses);
+        let is_close = |(own, theirs): (&f64, &f64)| (own / theirs - 1.0).abs() < tolerance;
+        assert!(own.len() == 8 && own.iter().zip(theirs).all(is_close), "{own:?} and {theirs:?}");
+        assert_eq!(self.weight_digests, [self.weight_digests[0].as_str(); 3]);
+    }
 }
 
 #[test]
@@ -37,6 +51,65 @@ fn the_loss_curve_is_the_same_on_one_and_three_ranks() {
         assert_eq!(three.weight_digests, [three.weight_digests[0].as_str(); 3]);
         assert!(three.tokens_per_second > 0.0);
     }
+}
+
+#[test]
+fn unequal_shares_and_bf16_gradients_follow_the_plain_run() {
+    let folder = tempfile::tempdir().unwrap();
+    let train = |more: &[&str]| run(&[folder.path(); 3], &[&SHORT, more].concat()).summary();
+
+    let plain = train(&[]);
+    train(&["--shares", "3, 0,1"]).assert_follows(&plain, 1e-5);
+    let rounded = train(&["--bf16-gradients"]);
+    rounded.assert_follows(&plain, 0.001);
+    assert_ne!(rounded.weight_digests, plain.weight_digests);
+}
+
+#[test]
+fn a_gpu_beside_cpus_follows_the_cpus_alone() {
+    if burnring::device::adapters().is_empty() {
+        return skip(
+            "the demo on wgpu",
+            "apt-get install mesa-vulkan-drivers; test with --workspace",
+        );
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let train = |more: &[&str]| run(&[folder.path(); 3], &[&SHORT, more].concat());
+
+    // Rank 0 gives the first weights, so the GPU has to start from the same ones.
+    let mixed = train(&["--device", "wgpu,cpu,cpu", "--shares", "2,1,1"]);
+    mixed.summary().assert_follows(&train(&[]).summary(), 0.001);
+    assert!(mixed.stdout.contains("; the CPU; the CPU (updates are shared)"), "{mixed:?}");
+}
+
+#[test]
+fn gloo_follows_the_native_backend() {
+    if let Err(error) = DistributedBackend::Gloo.version() {
+        return skip("the demo on Gloo", &error.to_string());
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let gloo = Job::start(&[folder.path(); 3], &SHORT, &[("BURNRING_BACKEND", "gloo")]).finish();
+
+    gloo.summary().assert_follows(&run(&[folder.path(); 3], &SHORT).summary(), 1e-5);
+    assert!(gloo.stdout.contains("backend         gloo"), "{gloo:?}");
+}
+
+#[test]
+fn mpi_follows_the_native_backend() {
+    if let Err(error) = DistributedBackend::MPI.version() {
+        return skip("the demo on MPI", &error.to_string());
+    }
+    let Some(mpirun) = find_or_skip("mpirun.openmpi", "apt-get install openmpi-bin") else {
+        return;
+    };
+    let folder = tempfile::tempdir().unwrap();
+    let mut command = Command::new(mpirun);
+    command.args(["--allow-run-as-root", "--oversubscribe", "-n", "3", PROGRAM]);
+    command.args(TINY).args(SHORT).env("BURNRING_BACKEND", "mpi").env("TMPDIR", folder.path());
+    let mpi = Job::of([command]).finish();
+
+    mpi.summary().assert_follows(&run(&[folder.path(); 3], &SHORT).summary(), 1e-5);
+    assert!(mpi.stdout.contains("backend         mpi"), "{mpi:?}");
 }
 
 #[test]
@@ -65,6 +138,10 @@ fn bad_input_gets_one_line_in_total() {
         (["--batch", "0"], "'--batch <N>': give a whole number from 1 to 1024"),
         (["--steps", "-1"], "'--steps <N>'"),
         (["--width", "10"], "--width must be a multiple of 4"),
+        (["--device", "tpu"], "'--device <KINDS>'"),
+        (["--device", "cpu,cpu"], "--device has 2 entries for a group of 3"),
+        (["--shares", "1,,2"], "'--shares <PARTS>': give a whole number from 0 to 1024"),
+        (["--shares", "0,0,0"], "--shares are all 0"),
         (["--save", "missing/weights"], "its folder does not exist"),
     ] {
         run(&[folder.path(); 3], &flags).assert_refused(expected);
@@ -89,7 +166,7 @@ fn the_report_survives_rank_0_and_a_signal_stops_the_rest() {
 
     let folder = tempfile::tempdir().unwrap();
     let flags = ["--steps", "1000000", "--batch", "3", "--json", "--save", "weights.bpk"];
-    let mut job = Job::start(&[folder.path(); 3], &flags, "2");
+    let mut job = Job::start(&[folder.path(); 3], &flags, &[("BURNRING_MIN_RANKS", "2")]);
     job.await_line("step 1/");
     job.ranks[0].kill().unwrap();
     job.await_line("ranks: 2");
@@ -127,7 +204,7 @@ impl Outcome {
 
 /// Runs one rank in each of `folders`.
 fn run(folders: &[&Path], flags: &[&str]) -> Outcome {
-    Job::start(folders, flags, "").finish()
+    Job::start(folders, flags, &[]).finish()
 }
 
 struct Job {
@@ -137,20 +214,26 @@ struct Job {
 }
 
 impl Job {
-    fn start(folders: &[&Path], flags: &[&str], min_ranks: &str) -> Self {
-        let logs = tempfile::tempdir().unwrap();
-        let log = |name| File::options().create(true).append(true).open(logs.path().join(name));
+    fn start(folders: &[&Path], flags: &[&str], settings: &[(&str, &str)]) -> Self {
         let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-        let start = |(rank, folder): (usize, _)| {
-            let mut command = Command::new(env!("CARGO_BIN_EXE_burnring-gpt"));
-            command.args(TINY).args(flags).current_dir(folder);
+        Self::of(folders.iter().enumerate().map(|(rank, folder)| {
+            let mut command = Command::new(PROGRAM);
+            command.args(TINY).args(flags).current_dir(folder).envs(settings.iter().copied());
             command.env("RANK", rank.to_string()).env("WORLD_SIZE", folders.len().to_string());
             command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", port.to_string());
-            command.env("BURNRING_MIN_RANKS", min_ranks).env("BURNRING_TRACE_DIR", "off");
+            command
+        }))
+    }
+
+    fn of(commands: impl IntoIterator<Item = Command>) -> Self {
+        let logs = tempfile::tempdir().unwrap();
+        let log = |name| File::options().create(true).append(true).open(logs.path().join(name));
+        let start = |mut command: Command| {
+            command.env("BURNRING_TRACE_DIR", "off");
             command.stdout(log("stdout").unwrap()).stderr(log("stderr").unwrap()).spawn().unwrap()
         };
-        let ranks = folders.iter().enumerate().map(start).collect();
-        Self { ranks, logs, deadline: Instant::now() + Duration::from_secs(240) }
+        let ranks = commands.into_iter().map(start).collect();
+        Self { ranks, logs, deadline: Instant::now() + Duration::from_secs(900) }
     }
 
     #[cfg(unix)]

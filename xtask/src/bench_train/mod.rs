@@ -98,7 +98,7 @@ fn measure(case: Case, options: &Options, burnring: &Path, timer: &Path) -> Resu
     } else {
         let hosts = Hosts::new(2)?;
         hosts.limit_rate(1_000_000_000)?;
-        let code = hosts::launch(burnring, &hosts, 1, &["--no-summary".to_owned()], &command)?;
+        let code = hosts::launch(burnring, &hosts, 1, &["--no-summary".to_owned()], &command, &[])?;
         ensure!(code == ExitCode::SUCCESS, "the ranks on the link failed");
     }
     Ok(serde_json::from_slice(&std::fs::read(output.path())?)?)
