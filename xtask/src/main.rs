@@ -11,6 +11,7 @@ mod example;
 mod features;
 mod hosts;
 mod python;
+mod test_gpu;
 
 use std::process::ExitCode;
 
@@ -27,6 +28,8 @@ enum Task {
     Example(example::Example),
     /// Run every test, and list what was skipped
     Test(check::TestOptions),
+    /// Check and time each GPU of this machine, or pack the checks for another
+    TestGpu(test_gpu::Options),
     /// Check formatting, clippy, rustdoc, the facade's dependencies and the Python
     Lint,
     /// Time the collectives against Open MPI, Gloo and bare loops
@@ -48,6 +51,7 @@ fn main() -> ExitCode {
         Task::Demo(options) => demo::run(options),
         Task::Example(example) => example::run(&example),
         Task::Test(options) => check::test(&options),
+        Task::TestGpu(options) => test_gpu::run(&options),
         Task::Lint => check::lint(),
         #[cfg(target_os = "linux")]
         Task::Bench(options) => bench(&options),

@@ -122,12 +122,16 @@ fn reductions<B: Backend>(sheet: &mut Sheet<'_, B>) {
         int_cummax(x(), 0);
         int_sort(x(), 1, true);
         int_topk(x(), 1, 2);
+    }
+    // Burn leaves the dtype of these indices to the backend.
+    let positions = |indices| Output::Int(B::int_cast(indices, burn_backend::IntDType::I32));
+    cases! { sheet, |indices| vec![positions(indices)] =>
         int_argmax(x(), 1);
         int_argmin(x(), 0);
         int_argsort(x(), 1, false);
         int_argtopk(x(), 1, 2);
     }
-    cases! { sheet, |(values, indices)| vec![Output::Int(values), Output::Int(indices)] =>
+    cases! { sheet, |(values, indices)| vec![Output::Int(values), positions(indices)] =>
         int_max_dim_with_indices(x(), 1);
         int_min_dim_with_indices(x(), 0);
         int_sort_with_indices(x(), 0, false);
