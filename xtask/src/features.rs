@@ -71,10 +71,11 @@ impl Linked {
     }
 }
 
-/// Looks where the `mpi` crate does.
+/// Looks where the `mpi` crate does. Open MPI's wrapper adds its folders only if some argument is no
+/// option, as the `c` is.
 fn has_mpi() -> bool {
     ["MPI_PKG_CONFIG", "CRAY_MPICH_DIR"].iter().any(|name| env::var_os(name).is_some())
-        || finds_header(Command::new(program("MPICC", "mpicc")).arg("-xc"), "mpi.h")
+        || finds_header(Command::new(program("MPICC", "mpicc")).args(["-x", "c"]), "mpi.h")
 }
 
 /// With it the `mpi` crate reads `mpi.h`. Other systems have it with their compiler.
