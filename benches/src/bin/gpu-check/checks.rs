@@ -1,5 +1,7 @@
 //! What each process of a check does. It says what is worth knowing on standard output.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, bail, ensure};
 use burn::tensor::DType::{self, BF16, Bool, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64};
 use burn::tensor::{BoolStore, Device};
@@ -124,6 +126,8 @@ fn judge_validation(gpu: &Device) -> Result<()> {
     let texts: Vec<_> = ours.iter().map(|message| message.text.as_str()).collect();
     ensure!(ours.is_empty(), "the validation layers object to our calls:\n{}", texts.join("\n"));
     println!("validated: no message about our calls, and {} about Burn's", others.len());
-    others.iter().take(3).for_each(|message| println!("  {:.300}", message.text));
+    // Before its last bar, a message has handles that differ each time.
+    let gists: BTreeSet<_> = others.iter().filter_map(|it| it.text.rsplit('|').next()).collect();
+    gists.iter().take(3).for_each(|gist| println!("  {:.300}", gist.trim()));
     Ok(())
 }
