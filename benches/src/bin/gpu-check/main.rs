@@ -62,7 +62,9 @@ fn check_all(flags: &Flags) -> Result<()> {
         ensure!(number < adapters.len(), "there is no adapter {number}: take one of the list");
     }
     let is_wanted = |check: &Check| flags.only.is_empty() || flags.only.contains(check);
-    let chosen = |(number, _): &(usize, _)| flags.adapter.is_none_or(|only| only == *number);
+    let chosen = |(number, _): &(usize, _)| {
+        flags.only != [Check::Nccl] && flags.adapter.is_none_or(|only| only == *number)
+    };
     let chosen: Vec<_> = adapters.iter().enumerate().filter(chosen).collect();
     let mut report =
         Report { deadline: Duration::from_secs(flags.deadline.into()), ..Report::default() };
@@ -88,7 +90,7 @@ fn check_all(flags: &Flags) -> Result<()> {
     ensure!(failed == 0, "{failed} of {} checks failed", passed + failed);
     ensure!(passed > 0, "no check could run");
     println!("\nChecks passed: {passed}. Skipped: {skipped}.");
-    if chosen.iter().all(|(_, adapter)| adapter.is_software) {
+    if !chosen.is_empty() && chosen.iter().all(|(_, adapter)| adapter.is_software) {
         println!(
             "Only software adapters were checked. That says nothing of a real GPU or its speed."
         );
