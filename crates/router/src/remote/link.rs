@@ -6,9 +6,10 @@ use burn_backend::TensorData;
 use burn_ir::TensorId;
 use burnring_core::{CommError, CommResult, ErrorKind};
 use burnring_group::ProcessGroup;
-use burnring_ir::Handle;
 use burnring_ir::commands::{self, Batch, Bulk, Message};
+use burnring_ir::{Handle, TensorError};
 
+use super::mesh::plain;
 use crate::sync::{Mailbox, Outbox, Pace, Parcel, Pile};
 
 /// What is on its way to one rank, and what is expected from it.
@@ -107,12 +108,19 @@ pub(super) struct Beside<'a>(&'a ProcessGroup);
 
 impl Beside<'_> {
     pub(super) fn fetch(&self, bulk: Bulk) -> CommResult<Parcel> {
-        Ok(match bulk {
-            Bulk::Beside => {
-                self.0.recv_from::<Handle<TensorData>>(1 - self.0.rank(), TAG)?.into_result()
+        let (pair, peer) = (self.0, 1 - self.0.rank());
+        if let Bulk::Errored(error) = bulk {
+            return Ok(Err(error));
+        }
+        match pair.recv_from::<Handle<TensorData>>(peer, TAG) {
+            // With no memory for it, only this tensor is lost. If the link is too, discarding fails.
+            Err(error) if error.kind() == ErrorKind::Limit => {
+                pair.discard_from(peer, TAG)?;
+                let cause = format!("there is no memory to receive a tensor: {}", plain(&error));
+                Ok(Err(TensorError::new(cause).on_rank(pair.job_ranks()[pair.rank()])))
             }
-            Bulk::Errored(error) => Err(error),
-        })
+            received => received.map(Handle::into_result),
+        }
     }
 }
 

@@ -224,7 +224,7 @@ fn read_greeting(rank: Rank, bytes: &[u8]) -> CommResult<Vec<Profile>> {
 
 /// The text of `error` without what only our own code would know: the place of our call, and the
 /// numbers that ranks have in our subgroups.
-fn plain(error: &CommError) -> String {
+pub(super) fn plain(error: &CommError) -> String {
     let text = error.to_string();
     let after_call = text.split_once(".rs:").and_then(|(_, rest)| rest.split_once(": "));
     let mut text = after_call.map_or(&*text, |(_, cause)| cause).to_owned();

@@ -86,3 +86,34 @@ fn workers_end_with_the_cause_when_the_driver_is_lost() {
     lose_the_driver(|| strike(Signal::STOP), ErrorKind::RankLost, "rank 0 was silent");
     lose_the_driver(|| panic!("a bug"), ErrorKind::Aborted, "the driver panicked");
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_worker_with_no_memory_for_a_tensor_loses_only_that_tensor() {
+    use rustix::process::{Resource, Rlimit, setrlimit};
+
+    const LEN: usize = 256 << 20;
+    let starve = || {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        let used = status.lines().find_map(|line| line.strip_prefix("VmData:")).unwrap();
+        let used: u64 = used.trim_end_matches("kB").trim().parse().unwrap();
+        let limit = Some((used << 10) + LEN as u64 / 2);
+        setrlimit(Resource::Data, Rlimit { current: limit, maximum: limit }).unwrap();
+    };
+    Ranks::new(3).on_processes(|group| {
+        drive(&group, vec![with_effect(flex("cpu"), "starve", starve)], |devices| {
+            let [_, roomy, starved]: [RouterDevice; 3] = devices.try_into().unwrap();
+            let held = custom("starve", floats(&[1.0], starved));
+            starved.sync().unwrap();
+
+            let large = vec![0.0; LEN / 4];
+            for tensor in [floats(&large, starved), moved(floats(&large, roomy), starved)] {
+                let error = tensor.into_data().unwrap_err();
+                assert!(error.root_cause().starts_with("there is no memory"), "{error}");
+                assert_eq!(error.rank(), Some(2));
+            }
+            assert_eq!(values(moved(plus(held, 1.0), roomy)), [2.0]);
+            assert_eq!(values(moved(floats(&[3.0; 100_000], roomy), starved)), [3.0; 100_000]);
+        });
+    });
+}

@@ -182,3 +182,22 @@ fn a_message_is_taken_from_whichever_rank_sends_one() {
         assert_eq!(group.recv_from_any::<Vec<u8>>(4).unwrap_err().kind(), ErrorKind::RankLost);
     });
 }
+
+#[test]
+fn a_discarded_message_makes_way_for_the_next() {
+    for transport in crate::TRANSPORTS {
+        crate::over(transport, 3).on_threads(|group| {
+            for len in [3, 1 << 20] {
+                if group.rank() > 0 {
+                    group.send_to(vec![0_u8; len], 0, 7).unwrap();
+                    group.send_to(vec![group.rank() as u8; len], 0, 7).unwrap();
+                    continue;
+                }
+                for from in [1, 2] {
+                    group.discard_from(from, 7).unwrap();
+                    assert_eq!(group.recv_from::<Vec<u8>>(from, 7).unwrap(), vec![from as u8; len]);
+                }
+            }
+        });
+    }
+}

@@ -46,7 +46,8 @@ pub(super) struct Header {
     /// A collective's fingerprint, the length of the label in an envelope, or the credit.
     pub(super) stamp: u64,
     pub(super) len: usize,
-    /// The sender knows that the ranks do not all make the same call with sound inputs.
+    /// The sender knows that the ranks do not all make the same call with sound inputs. In the
+    /// receipt for an envelope: its payload is not wanted.
     pub(super) dissent: bool,
     pub(super) wants_receipt: bool,
 }

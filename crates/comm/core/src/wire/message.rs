@@ -98,10 +98,11 @@ impl Sending {
         if self.label.is_some() || !transfer.poster.flush(links)? {
             return Ok(false);
         }
-        if self.awaits_receipt && links.open(peer, stream.receipts())?.is_none() {
-            return Ok(false);
+        if self.awaits_receipt {
+            let Some(receipt) = links.open(peer, stream.receipts())? else { return Ok(false) };
+            transfer.body.take_if(|_| receipt.dissent);
+            self.awaits_receipt = false;
         }
-        self.awaits_receipt = false;
         transfer.advance_body(&mut Blocks::reading(&[payload]), links)
     }
 
@@ -179,6 +180,29 @@ impl Receiving {
         let flushed = transfer.poster.flush(links)?;
         let mut blocks = Blocks { inputs: &[], outputs: &mut [into] };
         Ok(transfer.advance_body(&mut blocks, links)? && flushed && self.accepted)
+    }
+
+    /// In place of [`advance`](Self::advance), throws away a message of another rank, which then
+    /// sends no long payload. Returns whether that is done.
+    pub fn decline(&mut self, links: &mut Links) -> Result<bool, LinkError> {
+        let peer = self.transfer.line.peer;
+        if !self.accepted && self.label(links)?.is_none() {
+            return Ok(false);
+        }
+        if let Some(Envelope { header, .. }) = self.envelope.take() {
+            self.accepted = true;
+            links.report_credit(peer);
+            if header.wants_receipt {
+                let receipt = Header::new(header.stream.receipts(), 0, 0);
+                self.transfer.poster.post(
+                    links,
+                    peer,
+                    &Header { dissent: true, ..receipt },
+                    &[],
+                )?;
+            }
+        }
+        self.transfer.poster.flush(links)
     }
 
     /// Makes way for the next receive of the line, which gets this message if its payload was not

@@ -7,7 +7,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use burn_std::{Element, TensorData};
-use burnring_core::wire::{Line, LinkError, Links};
+use burnring_core::wire::{Line, LinkError, Links, Receiving};
 use burnring_core::{CommError, CommResult, ErrorKind, Rank};
 use burnring_trace::dump::Message;
 use burnring_trace::{Flight, Tensor, Track};
@@ -112,6 +112,29 @@ impl ProcessGroup {
         self.in_background(site, flight, line, |line, flight, promise, links| {
             Box::new(Received { incoming: Incoming::new(line, None, links), site, flight, promise })
         })
+    }
+
+    /// Throws away the next message from another rank with `tag`, such as one that there was no
+    /// memory to receive. Its send succeeds.
+    #[track_caller]
+    pub fn discard_from(&self, from: Rank, tag: u64) -> CommResult<()> {
+        let (site, scope) = (Site::here("discard_from"), &self.member.scope);
+        let message = Message { to: None, from: Some(from), tag: Some(tag) };
+        let flight = record(&*self.member.track, site, message, None);
+        let outcome = self.line(from, Channel::Tag(tag)).and_then(|line| {
+            if from == self.rank() {
+                let message = "a rank cannot discard its own messages";
+                return Err(CommError::new(ErrorKind::InvalidCall, message));
+            }
+            let mut receiving = Receiving::new(line, &mut scope.node.links.lock());
+            let watch = Watch::new(None, Some(scope.node.settings.timeout));
+            let outcome = scope.drive(watch, |links| Ok(receiving.decline(links)?.then_some(())));
+            receiving.finish(&mut scope.node.links.lock());
+            scope.node.monitor.sleepers.wake_all();
+            outcome
+        });
+        flight.end(outcome.as_ref().err());
+        outcome.map_err(|error| about(site, error))
     }
 
     pub(crate) fn send_to_next(&self, site: Site, data: &TensorData) -> CommResult<()> {
