@@ -367,7 +367,8 @@ mod tests {
     #[test]
     fn only_a_poisoned_device_is_lost() {
         let (profile, loss) = (Profile::absent(), DeviceLoss::default());
-        let context = Context { profile, rank: None, loss, in_host_memory: false };
+        let explain = Box::new(|error| error);
+        let context = Context { profile, rank: None, loss, explain, in_host_memory: false };
 
         from_backend(&ExecutionError::with_context("out of memory"), &context);
         assert_eq!(context.check_loss(), Ok(()));
