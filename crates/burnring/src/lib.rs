@@ -19,7 +19,8 @@
 //! | none | groups over TCP and shared memory, for [`TensorData`] and slices |
 //! | `burn` | collectives on `burn::Tensor`, on any Burn device; this rank's device, in `device` |
 //! | `cpu` (default) | Burn's Flex backend |
-//! | `train` (default) | data-parallel training, in `train` |
+//! | `train` (default) | `train`, `sharding`, `parallel`, `pipeline` and `checkpoint` |
+//! | `learner` | Burn's `Learner` on several processes, in `learner` |
 //! | `wgpu` | GPUs of any maker, in `device` |
 //! | `vulkan` | with those, copies straight between a GPU and the group's memory |
 //! | `nccl` | the NCCL backend, and memory of any framework on a CUDA card, in `nccl` |
@@ -33,6 +34,11 @@
 pub mod router;
 #[cfg(feature = "train")]
 pub mod train;
+
+#[cfg(feature = "learner")]
+pub use burnring_train::learner;
+#[cfg(feature = "train")]
+pub use burnring_train::{checkpoint, parallel, pipeline, sharding};
 
 pub use burnring_core::{
     Backend, CommError, CommResult, DeviceBuffer, ErrorKind, Rank, ReduceOp, Store, WorldSize,

@@ -6,12 +6,18 @@
 mod agreement;
 mod backward;
 mod buckets;
+pub mod checkpoint;
 mod data;
+#[cfg(feature = "learner")]
+pub mod learner;
 mod options;
+pub mod parallel;
 mod parameters;
+pub mod pipeline;
 mod preemption;
 mod reducer;
 mod replica;
+pub mod sharding;
 mod step;
 mod trainer;
 mod weights;

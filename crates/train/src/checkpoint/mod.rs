@@ -1,0 +1,1 @@
+//! Saves training so that it can resume on any number of ranks.

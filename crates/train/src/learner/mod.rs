@@ -1,0 +1,1 @@
+//! Runs Burn's `Learner` on several processes.

@@ -1,0 +1,1 @@
+//! Collectives and layers for a model that is split over ranks.

@@ -1,0 +1,1 @@
+//! Divides the optimizer state, gradients and weights among the ranks.
