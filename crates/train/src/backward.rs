@@ -10,19 +10,18 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use burn::Tensor;
+use burn::backend::tensor::FloatTensor;
 use burn::backend::{
-    AutodiffBackend, Backend, BackendTensor, Dispatch, DispatchKindConversion, DispatchTensor,
-    TensorPrimitive,
+    AutodiffBackend, Backend, Dispatch, DispatchKindConversion, DispatchTensor, TensorPrimitive,
 };
 use burn::tensor::container::TensorContainer;
 use burn_autodiff::checkpoint::base::Checkpointer;
-use burn_autodiff::checkpoint::strategy::{
-    BalancedCheckpointing, CheckpointStrategy, NoCheckpointing,
-};
+use burn_autodiff::checkpoint::strategy::CheckpointStrategy;
 use burn_autodiff::grads::{DistributedRegistration, GradID, Gradients};
-use burn_autodiff::ops::{Backward, Ops, OpsKind};
+use burn_autodiff::ops::{Backward, Ops};
 use burn_autodiff::{Autodiff, NodeId};
 
+use crate::any_backend::{OnBackend, dispatched, primitive, with_backend};
 use crate::parameters::flattened;
 
 /// Runs backward from `loss`, and gives `receive` each contribution to the gradient of a leaf,
@@ -37,7 +36,7 @@ pub(crate) fn backward(
     }
     let receive: Receiver = Arc::new(receive);
     let loss = loss.into_dispatch();
-    let hooked = with_hook(&loss, leaves, &receive);
+    let hooked = with_backend(&loss, Attach { leaves, receive: receive.clone() });
     let mut gradients = Dispatch::backward(hooked.unwrap_or(loss));
 
     // The hook leaves behind the gradients on another backend than the loss's.
@@ -53,51 +52,28 @@ pub(crate) type Leaf = (usize, DispatchTensor);
 
 type Receiver = Arc<dyn Fn(usize, Tensor<1>) + Send + Sync>;
 
-/// Returns `loss` with the hook on it, whichever backend it is on.
-///
-/// Burn exports a backend's type only if the program enabled it, which this crate's features
-/// cannot tell. An inner glob import shadows an outer one, so each name below is Burn's backend
-/// where that exists and [`Absent`] where it does not.
-#[allow(unused_imports, deprecated)]
-fn with_hook(loss: &DispatchTensor, leaves: &[Leaf], receive: &Receiver) -> Option<DispatchTensor> {
-    use absent::*;
+/// Puts the hook on the loss.
+struct Attach<'a> {
+    leaves: &'a [Leaf],
+    receive: Receiver,
+}
+
+impl OnBackend for Attach<'_> {
+    type Output = DispatchTensor;
+
+    fn run<B: Backend, C: CheckpointStrategy>(
+        self,
+        loss: FloatTensor<Autodiff<B, C>>,
+    ) -> DispatchTensor
+    where
+        DispatchTensor: DispatchKindConversion<B> + DispatchKindConversion<Autodiff<B, C>>,
     {
-        use burn::backend::*;
-        let hooks = [Flex::hook, Cube::hook, LibTorch::hook, NdArray::hook, Remote::hook];
-        hooks.into_iter().find_map(|hook| hook(loss, leaves, receive))
-    }
-}
-
-#[allow(unused_imports)]
-mod absent {
-    pub(super) use super::{
-        Absent as Cube, Absent as Flex, Absent as LibTorch, Absent as NdArray, Absent as Remote,
-    };
-}
-
-#[allow(dead_code)]
-struct Absent;
-
-trait Hookable {
-    /// Returns `loss` with the hook on it, or `None` if it is on another backend.
-    fn hook(loss: &DispatchTensor, leaves: &[Leaf], receive: &Receiver) -> Option<DispatchTensor>;
-}
-
-impl Hookable for Absent {
-    fn hook(_: &DispatchTensor, _: &[Leaf], _: &Receiver) -> Option<DispatchTensor> {
-        None
-    }
-}
-
-impl<B: Backend> Hookable for B
-where
-    DispatchTensor: DispatchKindConversion<B>
-        + DispatchKindConversion<Autodiff<B, NoCheckpointing>>
-        + DispatchKindConversion<Autodiff<B, BalancedCheckpointing>>,
-{
-    fn hook(loss: &DispatchTensor, leaves: &[Leaf], receive: &Receiver) -> Option<DispatchTensor> {
-        Hook::<B>::attach::<NoCheckpointing>(loss, leaves, receive)
-            .or_else(|| Hook::<B>::attach::<BalancedCheckpointing>(loss, leaves, receive))
+        let key =
+            |(key, leaf): &Leaf| Some((primitive::<Autodiff<B, C>>(leaf.clone())?.id(), *key));
+        let keys = self.leaves.iter().filter_map(key).collect();
+        let hook = Hook::<B> { keys, receive: self.receive, backend: PhantomData };
+        let (value, node) = loss.into_parts();
+        dispatched::<Autodiff<B, C>>(hook.prepare::<C>([node]).compute_bound().stateless(value))
     }
 }
 
@@ -106,33 +82,6 @@ struct Hook<B> {
     keys: HashMap<NodeId, usize>,
     receive: Receiver,
     backend: PhantomData<B>,
-}
-
-impl<B: Backend> Hook<B>
-where
-    DispatchTensor: DispatchKindConversion<B>,
-{
-    fn attach<C: CheckpointStrategy>(
-        loss: &DispatchTensor,
-        leaves: &[Leaf],
-        receive: &Receiver,
-    ) -> Option<DispatchTensor>
-    where
-        DispatchTensor: DispatchKindConversion<Autodiff<B, C>>,
-    {
-        let tracked = |tensor: &DispatchTensor| {
-            let tensor = DispatchTensor::try_into_backend(tensor.clone());
-            tensor.ok().map(BackendTensor::<Autodiff<B, C>>::float)
-        };
-        let (value, node) = tracked(loss)?.into_parts();
-        let keys = leaves.iter().filter_map(|(key, leaf)| Some((tracked(leaf)?.id(), *key)));
-        let hook = Self { keys: keys.collect(), receive: receive.clone(), backend: PhantomData };
-        let hooked = match hook.prepare::<C>([node]).compute_bound().stateful() {
-            OpsKind::Tracked(operation) => operation.finish((), value),
-            OpsKind::UnTracked(operation) => operation.finish(value),
-        };
-        Some(DispatchTensor::from_backend(BackendTensor::<Autodiff<B, C>>::Float(hooked)))
-    }
 }
 
 impl<B: Backend> Backward<B, 1> for Hook<B>
@@ -160,8 +109,7 @@ where
         if let Some(&key) = self.keys.get(node)
             && let Some(gradient) = container.remove::<TensorPrimitive<B>>(&node.value)
         {
-            let gradient = BackendTensor::<B>::Float(gradient.tensor());
-            (self.receive)(key, flattened(DispatchTensor::from_backend(gradient)));
+            (self.receive)(key, flattened(dispatched::<B>(gradient.tensor())));
         }
     }
 }

@@ -4,15 +4,18 @@
 //! batches, which a [`DistributedSampler`] deals out.
 
 mod agreement;
+mod any_backend;
 mod backward;
 mod buckets;
 pub mod checkpoint;
+mod custom;
 mod data;
 #[cfg(feature = "learner")]
 pub mod learner;
 mod options;
 pub mod parallel;
 mod parameters;
+mod pass;
 pub mod pipeline;
 mod preemption;
 mod reducer;

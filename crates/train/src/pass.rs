@@ -1,0 +1,99 @@
+//! What one forward and backward pass remembers about its communication.
+
+use std::cell::RefCell;
+use std::sync::{Arc, OnceLock};
+
+use burn::Tensor;
+use burn_autodiff::ops::NodeGuard;
+use burnring_core::{CommError, CommResult, warn};
+
+use crate::custom;
+
+/// One forward pass and the backward pass that follows it. Several may be under way, and they nest.
+#[derive(Default)]
+pub(crate) struct Pass {
+    failure: Arc<OnceLock<CommError>>,
+    communicated: bool,
+    /// The latest [`custom`] operation, through which the graph reaches all earlier ones.
+    latest: Option<NodeGuard>,
+}
+
+thread_local! {
+    static CURRENT: RefCell<Option<Pass>> = const { RefCell::new(None) };
+}
+
+impl Pass {
+    /// Runs `work` as a part of this pass.
+    pub(crate) fn forward<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        /// Puts both passes back, also after a panic.
+        struct Scope<'a> {
+            pass: &'a mut Pass,
+            outer: Option<Pass>,
+        }
+
+        impl Drop for Scope<'_> {
+            fn drop(&mut self) {
+                *self.pass = CURRENT.replace(self.outer.take()).unwrap_or_default();
+            }
+        }
+
+        let _scope = Scope { outer: CURRENT.replace(Some(std::mem::take(self))), pass: self };
+        work()
+    }
+
+    /// Whether forward involved other ranks, which then count on this rank to run backward.
+    pub(crate) fn communicated(&self) -> bool {
+        self.communicated
+    }
+
+    /// Returns `loss` such that backward from it runs every custom operation of the pass, also
+    /// those whose result this rank's loss does not use.
+    pub(crate) fn seal<const D: usize>(&mut self, loss: Tensor<D>) -> Tensor<D> {
+        match self.latest.take() {
+            Some(latest) => custom::after(latest, loss),
+            None => loss,
+        }
+    }
+
+    /// The first failure so far, in forward or in backward.
+    pub(crate) fn check(&self) -> CommResult<()> {
+        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+}
+
+/// Notes that the current pass involves other ranks.
+pub(crate) fn communicates() {
+    with_current(|pass| pass.communicated = true);
+}
+
+/// Fails the current pass, for code that cannot return an error.
+#[allow(dead_code)]
+pub(crate) fn fail(error: CommError) {
+    reporter()(error);
+}
+
+/// Returns a function that fails the pass that is current now, even when it no longer is.
+pub(crate) fn reporter() -> impl FnOnce(CommError) + Send + 'static {
+    let failure = with_current(|pass| pass.failure.clone());
+    move |error| match failure {
+        Some(first) => drop(first.set(error)),
+        None => warn(format_args!(
+            "{error}. What depends on it is NaN. To get this as an error, run the model in a \
+             Trainer or in `parallel::differentiate`"
+        )),
+    }
+}
+
+/// Makes `operation` the latest of the current pass.
+pub(crate) fn set_latest(operation: NodeGuard) {
+    with_current(|pass| pass.latest = Some(operation));
+}
+
+/// Takes the latest operation of the current pass, for the next one to follow.
+pub(crate) fn take_latest() -> Option<NodeGuard> {
+    with_current(|pass| pass.latest.take()).flatten()
+}
+
+fn with_current<T>(change: impl FnOnce(&mut Pass) -> T) -> Option<T> {
+    CURRENT.with_borrow_mut(|current| current.as_mut().map(change))
+}
