@@ -48,7 +48,7 @@ pub(crate) struct Slot {
     pub(crate) stored: DType,
     pub(crate) device: Device,
     /// The position of the first field that holds the tensor.
-    position: usize,
+    pub(crate) position: usize,
 }
 
 impl Slot {

@@ -1,1 +1,124 @@
-//! Runs Burn's `Learner` on several processes.
+//! Burn's `Learner` on all ranks of a group.
+//!
+//! Change `launch` to [`launch_on`](DistributedTraining::launch_on), and start the program with
+//! `burnring run -n 4 -- PROGRAM`:
+//!
+//! ```
+//! # use burn::train::{ClassificationOutput, InferenceStep, Learner, LearnerModel};
+//! # use burn::train::{SupervisedTraining, TrainStep};
+//! # use burnring_core::CommResult;
+//! # use burnring_group::ProcessGroup;
+//! # use burnring_train::learner::DistributedTraining;
+//! # fn train<M>(training: SupervisedTraining<M>, learner: Learner<M>) -> CommResult<M>
+//! # where
+//! #     M: LearnerModel + TrainStep<Output = ClassificationOutput>,
+//! #     M: InferenceStep<Output = ClassificationOutput>,
+//! # {
+//! let group = ProcessGroup::from_env()?;
+//! let result = training.launch_on(&group, learner)?;
+//! # Ok(result.model)
+//! # }
+//! ```
+//!
+//! Rank 0 *leads*. It alone runs the metrics, on the outputs of all ranks, so it alone draws, logs,
+//! saves and decides on early stopping.
+
+mod averaging;
+mod crew;
+mod division;
+mod epochs;
+mod handover;
+mod output;
+mod strategy;
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use burn::train::renderer::CliMetricsRenderer;
+use burn::train::{
+    InferenceStep, Learner, LearnerModel, LearningResult, SupervisedTraining, TrainStep,
+    TrainingStrategy,
+};
+use burnring_core::{CommError, CommResult, ErrorKind};
+use burnring_group::ProcessGroup;
+use burnring_ir::TensorError;
+
+pub use output::PortableOutput;
+use strategy::{Following, Together};
+
+/// Lets Burn's `SupervisedTraining` run on several processes. See the [module](self).
+pub trait DistributedTraining<M: LearnerModel>: private::Sealed {
+    /// Like `launch`, on all ranks of `group`. Every rank must call it, with loaders of the whole
+    /// datasets. It replaces any `TrainingStrategy`.
+    ///
+    /// Each rank takes a run of its loaders' batches, so a step learns from as many batches as there
+    /// are ranks. Gradients and running statistics are averaged, weighted by the batches' sizes.
+    /// The ranks start from rank 0's weights or checkpoint, and all return the same model.
+    ///
+    /// A stop through any rank's `Interrupter` stops all after the same step.
+    ///
+    /// # Errors
+    ///
+    /// If the ranks differ in their parameters, the datasets' lengths or the number of epochs, if
+    /// the job is elastic, or if a rank is lost, fails or panics. What Burn would put in
+    /// `LearningResult::error` is an error here, on every rank.
+    fn launch_on(self, group: &ProcessGroup, learner: Learner<M>) -> CommResult<LearningResult<M>>;
+}
+
+impl<M> DistributedTraining<M> for SupervisedTraining<M>
+where
+    M: LearnerModel + TrainStep<Output: PortableOutput> + InferenceStep<Output: PortableOutput>,
+{
+    fn launch_on(self, group: &ProcessGroup, learner: Learner<M>) -> CommResult<LearningResult<M>> {
+        if group.min_ranks().is_some() {
+            let message = "Burn's Learner cannot go on when ranks come or go. Use a Trainer, or \
+                           run without --min-ranks";
+            return Err(CommError::new(ErrorKind::InvalidCall, message));
+        }
+        // The caller's collectives, such as a metric's, must not fall between ours.
+        let private = group.duplicate()?;
+        // Burn panics on a missing checkpoint, where the other ranks are waiting for this one.
+        TensorError::catching(|| Ok(launch(self, &private, learner))).unwrap_or_else(|panic| {
+            private.abort(&panic);
+            let error = CommError::from(panic.on_rank(group.job_ranks()[group.rank()]));
+            Err(error.about([group.rank()]).context("the Learner panicked"))
+        })
+    }
+}
+
+fn launch<M>(
+    mut training: SupervisedTraining<M>,
+    group: &ProcessGroup,
+    learner: Learner<M>,
+) -> CommResult<LearningResult<M>>
+where
+    M: LearnerModel + TrainStep<Output: PortableOutput> + InferenceStep<Output: PortableOutput>,
+{
+    let outcome = Rc::new(Cell::new(Ok(None)));
+    let together = Together { group: group.clone(), outcome: outcome.clone() };
+    #[expect(clippy::arc_with_non_send_sync, reason = "Burn asks for an `Arc`, on one thread")]
+    let strategy = if group.rank() == 0 {
+        TrainingStrategy::Custom(Arc::new(together))
+    } else {
+        // This renderer is silent without events, where the default may take the terminal at once.
+        training = handover::receive(group, training)?
+            .renderer(Box::new(CliMetricsRenderer::new()))
+            .with_application_logger(None);
+        TrainingStrategy::Custom(Arc::new(Following(together)))
+    };
+    let result = training.with_training_strategy(strategy).launch(learner);
+    let interrupted = outcome.replace(Ok(None))?;
+    match result.error {
+        Some(error) => Err(TensorError::from_error(&*error).into()),
+        None => Ok(LearningResult { interrupted, ..result }),
+    }
+}
+
+mod private {
+    use burn::train::{LearnerModel, SupervisedTraining};
+
+    pub trait Sealed {}
+
+    impl<M: LearnerModel> Sealed for SupervisedTraining<M> {}
+}

@@ -7,7 +7,7 @@ use burn::Tensor;
 use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 use burn::module::Module;
 use burn::optim::ModuleOptimizer;
-use burn::tensor::Distribution;
+use burn::tensor::{Device, Distribution};
 use burnring_core::{CommError, CommResult, ErrorKind, Rank};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -104,14 +104,18 @@ impl<M: Module> Replica<M> {
     /// Gives each device a stream of random numbers that depends on its present one and on `rank`.
     pub(crate) fn seed_devices(&self, rank: Rank) -> CommResult<()> {
         // A newcomer must not replay the stream of an earlier holder of its rank.
-        let salt = self.progress.turns << 32 | rank as u64;
-        for device in &self.parameters.devices {
-            let drawn = Tensor::<1>::random([8], Distribution::Default, device).try_into_data();
-            let drawn = drawn.map_err(|error| CommError::new(ErrorKind::Backend, error))?;
-            device.seed(xxh3_64_with_seed(drawn.as_bytes(), salt));
-        }
-        Ok(())
+        seed_devices(&self.parameters.devices, self.progress.turns << 32 | rank as u64)
     }
+}
+
+/// Seeds each device anew, from its present stream of random numbers and `salt`.
+pub(crate) fn seed_devices(devices: &[Device], salt: u64) -> CommResult<()> {
+    for device in devices {
+        let drawn = Tensor::<1>::random([8], Distribution::Default, device).try_into_data();
+        let drawn = drawn.map_err(|error| CommError::new(ErrorKind::Backend, error))?;
+        device.seed(xxh3_64_with_seed(drawn.as_bytes(), salt));
+    }
+    Ok(())
 }
 
 const LOST: &str = "the model was lost to an earlier panic in the optimizer";

@@ -4,6 +4,8 @@
 mod elastic;
 mod fixture;
 mod gradients;
+#[cfg(feature = "learner")]
+mod learner;
 mod modules;
 mod repeatability;
 mod sampler;
