@@ -43,5 +43,6 @@
 //! ```
 
 pub use burnring_train::{
-    Batches, DistributedSampler, Loss, PREEMPTED_EXIT_CODE, Shard, Step, Trainer, TrainerOptions,
+    Batches, DistributedSampler, Loss, PREEMPTED_EXIT_CODE, Piece, Region, Shard, Step, Trainer,
+    TrainerOptions,
 };

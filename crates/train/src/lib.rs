@@ -17,6 +17,7 @@ pub mod parallel;
 mod parameters;
 mod pass;
 pub mod pipeline;
+mod placement;
 mod preemption;
 mod reducer;
 mod replica;
@@ -27,6 +28,7 @@ mod weights;
 
 pub use data::{Batches, DistributedSampler, Shard};
 pub use options::TrainerOptions;
+pub use placement::{Piece, Region};
 pub use preemption::PREEMPTED_EXIT_CODE;
 pub use step::{Loss, Step};
 pub use trainer::Trainer;

@@ -1,0 +1,111 @@
+//! Where a rank's parameters lie in the model that one device would hold.
+//!
+//! Every strategy holds *regions* of that model's tensors, under that model's names. So a checkpoint
+//! or a global norm needs to know nothing else about the strategy.
+
+mod lazy;
+mod piece;
+mod region;
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+
+use burn::Tensor;
+use burn::module::{Module, ModuleVisitor, Param};
+use burnring_core::{CommResult, Rank};
+use burnring_group::ProcessGroup;
+use serde::{Deserialize, Serialize};
+
+pub(crate) use lazy::{cut, filled, is_stored_transposed, shape_of};
+pub use piece::Piece;
+pub use region::Region;
+
+thread_local! {
+    /// Burn's visitors pass nothing but the parameter, so its region travels beside them.
+    static CURRENT: RefCell<Option<Region>> = const { RefCell::new(None) };
+}
+
+/// A region of a named tensor that a rank holds.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) struct Holding {
+    pub(crate) name: String,
+    pub(crate) region: Region,
+}
+
+/// Runs `visit`, in which the parameter is `region` of what it would otherwise be.
+pub(crate) fn within<T>(region: &Region, visit: impl FnOnce() -> T) -> T {
+    struct Restore(Option<Region>);
+
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            CURRENT.set(self.0.take());
+        }
+    }
+
+    let outer = Restore(CURRENT.take());
+    CURRENT.set(Some(match &outer.0 {
+        Some(outer) if outer.shape == region.whole => region.inside(outer),
+        _ => region.clone(),
+    }));
+    visit()
+}
+
+/// The region of the parameter of this `shape` that is being visited or mapped.
+pub(crate) fn region_of(shape: &[usize]) -> Region {
+    let current = CURRENT.with_borrow(Clone::clone);
+    current.filter(|region| region.shape == shape).unwrap_or_else(|| Region::all(shape))
+}
+
+/// What `model` holds of each float, in visiting order. Lazy parameters stay lazy.
+pub(crate) fn holdings(model: &impl Module) -> Vec<Holding> {
+    #[derive(Default)]
+    struct Survey {
+        path: Vec<String>,
+        holdings: Vec<Holding>,
+    }
+
+    impl ModuleVisitor for Survey {
+        fn enter_module(&mut self, name: &str, _container_type: &str) {
+            self.path.push(name.to_owned());
+        }
+
+        fn exit_module(&mut self, _name: &str, _container_type: &str) {
+            self.path.pop();
+        }
+
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            let region = region_of(&shape_of(param));
+            self.holdings.push(Holding { name: self.path.join("."), region });
+        }
+    }
+
+    let mut survey = Survey::default();
+    model.visit(&mut survey);
+    survey.holdings
+}
+
+/// Says for each of `own` whether this rank answers for it. Of all the replicas of a holding in
+/// `group` exactly one does, and the ranks answer for about equally many values.
+pub(crate) fn answers_for(group: &ProcessGroup, own: &[Holding]) -> CommResult<Vec<bool>> {
+    let all = group.all_gather_object(&own.to_vec())?;
+    let mut replicas: BTreeMap<&Holding, Vec<(Rank, usize)>> = BTreeMap::new();
+    for (rank, holdings) in all.iter().enumerate() {
+        for (index, holding) in holdings.iter().enumerate() {
+            replicas.entry(holding).or_default().push((rank, index));
+        }
+    }
+    let mut replicas: Vec<_> = replicas.into_iter().collect();
+    // What leaves no choice comes first, and small holdings even out what the large ones left.
+    replicas.sort_by_key(|(holding, holders)| (holders.len(), usize::MAX - holding.region.len()));
+
+    let (mut loads, mut answers) = (vec![0; all.len()], vec![false; own.len()]);
+    for (holding, holders) in replicas {
+        if let Some((rank, index)) = holders.into_iter().min_by_key(|&(rank, _)| loads[rank]) {
+            loads[rank] += holding.region.len();
+            if rank == group.rank() {
+                answers[index] = true;
+            }
+        }
+    }
+    Ok(answers)
+}
