@@ -1,0 +1,102 @@
+//! A model's tensors of every kind and rank, as named regions and bytes.
+
+use burn::Tensor;
+use burn::module::{Module, ModuleMapper, Param, Parameter};
+use burn::tensor::kind::Basic;
+use burn::tensor::{Bool, DType, Int, TensorData};
+use burnring_core::{CommResult, dtype_name};
+
+use super::misfit;
+use crate::Region;
+use crate::placement::{filled, is_stored_transposed, region_of, shape_of};
+
+/// What a rank holds of one parameter or running statistic.
+pub(super) struct Field {
+    pub(super) name: String,
+    pub(super) region: Region,
+    /// A lazy parameter is taken to have its device's default type.
+    pub(super) dtype: DType,
+    pub(super) is_stored_transposed: bool,
+}
+
+impl Field {
+    fn of<const D: usize, K: Basic>(path: &[String], param: &Param<Tensor<D, K>>) -> Self
+    where
+        Tensor<D, K>: Parameter,
+    {
+        let dtype = match param.is_initialized() {
+            true => param.dtype(),
+            false => Tensor::<1, K>::empty([1], &param.lazy_device()).dtype(),
+        };
+        let (name, region) = (path.join("."), region_of(&shape_of(param)));
+        Self { name, region, dtype, is_stored_transposed: is_stored_transposed(param) }
+    }
+
+    /// Makes this field's values of `bytes`, which have a type of the same kind.
+    pub(super) fn values(&self, mut bytes: Vec<u8>, dtype: DType) -> CommResult<TensorData> {
+        let kind = |dtype: DType| (dtype.is_float(), dtype.is_bool());
+        let refusal = |reason: &str| {
+            let (name, own, stored) = (&self.name, dtype_name(self.dtype), dtype_name(dtype));
+            misfit(format_args!("`{name}` is {own} in the model but is stored as {stored}{reason}"))
+        };
+        if kind(dtype) != kind(self.dtype) || self.is_quantized() {
+            return Err(refusal(""));
+        } else if dtype.is_bool() {
+            bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+        }
+        let data = TensorData::from_bytes_vec(bytes, self.region.shape.clone(), dtype);
+        data.try_cast(self.dtype).map_err(|error| refusal(&format!(": {error}")))
+    }
+
+    pub(super) fn is_quantized(&self) -> bool {
+        matches!(self.dtype, DType::QFloat(_))
+    }
+}
+
+/// Gives each field the [`Field::values`] that `source` has for it, in visiting order. What gets
+/// values is never initialised.
+pub(super) fn fill<M: Module>(model: M, source: impl FnMut(&Field) -> Option<TensorData>) -> M {
+    model.map(&mut Filler { path: Vec::new(), source })
+}
+
+struct Filler<F> {
+    path: Vec<String>,
+    source: F,
+}
+
+impl<F: FnMut(&Field) -> Option<TensorData>> Filler<F> {
+    fn fill<const D: usize, K: Basic>(&mut self, param: Param<Tensor<D, K>>) -> Param<Tensor<D, K>>
+    where
+        Tensor<D, K>: Parameter,
+    {
+        let field = Field::of(&self.path, &param);
+        let Some(data) = (self.source)(&field) else { return param };
+        let value = Tensor::from_data(data, (&param.lazy_device(), field.dtype));
+        filled(param, value)
+    }
+}
+
+impl<F: FnMut(&Field) -> Option<TensorData>> ModuleMapper for Filler<F> {
+    fn enter_module(&mut self, name: &str, _container_type: &str) {
+        self.path.push(name.to_owned());
+    }
+
+    fn exit_module(&mut self, _name: &str, _container_type: &str) {
+        self.path.pop();
+    }
+
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        self.fill(param)
+    }
+
+    fn map_int<const D: usize>(&mut self, param: Param<Tensor<D, Int>>) -> Param<Tensor<D, Int>> {
+        self.fill(param)
+    }
+
+    fn map_bool<const D: usize>(
+        &mut self,
+        param: Param<Tensor<D, Bool>>,
+    ) -> Param<Tensor<D, Bool>> {
+        self.fill(param)
+    }
+}

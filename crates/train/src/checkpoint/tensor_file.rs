@@ -1,0 +1,108 @@
+//! Safetensors files, read and written a piece at a time. The `safetensors` crate checks the
+//! header, but would want the whole file in memory.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+
+use burn::tensor::DType;
+use burnring_core::CommResult;
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+
+use super::runs::runs;
+use super::{unreadable, unusable};
+use crate::Region;
+use crate::parameters::HOST_BOOL;
+
+/// The format's own limit.
+const MAX_HEADER_LEN: u64 = 100_000_000;
+
+const TYPES: [(Dtype, DType); 14] = [
+    (Dtype::F64, DType::F64),
+    (Dtype::F32, DType::F32),
+    (Dtype::F32, DType::Flex32),
+    (Dtype::F16, DType::F16),
+    (Dtype::BF16, DType::BF16),
+    (Dtype::I64, DType::I64),
+    (Dtype::I32, DType::I32),
+    (Dtype::I16, DType::I16),
+    (Dtype::I8, DType::I8),
+    (Dtype::U64, DType::U64),
+    (Dtype::U32, DType::U32),
+    (Dtype::U16, DType::U16),
+    (Dtype::U8, DType::U8),
+    (Dtype::BOOL, HOST_BOOL),
+];
+
+pub(super) fn burn_type(stored: Dtype) -> Option<DType> {
+    TYPES.iter().find(|pair| pair.0 == stored).map(|pair| pair.1)
+}
+
+pub(super) fn value_size(stored: Dtype) -> usize {
+    stored.bitsize() / 8
+}
+
+/// A file whose header agrees with its length. It is not kept open, as a job may have thousands.
+#[derive(Debug)]
+pub(super) struct TensorFile {
+    pub(super) path: PathBuf,
+    header: Metadata,
+    data_start: u64,
+}
+
+impl TensorFile {
+    pub(super) fn open(path: &Path) -> CommResult<Self> {
+        let failed = |error| unreadable(path, error);
+        let damaged = |problem: &str| unusable(path, format_args!("is damaged: {problem}"));
+        let mut file = open_plain(path).map_err(failed)?;
+        let file_len = file.metadata().map_err(failed)?.len();
+        let mut header_len = [0; 8];
+        if file_len >= 8 {
+            file.read_exact(&mut header_len).map_err(failed)?;
+        }
+        let header_len = u64::from_le_bytes(header_len);
+        if header_len > MAX_HEADER_LEN || 8 + header_len > file_len {
+            return Err(damaged("it does not start with a whole safetensors header"));
+        }
+        let mut header = vec![0; header_len as usize];
+        file.read_exact(&mut header).map_err(failed)?;
+        let header: Metadata = serde_json::from_slice(&header)
+            .map_err(|error| damaged(&format!("its header is not valid: {error}")))?;
+
+        let data_start = 8 + header_len;
+        let (found, expected) = (file_len - data_start, header.data_len() as u64);
+        if found != expected {
+            return Err(damaged(&format!("it has {found} bytes of data, and not {expected}")));
+        }
+        Ok(Self { path: path.to_owned(), header, data_start })
+    }
+
+    pub(super) fn info(&self, name: &str) -> Option<&TensorInfo> {
+        self.header.info(name)
+    }
+
+    /// Reads only the bytes of `region`, whose whole is the tensor that `info` describes.
+    pub(super) fn read(&self, info: &TensorInfo, region: &Region) -> CommResult<Vec<u8>> {
+        let size = value_size(info.dtype);
+        let read = || {
+            let (mut file, mut bytes) = (open_plain(&self.path)?, vec![0; region.len() * size]);
+            let (start, mut filled) = (self.data_start + info.data_offsets.0 as u64, 0);
+            for run in runs(region, size) {
+                file.seek(SeekFrom::Start(start + run.start as u64))?;
+                file.read_exact(&mut bytes[filled..][..run.len()])?;
+                filled += run.len();
+            }
+            Ok(bytes)
+        };
+        read().map_err(|error| unreadable(&self.path, error))
+    }
+}
+
+/// Opening a named pipe would wait for ever.
+pub(super) fn open_plain(path: &Path) -> io::Result<File> {
+    match path.metadata()?.is_file() {
+        true => File::open(path),
+        false => Err(io::Error::other("it is not a plain file")),
+    }
+}
