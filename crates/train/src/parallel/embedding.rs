@@ -1,0 +1,120 @@
+//! An embedding that is split by vocabulary.
+
+use std::ops::Range;
+
+use burn::module::Module;
+use burn::nn::{Embedding, EmbeddingConfig};
+use burn::tensor::module::{embedding, linear};
+use burn::tensor::{Bool, Device, Int, Tensor, TensorData};
+use burnring_core::CommResult;
+use burnring_group::{Payload, ProcessGroup};
+
+use super::collectives::{shared_input, sum_of_shares};
+use super::invalid;
+use super::shares::{Origin, own_share};
+use crate::placement::{Piece, Region, shape_of};
+
+/// An [`Embedding`] of which each rank holds some words. All ranks pass the same tokens and get the
+/// same vectors.
+///
+/// ```
+/// # use burn::{nn::{EmbeddingConfig, loss::CrossEntropyLossConfig}, prelude::*};
+/// # use burnring_train::parallel::{ParallelCrossEntropy, ParallelEmbedding};
+/// # let (group, device) = (burnring_group::ProcessGroup::from_env()?, Device::default());
+/// let words = ParallelEmbedding::init(&EmbeddingConfig::new(101, 8), &group, &device)?;
+/// let hidden = words.forward(Tensor::from_data([[7, 100, 3]], &device))?;
+///
+/// let own_logits = words.logits(hidden.reshape([3, 8]))?;
+/// let cross_entropy = ParallelCrossEntropy::new(&CrossEntropyLossConfig::new(), &group)?;
+/// let loss = cross_entropy.forward(own_logits, Tensor::from_data([100, 3, 0], &device))?;
+/// # burnring_core::CommResult::Ok(())
+/// ```
+#[derive(Module, Debug)]
+pub struct ParallelEmbedding {
+    /// This rank's rows of the `[n_embedding, d_model]` table.
+    pub weight: Piece<2>,
+    #[module(skip)]
+    group: ProcessGroup,
+}
+
+impl ParallelEmbedding {
+    /// Like [`ColumnParallelLinear::init`](super::ColumnParallelLinear::init).
+    ///
+    /// # Errors
+    ///
+    /// If there are more ranks than words.
+    pub fn init(
+        config: &EmbeddingConfig,
+        group: &ProcessGroup,
+        device: &Device,
+    ) -> CommResult<Self> {
+        Self::cut(config.init(device), Origin::Drawn(&config.initializer), group)
+    }
+
+    /// Keeps this rank's words of `whole`, which is the same on all ranks.
+    pub fn from_whole(whole: Embedding, group: &ProcessGroup) -> CommResult<Self> {
+        Self::cut(whole, Origin::Whole, group)
+    }
+
+    /// Maps `[batch, tokens]` to `[batch, tokens, d_model]`. Every rank must call it.
+    ///
+    /// # Errors
+    ///
+    /// Also if a token is not in the vocabulary.
+    #[track_caller]
+    pub fn forward(&self, tokens: Tensor<2, Int>) -> CommResult<Tensor<3>> {
+        let (shape, device, region) = (tokens.dims(), tokens.device(), self.weight.region());
+        let tokens = read(tokens)?;
+        require_known(&tokens, region.whole()[0])?;
+        let (rows, elsewhere) = locate(&tokens, region.ranges().remove(0), shape, &device);
+        let own = embedding(self.weight.val(), rows).mask_fill(elsewhere.unsqueeze_dim(2), 0.0);
+        sum_of_shares(&self.group, own)
+    }
+
+    /// The output layer that is tied to the embedding. It maps `[.., d_model]`, which all ranks hold
+    /// alike, to the logits of this rank's words.
+    pub fn logits<const D: usize>(&self, hidden: Tensor<D>) -> CommResult<Tensor<D>> {
+        let (shape, width) = (hidden.dims(), self.weight.region().whole()[1]);
+        if shape.last() != Some(&width) {
+            return Err(invalid(format_args!(
+                "an embedding of width {width} cannot take {shape:?}"
+            )));
+        }
+        Ok(linear(shared_input(&self.group, hidden), self.weight.val().transpose(), None))
+    }
+
+    fn cut(whole: Embedding, origin: Origin, group: &ProcessGroup) -> CommResult<Self> {
+        let shape = shape_of(&whole.weight);
+        let region = Region::all(&shape).narrow(0, own_share(group, shape[0], "words")?);
+        Ok(Self { weight: origin.piece(whole.weight, region), group: group.clone() })
+    }
+}
+
+pub(super) fn read<const D: usize>(tokens: Tensor<D, Int>) -> CommResult<Vec<i64>> {
+    Ok(tokens.into_host()?.0.iter().collect())
+}
+
+/// Refuses a token that no rank holds, which would otherwise pass for zeros.
+pub(super) fn require_known<'a>(
+    tokens: impl IntoIterator<Item = &'a i64>,
+    words: usize,
+) -> CommResult<()> {
+    match tokens.into_iter().find(|token| !(0..words as i64).contains(token)) {
+        Some(token) => Err(invalid(format_args!("token {token} is not among the {words} words"))),
+        None => Ok(()),
+    }
+}
+
+/// Returns each token's index among the `own` words, and whether it is another rank's instead.
+pub(super) fn locate(
+    tokens: &[i64],
+    own: Range<usize>,
+    shape: [usize; 2],
+    device: &Device,
+) -> (Tensor<2, Int>, Tensor<2, Bool>) {
+    let own = own.start as i64..own.end as i64;
+    let place = |token| if own.contains(token) { (token - own.start, false) } else { (0, true) };
+    let (indices, elsewhere): (Vec<i64>, Vec<bool>) = tokens.iter().map(place).unzip();
+    let indices = Tensor::from_data(TensorData::new(indices, shape), device);
+    (indices, Tensor::from_data(TensorData::new(elsewhere, shape), device))
+}

@@ -1,0 +1,141 @@
+//! Exact attention over a sequence that is spread over a ring of ranks.
+//!
+//! Queries stay where they are. Each rank's keys and values go round the ring as one *block*, in
+//! forward and again in backward, where the block's gradient follows one step behind. A rank holds
+//! every n-th token, so that a causal mask hides about half of every block from every rank.
+
+mod neighbours;
+mod opening;
+mod rotation;
+mod tiles;
+
+use std::sync::Arc;
+
+use burn::Tensor;
+use burn::module::Module;
+use burn::nn::attention::MultiHeadAttention;
+use burnring_core::{CommError, CommResult};
+use burnring_group::{Communicator, Payload};
+
+use super::attention::{by_head, by_token, drops_out};
+use super::invalid;
+use crate::{custom, pass};
+use neighbours::Ring;
+use opening::Offer;
+use rotation::Rotation;
+
+/// Attention whose queries, keys and values are spread over the ranks by token.
+///
+/// The result is that of dense attention. A rank's memory grows with its own tokens, and not with
+/// their square. Gradients are those of the [sum](super::Losses::Summed) of the ranks' losses.
+///
+/// ```
+/// # use burn::{nn::attention::MultiHeadAttentionConfig, prelude::*};
+/// # use burnring_train::parallel::RingAttention;
+/// # let (group, device) = (burnring_group::ProcessGroup::from_env()?, Device::default());
+/// # let sequence = Tensor::<3>::ones([2, 10, 8], &device);
+/// let layer = MultiHeadAttentionConfig::new(8, 2).with_dropout(0.0).init(&device);
+/// let ring = RingAttention::new(group.clone()).causal(true);
+///
+/// let positions = Tensor::from_data(&ring.positions(10)[..], &device);
+/// let context = ring.attend(&layer, sequence.select(1, positions))?;
+/// # burnring_core::CommResult::Ok(())
+/// ```
+#[derive(Module, Debug)]
+pub struct RingAttention {
+    #[module(skip)]
+    ring: Ring,
+    is_causal: bool,
+    tile: usize,
+}
+
+impl RingAttention {
+    /// Attention in which every query sees every key. Nothing else may use the ring of
+    /// `communicator` while forward or backward runs.
+    pub fn new(communicator: impl Communicator + 'static) -> Self {
+        Self { ring: Ring(Arc::new(communicator)), is_causal: false, tile: 256 }
+    }
+
+    /// Whether a query sees only the keys at and before its position. The ranks must then hold the
+    /// tokens that [`positions`](Self::positions) gives them.
+    #[must_use]
+    pub fn causal(self, is_causal: bool) -> Self {
+        Self { is_causal, ..self }
+    }
+
+    /// How many queries meet how many keys at once, 256 by default. Scratch memory is a few tensors
+    /// of `[batch, heads, tokens, tokens]`.
+    #[must_use]
+    pub fn tile(self, tokens: usize) -> Self {
+        Self { tile: tokens, ..self }
+    }
+
+    /// The positions that this rank holds of a sequence of `len` tokens: its rank, and every
+    /// `world_size`-th after. Use them to pick inputs, targets and position embeddings.
+    pub fn positions(&self, len: usize) -> Vec<usize> {
+        (self.ring.rank()..len).step_by(self.ring.size()).collect()
+    }
+
+    /// Returns `softmax(query · keyᵀ / √width) · value` for this rank's queries and all ranks' keys.
+    /// Each tensor is `[batch, heads, own tokens, width]`. Every rank must call it.
+    ///
+    /// # Errors
+    ///
+    /// If communication fails. If any rank has no tokens or tensors that do not fit, all ranks get
+    /// an error and the ring stays usable.
+    pub fn forward(
+        &self,
+        query: Tensor<4>,
+        key: Tensor<4>,
+        value: Tensor<4>,
+    ) -> CommResult<Tensor<4>> {
+        self.run(Ok([query, key, value]))
+    }
+
+    /// Self-attention with the weights of `layer`, on `[batch, own tokens, d_model]`.
+    ///
+    /// # Errors
+    ///
+    /// As [`forward`](Self::forward), and if `layer` has a quiet softmax or would apply dropout.
+    pub fn attend(&self, layer: &MultiHeadAttention, tokens: Tensor<3>) -> CommResult<Tensor<3>> {
+        let (shape, width) = (tokens.dims(), layer.d_model);
+        let inputs = if drops_out(&layer.dropout, &tokens.device()) || layer.quiet_softmax {
+            Err("the layer has dropout or a quiet softmax. Build it `with_dropout(0.0)`".to_owned())
+        } else if shape.contains(&0) || shape[2] != width || layer.n_heads * layer.d_k != width {
+            Err(format!("{} heads of {width} features in all cannot take {shape:?}", layer.n_heads))
+        } else {
+            Ok([&layer.query, &layer.key, &layer.value]
+                .map(|projection| by_head(projection.forward(tokens.clone()), layer.d_k)))
+        };
+        Ok(layer.output.forward(by_token(self.run(inputs)?)))
+    }
+
+    fn run(&self, inputs: Result<[Tensor<4>; 3], String>) -> CommResult<Tensor<4>> {
+        let explain = |error: CommError| error.context("ring attention");
+        let (inputs, rotation) = self.open(inputs).map_err(explain)?;
+        let attended = rotation.forward().map_err(explain)?;
+        let output = attended.output.clone().cast(inputs[0].dtype());
+        Ok(custom::operation(inputs.map(Tensor::into_dispatch).to_vec(), output, move |gradient| {
+            let gradients = rotation.backward(attended, gradient).map_err(explain)?;
+            Ok(gradients.map(|gradient| Some(gradient.into_dispatch())).to_vec())
+        }))
+    }
+
+    /// A rank that has no `inputs` still tells the others why.
+    fn open(
+        &self,
+        inputs: Result<[Tensor<4>; 3], String>,
+    ) -> CommResult<([Tensor<4>; 3], Rotation)> {
+        pass::communicates();
+        let prepared = inputs.and_then(|inputs| {
+            let offer = Offer::of(&inputs, self)?;
+            let [query, key, value] = inputs.clone().map(Tensor::without_autodiff);
+            let own = Tensor::cat(vec![key, value], 3).into_host().map_err(|it| it.to_string())?.0;
+            Ok((offer, inputs, query, own))
+        });
+        let offer = prepared.as_ref().map(|(offer, ..)| offer.clone()).map_err(String::clone);
+        let key_counts = opening::agree(&self.ring, offer)?;
+        let (_, inputs, query, own) = prepared.map_err(invalid)?;
+        Ok((inputs, Rotation { attention: self.clone(), query, own, key_counts }))
+    }
+}
