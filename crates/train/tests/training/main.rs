@@ -4,6 +4,7 @@
 mod elastic;
 mod fixture;
 mod gradients;
+mod layers;
 #[cfg(feature = "learner")]
 mod learner;
 mod modules;

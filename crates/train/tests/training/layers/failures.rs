@@ -1,0 +1,129 @@
+//! Ranks that die or give up inside backward.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use burn::nn::LinearConfig;
+use burn::prelude::*;
+use burnring_core::{CommResult, ErrorKind};
+use burnring_group::{Communicator, ProcessGroup};
+use burnring_testkit::{Ranks, on_threads};
+use burnring_train::parallel::*;
+
+use super::support::*;
+use crate::fixture::device;
+
+/// A ring that sends what `fault` gives in place of a message, once it has made `exchanges_left` more.
+struct Doomed {
+    group: ProcessGroup,
+    fault: fn() -> TensorData,
+    exchanges_left: AtomicUsize,
+}
+
+impl Communicator for Doomed {
+    fn rank(&self) -> usize {
+        self.group.rank()
+    }
+
+    fn world_size(&self) -> usize {
+        self.group.world_size()
+    }
+
+    fn send(&self, data: &TensorData) -> CommResult<()> {
+        self.group.send(data)
+    }
+
+    fn recv(&self) -> CommResult<TensorData> {
+        self.group.recv()
+    }
+
+    fn send_recv(&self, data: &TensorData) -> CommResult<TensorData> {
+        if self.exchanges_left.fetch_sub(1, Ordering::Relaxed) == 0 {
+            return self.group.send_recv(&(self.fault)());
+        }
+        self.group.send_recv(data)
+    }
+
+    fn barrier(&self) -> CommResult<()> {
+        self.group.barrier()
+    }
+}
+
+/// Attention on `group`, in which this rank meets `fault` after `exchanges`, if it has any.
+fn doomed(
+    group: ProcessGroup,
+    fault: fn() -> TensorData,
+    exchanges: Option<usize>,
+) -> RingAttention {
+    RingAttention::new(Doomed {
+        group,
+        fault,
+        exchanges_left: exchanges.unwrap_or(usize::MAX).into(),
+    })
+}
+
+fn die() -> TensorData {
+    signal_hook::low_level::raise(signal_hook::consts::SIGKILL).unwrap();
+    unreachable!()
+}
+
+fn self_attention(ring: &RingAttention) -> CommResult<()> {
+    let tokens = leaf(0, [1, 2, 3, 4]);
+    differentiate(|| Ok(ring.forward(tokens.clone(), tokens.clone(), tokens)?.sum())).map(drop)
+}
+
+#[test]
+fn a_gradient_that_is_lost_on_the_way_fails_backward_and_leaves_no_rank_waiting() {
+    on_threads(3, |group| {
+        // The seventh message is the first gradient.
+        let ring = doomed(group.clone(), || [1.0].into(), (group.rank() == 0).then_some(6));
+        match group.rank() {
+            1 => assert_fails(self_attention(&ring), ErrorKind::Mismatch, "rank 0 sent something"),
+            _ => assert_fails(self_attention(&ring), ErrorKind::Backend, "lost on another rank"),
+        };
+        self_attention(&ring).unwrap();
+    });
+}
+
+#[test]
+fn a_rank_killed_in_the_backward_lap_is_named_on_all_others() {
+    Ranks::new(3).expect_loss_of(1).on_processes(|group| {
+        // Four exchanges are forward's. After two more, every rank is in backward.
+        let ring = doomed(group.clone(), die, (group.rank() == 1).then_some(6));
+        let error =
+            assert_fails(self_attention(&ring), ErrorKind::RankLost, "backward: ring attention");
+        assert_eq!(error.ranks(), [1]);
+    });
+}
+
+#[test]
+fn a_rank_killed_between_two_layers_of_backward_is_named_on_all_others() {
+    Ranks::new(3).expect_loss_of(2).on_processes(|group| {
+        // A ring of one makes its first exchange in backward.
+        let trap =
+            doomed(group.subgroup(&[group.rank()]).unwrap(), die, (group.rank() == 2).then_some(0));
+        let layer =
+            ColumnParallelLinear::init(&LinearConfig::new(4, 12), &group, &device()).unwrap();
+        let result = differentiate(|| {
+            let hidden = layer.forward(leaf(0, [1, 2, 3, 4]))?;
+            Ok(layer.forward(trap.forward(hidden.clone(), hidden.clone(), hidden)?)?.sum())
+        });
+        let error = assert_fails(result, ErrorKind::RankLost, "backward: ");
+        assert_eq!(error.ranks(), [2]);
+    });
+}
+
+#[test]
+fn burns_own_backward_works_and_gives_nan_when_it_fails() {
+    on_threads(2, |group| {
+        let input = leaf(0, [2]);
+        let loss = || all_reduce(&group, input.clone(), Losses::Summed).unwrap().sum();
+        assert_near(input.grad(&loss().backward()).unwrap(), input.full_like(2.0));
+
+        let loss = loss();
+        if group.rank() == 0 {
+            assert!(input.grad(&loss.backward()).unwrap().is_nan().all().into_scalar::<bool>());
+        } else {
+            assert_fails(group.barrier(), ErrorKind::Mismatch, "all_reduce");
+        }
+    });
+}
