@@ -121,7 +121,7 @@ impl Plan {
     }
 }
 
-fn burnring_run(burnring: &Path, ranks: usize, flags: &[String]) -> Command {
+pub(crate) fn burnring_run(burnring: &Path, ranks: usize, flags: &[String]) -> Command {
     let mut command = Command::new(burnring);
     command.args(["run", "-n", &ranks.to_string(), "--no-prefix"]).args(flags).arg("--");
     command
@@ -144,7 +144,11 @@ fn mpirun(ranks: usize) -> Result<Command> {
     Ok(command)
 }
 
-fn take_count(flags: &mut Vec<OsString>, flag: &str, least: usize) -> Result<Option<usize>> {
+pub(crate) fn take_count(
+    flags: &mut Vec<OsString>,
+    flag: &str,
+    least: usize,
+) -> Result<Option<usize>> {
     let count = |value: String| {
         let number = value.trim().parse().ok().filter(|&number| number >= least);
         number.with_context(|| format!("{flag} needs a number from {least}, not {value:?}"))
