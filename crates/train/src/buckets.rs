@@ -1,25 +1,26 @@
 //! Groups slots into messages.
 
-use crate::parameters::Slot;
+use crate::parameters::{Slot, Split};
 
 /// Slots of one type and device that travel as one message.
 pub(crate) type Bucket = Vec<usize>;
 
 /// Puts the slots of `order` in buckets of at least `bytes`, where there are enough of them.
 ///
-/// Buckets come in the order of their last slots, which is the order in which they fill.
+/// Buckets come in the order of their last slots, which is the order in which they fill. Shards
+/// are left out, since their blocks sum them.
 pub(crate) fn fill(
     slots: &[Slot],
     order: impl IntoIterator<Item = usize>,
     bytes: usize,
 ) -> Vec<Bucket> {
     let mut buckets: Vec<(Bucket, usize)> = Vec::new();
-    for index in order {
+    for index in order.into_iter().filter(|&index| slots[index].split != Split::Weight) {
         let slot = &slots[index];
         let has_room = |(bucket, size): &(Bucket, usize)| {
             let other = &slots[bucket[0]];
             *size < bytes
-                && (other.dtype, other.sent) == (slot.dtype, slot.sent)
+                && (other.dtype, other.sent, other.split) == (slot.dtype, slot.sent, slot.split)
                 && other.device == slot.device
         };
         let open = buckets.iter().rposition(has_room);
@@ -32,7 +33,8 @@ pub(crate) fn fill(
 
 /// The last bucket cannot overlap with backward, so even a small model gets several.
 pub(crate) fn default_bytes(slots: &[Slot]) -> usize {
-    (slots.iter().map(Slot::sent_bytes).sum::<usize>() / 8).clamp(256 << 10, 25 << 20)
+    let sent = slots.iter().filter(|slot| slot.split != Split::Weight);
+    (sent.map(Slot::sent_bytes).sum::<usize>() / 8).clamp(256 << 10, 25 << 20)
 }
 
 #[cfg(test)]

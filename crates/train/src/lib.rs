@@ -23,7 +23,9 @@ mod reducer;
 mod replica;
 pub mod sharding;
 mod step;
+mod teams;
 mod trainer;
+mod twins;
 mod weights;
 
 pub use data::{Batches, DistributedSampler, Shard};

@@ -3,6 +3,7 @@ use std::time::Duration;
 use burnring_core::{CommError, CommResult, ErrorKind};
 
 use crate::agreement::Fact;
+use crate::sharding::Zero;
 
 /// Options for [`Trainer::with_options`](crate::Trainer::with_options), the same on every rank.
 #[derive(Clone, Debug)]
@@ -14,6 +15,7 @@ pub struct TrainerOptions {
     pub(crate) max_skipped_steps: u64,
     pub(crate) grace: Option<Duration>,
     pub(crate) share_updates: Option<bool>,
+    pub(crate) zero: Option<Zero>,
 }
 
 impl Default for TrainerOptions {
@@ -25,6 +27,7 @@ impl Default for TrainerOptions {
             max_skipped_steps: 100,
             grace: None,
             share_updates: None,
+            zero: None,
         }
     }
 }
@@ -87,6 +90,19 @@ impl TrainerOptions {
         self
     }
 
+    /// Divides the optimizer's state, or that and the gradients, among the ranks. The result stays
+    /// the same up to rounding. It needs an element-wise optimizer, and a job that is not elastic.
+    ///
+    /// ```
+    /// # use burnring_train::{TrainerOptions, sharding::Zero};
+    /// let options = TrainerOptions::default().zero(Zero::Gradients);
+    /// ```
+    #[must_use]
+    pub fn zero(mut self, stage: Zero) -> Self {
+        self.zero = Some(stage);
+        self
+    }
+
     pub(crate) fn facts(&self) -> Vec<Fact> {
         let shown = |value: Option<String>| value.unwrap_or_else(|| "not set".to_owned());
         vec![
@@ -95,6 +111,7 @@ impl TrainerOptions {
             Fact::new("bf16_gradients", self.bf16_gradients),
             Fact::new("max_skipped_steps", self.max_skipped_steps),
             Fact::new("share_updates", shown(self.share_updates.map(|is| is.to_string()))),
+            Fact::new("zero", shown(self.zero.map(|stage| format!("{stage:?}")))),
         ]
     }
 

@@ -7,6 +7,7 @@
 //! slots have had as many as in this rank's previous step. What lands after that is *late*: after
 //! backward the ranks agree on which slots have late parts, and sum those parts too.
 
+mod flight;
 mod host;
 mod narrowed;
 mod packing;
@@ -15,14 +16,18 @@ use std::time::{Duration, Instant};
 
 use burn::Tensor;
 use burn::tensor::DType;
-use burnring_core::{CommError, CommResult, DeviceBuffer, ReduceOp};
-use burnring_group::{Pending, ProcessGroup};
+use burnring_core::{CommError, CommResult, ReduceOp};
+use burnring_group::ProcessGroup;
 use burnring_ir::{Handle, TensorError};
 
 use crate::TrainerOptions;
 use crate::buckets::{self, Bucket};
-use crate::parameters::{Role, Slot};
-use packing::{Packer, Weighted};
+use crate::parameters::{Role, Slot, Split};
+use crate::sharding::{Rows, Scattering};
+pub(crate) use flight::apart;
+use flight::{Arrived, InFlight, arrival};
+use packing::Packer;
+pub(crate) use packing::Weighted;
 
 pub(crate) struct Reducer {
     group: ProcessGroup,
@@ -58,8 +63,6 @@ struct SlotState {
     landed_at: Option<u64>,
 }
 
-type InFlight = CommResult<Pending<Box<dyn DeviceBuffer>>>;
-
 /// Losses weighted by their sample counts, and those counts.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Tally {
@@ -79,8 +82,11 @@ pub(crate) struct Totals {
     pub(crate) tally: Tally,
     /// What any rank wishes.
     pub(crate) wishes: Wishes,
-    /// By slot, the sum over the number of samples. One that no rank contributed to has none.
+    /// By slot, the sum over the number of samples, of the values that this rank updates. A slot has
+    /// none if there are no such values, or if no rank contributed to it.
     pub(crate) means: Vec<Option<Tensor<1>>>,
+    /// By slot, whether any rank contributed.
+    pub(crate) used: Vec<bool>,
 }
 
 impl Reducer {
@@ -158,10 +164,23 @@ impl Reducer {
             self.buckets.iter().enumerate().map(|(number, bucket)| (Some(number), bucket));
         let buckets = numbered.chain(late.iter().map(|bucket| (None, bucket)));
         for ((number, bucket), sum) in buckets.zip(sums.into_iter().chain(late_sums)) {
-            let parts = self.packer.unpack(number, &self.slots[bucket[0]], sum, head[1].recip());
-            let parts = parts.inspect_err(|error| abort(&self.group, error))?;
+            let factor = head[1].recip();
+            let parts: Vec<_> = match sum {
+                Arrived::Whole(sum) => {
+                    let parts = self.packer.unpack(number, &self.slots[bucket[0]], sum, factor);
+                    let parts = parts.inspect_err(|error| abort(&self.group, error))?;
+                    bucket
+                        .iter()
+                        .zip(parts)
+                        .map(|(&slot, part)| self.slots[slot].own_of(part))
+                        .collect()
+                }
+                Arrived::Own(sums) => sums.into_iter().map(|sum| Some(sum? * factor)).collect(),
+            };
             for (&slot, part) in bucket.iter().zip(parts).filter(|(slot, _)| used[**slot] > 0.0) {
-                means[slot] = Some(plus(means[slot].take(), part, Tensor::add));
+                if let Some(part) = part {
+                    means[slot] = Some(plus(means[slot].take(), part, Tensor::add));
+                }
             }
         }
         if used.iter().any(|&ranks| ranks > 0.0) {
@@ -171,6 +190,7 @@ impl Reducer {
             tally: Tally { loss: head[0], samples: head[1] },
             wishes: Wishes { stop: head[2] > 0.0, admit: head[3] > 0.0 },
             means,
+            used: used.iter().map(|&ranks| ranks > 0.0).collect(),
         }))
     }
 
@@ -223,9 +243,14 @@ impl Reducer {
 
     fn send(&mut self, number: Option<usize>, bucket: &Bucket) -> InFlight {
         let part = |&slot: &usize| (&self.slots[slot], self.round.slots[slot].unsent.take());
-        let packed = self.packer.pack(number, bucket.iter().map(part).collect());
-        let packed = packed.inspect_err(|error| abort(&self.group, error))?;
-        Ok(self.group.all_reduce_packed_async(packed, ReduceOp::Sum))
+        let parts: Vec<_> = bucket.iter().map(part).collect();
+        if let Slot { split: Split::Gradient, sent, .. } = parts[0].0 {
+            let parts = parts.into_iter().map(|(slot, part)| (Rows::of(slot, slot.dtype), part));
+            return InFlight::Own(Scattering::start(&self.group, parts.collect(), *sent));
+        }
+        let packed = self.packer.pack(number, parts);
+        let packed = packed.inspect_err(|error| abort(&self.group, error));
+        InFlight::Whole(packed.map(|it| self.group.all_reduce_packed_async(it, ReduceOp::Sum)))
     }
 }
 
@@ -239,19 +264,6 @@ impl Round {
             complete: 0,
         }
     }
-}
-
-/// Waits for all buckets. If a device failed on one, all ranks have that same error.
-fn arrival(
-    in_flight: Vec<InFlight>,
-    waited: &mut Duration,
-) -> CommResult<Result<Vec<Box<dyn DeviceBuffer>>, TensorError>> {
-    let wait = |bucket: InFlight| match bucket?.wait() {
-        Ok(sum) => Ok(Ok(sum)),
-        Err(error) => error.tensor_error().cloned().map(Err).ok_or(error),
-    };
-    let sums: CommResult<Vec<_>> = timed(waited, || in_flight.into_iter().map(wait).collect());
-    Ok(sums?.into_iter().collect())
 }
 
 /// The other ranks would wait for this rank's next call, or take a later one for it.

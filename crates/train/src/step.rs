@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use burn::Tensor;
+use burnring_core::CommResult;
 use burnring_ir::TensorError;
 use serde::{Deserialize, Serialize};
 
@@ -31,6 +32,13 @@ pub struct Step {
 pub struct Loss {
     pub(crate) mean: Tensor<1>,
     pub(crate) samples: usize,
+}
+
+/// Lets a step's `forward` return either a [`Loss`] or, if it communicates, a result.
+impl From<Loss> for CommResult<Loss> {
+    fn from(loss: Loss) -> Self {
+        Ok(loss)
+    }
 }
 
 impl Loss {

@@ -12,8 +12,9 @@ use burnring_group::{Payload, ProcessGroup};
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::parameters::HOST_BOOL;
+use crate::sharding::current_shard;
 
-/// The values of all tensors of a model, in visiting order.
+/// The values of all tensors of a model, in visiting order. Shards are left out: each rank has its own.
 pub(crate) struct Weights(VecDeque<Box<dyn Any>>);
 
 impl Weights {
@@ -67,7 +68,9 @@ impl Broadcast<'_> {
 
 impl ModuleVisitor for Broadcast<'_> {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        self.add(param.val());
+        if current_shard().is_none() {
+            self.add(param.val());
+        }
     }
 
     fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
@@ -81,6 +84,9 @@ impl ModuleVisitor for Broadcast<'_> {
 
 impl ModuleMapper for Weights {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        if current_shard().is_some() {
+            return param;
+        }
         let new: Tensor<D> = self.next();
         param.map(|own| if own.is_require_grad() { new.require_grad() } else { new })
     }

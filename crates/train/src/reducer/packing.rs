@@ -18,9 +18,9 @@ const MIN_SHARED_WORDS: usize = 8 << 10;
 
 /// A flat tensor, and a factor that can wait for the copy that is made anyway.
 #[derive(Clone)]
-pub(super) struct Weighted {
-    pub(super) tensor: Tensor<1>,
-    pub(super) weight: f64,
+pub(crate) struct Weighted {
+    pub(crate) tensor: Tensor<1>,
+    pub(crate) weight: f64,
 }
 
 impl Weighted {
@@ -31,7 +31,7 @@ impl Weighted {
         }
     }
 
-    fn value(self) -> Tensor<1> {
+    pub(crate) fn value(self) -> Tensor<1> {
         if self.weight == 1.0 { self.tensor } else { self.tensor.mul_scalar(self.weight) }
     }
 }

@@ -109,7 +109,8 @@ impl Backward<Flex, 1> for Pause {
     fn backward(self, operation: Ops<(), 1>, gradients: &mut Gradients, _: &mut Checkpointer) {
         let reducer = self.reducer.lock();
         for bucket in &reducer.round.in_flight {
-            while !bucket.as_ref().unwrap().is_done() {
+            let InFlight::Whole(Ok(bucket)) = bucket else { unreachable!() };
+            while !bucket.is_done() {
                 std::thread::sleep(Duration::from_millis(1));
             }
         }

@@ -2,18 +2,25 @@
 
 mod catch_up;
 mod sharing;
+mod state;
+mod zero;
+
+use std::time::Duration;
 
 use burn::Tensor;
 use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 use burn::module::Module;
 use burn::optim::ModuleOptimizer;
 use burn::tensor::{Device, Distribution};
-use burnring_core::{CommError, CommResult, ErrorKind, Rank};
+use burnring_core::{CommResult, Rank};
+use burnring_group::{Payload, ProcessGroup};
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::Step;
 use crate::parameters::Parameters;
+use crate::teams::Teams;
+pub(crate) use state::{OptimizerState, StateScalar, StateTensor};
 
 pub(crate) struct Replica<M> {
     /// Absent only while it is being replaced.
@@ -81,18 +88,35 @@ impl<M: Module> Replica<M> {
         self.model.take().expect(LOST)
     }
 
+    /// Lets `change` put other values in the model, and takes them as agreed.
+    pub(crate) fn replace_model(&mut self, change: impl FnOnce(M) -> M) {
+        let model = change(self.take_model());
+        self.statistics = self.parameters.statistics(&model);
+        self.model = Some(self.parameters.tie(model));
+    }
+
     /// Takes one step of the optimizer and the schedule. `means` has, by slot, the flat gradients
-    /// of the weights and the changes of the running statistics.
-    fn update(&mut self, mut means: Vec<Option<Tensor<1>>>) {
+    /// of the weights and the changes of the running statistics. Only ZeRO can fail.
+    fn update(
+        &mut self,
+        group: &ProcessGroup,
+        mut means: Vec<Option<Tensor<1>>>,
+        used: &[bool],
+        waited: &mut Duration,
+    ) -> CommResult<()> {
         for (slot, agreed) in &mut self.statistics {
             if let Some(change) = means[*slot].take() {
                 *agreed = agreed.clone() + change;
             }
         }
+        let wholes = self.keep_own_rows(used);
         let gradients = self.parameters.shape_gradients(self.model(), means);
         let model = self.take_model();
-        let model = self.optimizer.step(self.schedule.step(), model, gradients);
+        self.model = Some(self.optimizer.step(self.schedule.step(), model, gradients));
+        let outcome = self.gather_rows(group, wholes, waited);
+        let model = self.take_model();
         self.model = Some(self.parameters.tie(model));
+        outcome
     }
 
     /// Puts the agreed running statistics in the model.
@@ -101,21 +125,34 @@ impl<M: Module> Replica<M> {
         self.model = Some(self.parameters.set(model, &self.statistics));
     }
 
-    /// Gives each device a stream of random numbers that depends on its present one and on `rank`.
-    pub(crate) fn seed_devices(&self, rank: Rank) -> CommResult<()> {
+    /// Gives each device a stream of random numbers of its own. Ranks along the tensor axis repeat
+    /// one computation, so they share theirs.
+    pub(crate) fn seed_devices(&self, teams: &Teams) -> CommResult<()> {
         // A newcomer must not replay the stream of an earlier holder of its rank.
-        seed_devices(&self.parameters.devices, self.progress.turns << 32 | rank as u64)
+        seed_devices(
+            &self.parameters.devices,
+            self.progress.turns << 32 | teams.whole.rank() as u64,
+        )?;
+        let Some(tensor) = &teams.tensor else { return Ok(()) };
+        let seed = self.parameters.devices.first().map(draw_seed).transpose()?;
+        let seed = tensor.broadcast(vec![seed.unwrap_or(0)], 0)?[0];
+        self.parameters.devices.iter().zip(0..).for_each(|(device, salt)| device.seed(seed ^ salt));
+        Ok(())
     }
 }
 
-/// Seeds each device anew, from its present stream of random numbers and `salt`.
+/// Gives each device a stream of random numbers that depends on its present one and on `salt`.
 pub(crate) fn seed_devices(devices: &[Device], salt: u64) -> CommResult<()> {
     for device in devices {
-        let drawn = Tensor::<1>::random([8], Distribution::Default, device).try_into_data();
-        let drawn = drawn.map_err(|error| CommError::new(ErrorKind::Backend, error))?;
-        device.seed(xxh3_64_with_seed(drawn.as_bytes(), salt));
+        device.seed(xxh3_64_with_seed(&draw_seed(device)?.to_le_bytes(), salt));
     }
     Ok(())
+}
+
+/// Draws a seed from the device's own generator.
+pub(crate) fn draw_seed(device: &Device) -> CommResult<u64> {
+    let (drawn, _) = Tensor::<1>::random([8], Distribution::Default, device).into_host()?;
+    Ok(xxh3_64(drawn.as_bytes()))
 }
 
 const LOST: &str = "the model was lost to an earlier panic in the optimizer";

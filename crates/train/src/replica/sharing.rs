@@ -15,23 +15,22 @@ use burnring_group::{Payload, ProcessGroup};
 use burnring_ir::{Handle, TensorError};
 
 use super::Replica;
-use crate::parameters::{Role, Slot, flattened};
+use crate::parameters::{Role, Slot, Split, bare};
 use crate::reducer::timed;
+use crate::teams::Teams;
 
 /// How many values are joined for one read. A GPU may refuse a tensor of more than 128 MiB.
 const MAX_JOINED: usize = 8 << 20;
 
 impl<M: Module> Replica<M> {
     /// Decides with the other ranks whether updates are shared, unless `choice` says.
-    pub(crate) fn choose_owners(
-        &mut self,
-        group: &ProcessGroup,
-        choice: Option<bool>,
-    ) -> CommResult<()> {
+    pub(crate) fn choose_owners(&mut self, teams: &Teams, choice: Option<bool>) -> CommResult<()> {
+        let group = &teams.averaging;
         let kinds: Vec<_> = self.parameters.devices.iter().map(kind_of).collect();
         let all = group.all_gather_object(&(kinds.clone(), self.owners.is_some()))?;
         // Ranks that were once mixed may have their optimizers' state from different devices.
         let is_mixed = all.iter().any(|(theirs, were_shared)| *theirs != kinds || *were_shared);
+        let is_mixed = teams.highest(Ok(vec![f64::from(is_mixed)]))??[0] > 0.0;
         let is_shared = choice.unwrap_or(is_mixed);
         self.owners = is_shared.then(|| owners(&self.parameters.slots, group.world_size()));
         tracing::debug!(target: "burnring", ?kinds, is_shared, "compared the ranks' devices");
@@ -42,16 +41,19 @@ impl<M: Module> Replica<M> {
     /// cannot read its device, nothing changes.
     pub(crate) fn update_together(
         &mut self,
-        group: &ProcessGroup,
+        teams: &Teams,
         means: Vec<Option<Tensor<1>>>,
+        used: &[bool],
         waited: &mut Duration,
     ) -> CommResult<Result<(), TensorError>> {
+        let group = &teams.averaging;
         let Some(owners) = self.owners.as_ref().filter(|_| group.world_size() > 1) else {
-            self.update(means);
-            return Ok(Ok(()));
+            return self.update(group, means, used, waited).map(Ok);
         };
         let mut changed = vec![Vec::new(); group.world_size()];
-        for slot in (0..means.len()).filter(|&slot| means[slot].is_some()) {
+        // A split slot has one owner for each row anyway.
+        let is_whole = |slot: usize| self.parameters.slots[slot].split == Split::Nothing;
+        for slot in (0..means.len()).filter(|&slot| used[slot] && is_whole(slot)) {
             changed[owners[slot]].push(slot);
         }
         let before = (
@@ -60,8 +62,9 @@ impl<M: Module> Replica<M> {
             self.schedule.clone(),
             self.statistics.clone(),
         );
-        self.update(means);
-        let outcome = self.share(group, &changed, waited);
+        let outcome = self.update(group, means, used, waited);
+        let outcome = outcome.and_then(|()| self.share(group, &changed, waited));
+        let outcome = outcome.and_then(|shared| timed(waited, || teams.confirm(shared)));
         if !matches!(outcome, Ok(Ok(()))) {
             (self.model, self.optimizer, self.schedule, self.statistics) = before;
         }
@@ -112,7 +115,7 @@ impl<M: Module> Replica<M> {
         let slots = &self.parameters.slots;
         let mut values = vec![None; slots.len()];
         for (slot, leaf) in self.parameters.leaves(self.model()) {
-            values[slot] = Some(flattened(leaf).inner());
+            values[slot] = Some(bare(leaf));
         }
         for (slot, statistic) in &self.statistics {
             values[*slot] = Some(statistic.clone());
@@ -141,7 +144,7 @@ fn owners(slots: &[Slot], ranks: usize) -> Vec<Rank> {
     let mut loads = vec![0; ranks];
     let least_loaded = |slot: &Slot| {
         let rank = (0..ranks).min_by_key(|&rank| loads[rank]).unwrap_or(0);
-        loads[rank] += slot.len;
+        loads[rank] += if slot.split == Split::Nothing { slot.len } else { 0 };
         rank
     };
     slots.iter().map(least_loaded).collect()

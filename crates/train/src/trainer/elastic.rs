@@ -19,6 +19,7 @@ use super::Trainer;
 use crate::Batches;
 use crate::agreement::agree;
 use crate::reducer::{Reducer, Wishes};
+use crate::teams::Teams;
 
 /// How often ranks that are too few to train look for newcomers.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -51,6 +52,12 @@ impl Membership {
             vain_recoveries: 0,
         }
     }
+
+    pub(super) fn renew_line_up(&mut self) {
+        static LINE_UPS: AtomicU64 = AtomicU64::new(0);
+        self.line_up = LINE_UPS.fetch_add(1, Ordering::Relaxed);
+        self.newcomers_wait = false;
+    }
 }
 
 impl<M: Module> Trainer<M> {
@@ -80,7 +87,7 @@ impl<M: Module> Trainer<M> {
             && self.membership.vain_recoveries < MAX_VAIN_RECOVERIES
         {
             // Shrinking ends only the caller's group, and a survivor may be waiting in this one.
-            self.private.abort(&cause);
+            self.teams.whole.abort(&cause);
             let survivors = self.group.shrink().map_err(|error| error.context(&cause))?;
             let ranks = survivors.world_size();
             self.membership.vain_recoveries += u32::from(ranks == self.group.world_size());
@@ -98,27 +105,30 @@ impl<M: Module> Trainer<M> {
 
     /// Makes the ranks of a group that is new to the trainer ready to train, with one state.
     pub(super) fn settle(&mut self) -> CommResult<()> {
-        static LINE_UPS: AtomicU64 = AtomicU64::new(0);
-        self.membership.line_up = LINE_UPS.fetch_add(1, Ordering::Relaxed);
-        self.membership.newcomers_wait = false;
-        self.private = self.group.duplicate().map_err(|error| self.blame_newcomer(error))?;
+        self.membership.renew_line_up();
+        self.teams =
+            Teams::flat(self.group.duplicate().map_err(|error| self.blame_newcomer(error))?);
         let slots = self.replica.parameters.slots.clone();
         self.reducer =
-            Arc::new(Mutex::new(Reducer::new(self.private.clone(), slots, &self.options)));
+            Arc::new(Mutex::new(Reducer::new(self.teams.whole.clone(), slots, &self.options)));
 
-        agree(&self.private, &self.facts).map_err(|error| self.blame_newcomer(error))?;
+        agree(&self.teams.whole, &self.facts).map_err(|error| self.blame_newcomer(error))?;
         // Now that the ranks agree, these fail on all or none.
         self.options.check()?;
         self.replica.parameters.check()?;
-        self.replica.choose_owners(&self.private, self.options.share_updates)?;
-        self.replica.catch_up(&self.private)
+        self.replica.choose_owners(&self.teams, self.options.share_updates)?;
+        self.replica.catch_up(&self.teams.whole)
     }
 
     /// Before a step: lets newcomers in, and sees that there are enough ranks with the same data.
     pub(super) fn muster<B: Send + 'static>(&mut self, batches: &mut Batches<B>) -> CommResult<()> {
         loop {
             if batches.compared_in != Some(self.membership.line_up) {
-                batches.divide(&self.private).map_err(|error| self.blame_newcomer(error))?;
+                batches.divide(&self.teams.whole).map_err(|error| self.blame_newcomer(error))?;
+                if self.teams.batch.is_some() {
+                    // The whole mesh has compared its batches, but only one axis divides them.
+                    batches.divide(&self.teams.data)?;
+                }
                 batches.compared_in = Some(self.membership.line_up);
             }
             let Some(min_ranks) = self.group.min_ranks() else { return Ok(()) };
@@ -149,7 +159,7 @@ impl<M: Module> Trainer<M> {
         loop {
             let Wishes { stop, admit } = self.wishes();
             let mut any = [stop, admit, since.elapsed() >= limit].map(u8::from);
-            self.private.all_reduce_in_place(&mut any, ReduceOp::Max)?;
+            self.teams.whole.all_reduce_in_place(&mut any, ReduceOp::Max)?;
             match any.map(|flag| flag > 0) {
                 [true, _, _] => {
                     // Should only some ranks hear of it, they are the ones to copy from.

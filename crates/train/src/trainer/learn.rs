@@ -6,24 +6,77 @@ use std::time::Duration;
 use burn::Tensor;
 use burn::module::Module;
 use burn::tensor::DType;
-use burnring_core::{CommError, CommResult, ReduceOp, device_memory_for, warn};
-use burnring_group::Payload;
+use burnring_core::{CommError, CommResult, ErrorKind, ReduceOp, device_memory_for, warn};
 use burnring_ir::{Handle, TensorError};
 
-use super::Trainer;
-use crate::backward::backward;
+use super::elastic::ends_group;
+use super::{Feed, Trainer, read};
 use crate::parameters::Role;
-use crate::reducer::{Tally, Totals, Wishes, timed};
-use crate::{Loss, Step};
+use crate::reducer::{Tally, Totals, Wishes, apart, timed};
+use crate::sharding::Sums;
+use crate::{Batches, Step};
 
 impl<M: Module> Trainer<M> {
+    /// [`step`](Self::step) with a schedule of its own, which `run`s forward and backward on a batch.
+    /// An errored tensor from it skips the step, and any other error ends it, on all ranks.
+    pub(super) fn step_with<B: Send + 'static>(
+        &mut self,
+        batches: &mut Batches<B>,
+        mut run: impl FnMut(&M, B, &mut Feed) -> CommResult<Tally>,
+    ) -> CommResult<Option<Step>> {
+        if self.membership.is_newcomer {
+            batches.position = self.replica.progress.position;
+        }
+        self.replica.progress.position = batches.position;
+        let step = self.step_in_turn(|trainer| {
+            trainer.muster(batches)?;
+            // A stop that comes with the last step leaves nothing to resume.
+            trainer.replica.progress.is_preempted &= !batches.is_exhausted();
+            let own = (!trainer.is_preempted()).then(|| batches.own_part());
+            trainer.learn(own.into_iter().flatten(), &mut run)
+        })?;
+        Ok(step.inspect(|step| batches.position = step.number))
+    }
+
+    /// [`step_on`](Self::step_on) with a schedule of its own.
+    pub(super) fn step_on_with<B>(
+        &mut self,
+        batches: impl IntoIterator<Item: Into<Handle<B>>>,
+        mut run: impl FnMut(&M, B, &mut Feed) -> CommResult<Tally>,
+    ) -> CommResult<Option<Step>> {
+        if self.group.min_ranks().is_some() {
+            let message = "step_on cannot divide its batches anew when ranks come or go. Use `step` \
+                           with a DistributedSampler, or run without --min-ranks";
+            return Err(CommError::new(ErrorKind::InvalidCall, message));
+        }
+        let mut own = (!self.is_preempted()).then(|| batches.into_iter().map(Into::into));
+        self.step_in_turn(|trainer| trainer.learn(own.take().into_iter().flatten(), &mut run))
+    }
+
+    fn step_in_turn(
+        &mut self,
+        attempt: impl FnMut(&mut Self) -> CommResult<()>,
+    ) -> CommResult<Option<Step>> {
+        let number = self.replica.progress.position + 1;
+        self.take_turn(attempt)
+            .map_err(|error| error.context(format_args!("training step {number}")))?;
+        Ok(self.replica.progress.last_step.clone())
+    }
+
     /// Learns from `batches` and records the step, or records none if no rank has a batch.
-    pub(super) fn learn<B>(
+    fn learn<B>(
         &mut self,
         batches: impl Iterator<Item = Handle<B>>,
-        forward: impl FnMut(&M, B) -> Loss,
+        run: impl FnMut(&M, B, &mut Feed) -> CommResult<Tally>,
     ) -> CommResult<()> {
-        let step = self.try_step(batches.peekable(), forward);
+        let step = self.try_step(batches.peekable(), run);
+        // Ranks in other groups of a mesh may be waiting for this one.
+        if let Err(error) = &step
+            && self.teams.batch.is_some()
+            && ends_group(error)
+        {
+            self.abort(error);
+        }
         // Whatever became of the step, no rank keeps statistics of its own.
         self.replica.restore_statistics();
         let progress = &mut self.replica.progress;
@@ -35,13 +88,28 @@ impl<M: Module> Trainer<M> {
     fn try_step<B>(
         &mut self,
         mut batches: Peekable<impl Iterator<Item = Handle<B>>>,
-        forward: impl FnMut(&M, B) -> Loss,
+        run: impl FnMut(&M, B, &mut Feed) -> CommResult<Tally>,
     ) -> CommResult<Option<Step>> {
         let Wishes { stop, admit } = self.wishes();
         let opening = [batches.peek().is_some(), stop, admit].map(u8::from).to_vec();
-        let opening = self.private.all_reduce_async(opening, ReduceOp::Max);
+        let opening = self.teams.whole.all_reduce_async(opening, ReduceOp::Max);
         self.reducer.lock().begin_step();
-        let tally = self.accumulate(&mut batches, forward);
+        let mut waited = Duration::ZERO;
+        let work = |waited: &mut Duration| self.accumulate(&mut batches, run, waited);
+        let outcome = match &self.session {
+            Some(session) => session.step(self.model(), &mut waited, work),
+            None => work(&mut waited).map(|tally| (tally, Sums::new())),
+        };
+        let outcome = apart(outcome).inspect_err(|error| {
+            // The other ranks learn of a lost one by themselves, but not of this rank's error.
+            if error.kind() != ErrorKind::RankLost {
+                self.abort(error);
+            }
+        })?;
+        let (tally, shards) = match outcome {
+            Ok((tally, shards)) => (Ok(tally), shards),
+            Err(cause) => (Err(cause), Sums::new()),
+        };
         self.add_statistics(tally.as_ref().map_or(0.0, |tally| tally.samples));
         if tally.is_err() {
             // The next step must start where the other ranks' does. Burn's loaders can repeat an
@@ -50,17 +118,17 @@ impl<M: Module> Trainer<M> {
             batches.take(rest).for_each(drop);
         }
 
-        let mut waited = Duration::ZERO;
         let opening = timed(&mut waited, || opening.wait())?;
         let [is_busy, stop, admit] = [0, 1, 2].map(|index| opening[index] > 0);
         if !is_busy {
             return Ok(None);
         }
         let totals = self.reducer.lock().finish(tally, self.wishes(), &mut waited)?;
+        let totals = timed(&mut waited, || self.agree_across_mesh(totals))?;
         // The later wishes are lost with a failed batch, and batches may fail for a long time.
         let wishes = totals.as_ref().map_or(Wishes { stop, admit }, |totals| totals.wishes);
         let step = match totals {
-            Ok(totals) if totals.tally.samples > 0.0 => self.apply(totals, waited)?,
+            Ok(totals) if totals.tally.samples > 0.0 => self.apply(totals, shards, waited)?,
             Ok(_) => self.skip(TensorError::new("no rank's loss counts any samples"), waited)?,
             Err(cause) => self.skip(cause, waited)?,
         };
@@ -69,31 +137,28 @@ impl<M: Module> Trainer<M> {
         Ok(Some(step))
     }
 
-    /// Runs forward and backward on this rank's batches, and hands the gradients to the reducer.
-    fn accumulate<B>(
+    /// Gives all ranks a failure or a wish that only some groups of a mesh know of.
+    fn agree_across_mesh(
         &self,
-        batches: &mut Peekable<impl Iterator<Item = Handle<B>>>,
-        mut forward: impl FnMut(&M, B) -> Loss,
-    ) -> Result<Tally, TensorError> {
-        let leaves = self.replica.parameters.leaves(self.model());
-        let mut tally = Tally::default();
-        while let Some(batch) = batches.next() {
-            let Loss { mean, samples } = forward(self.model(), batch.into_result()?);
-            if samples == 0 {
-                continue;
-            }
-            if batches.peek().is_none() {
-                self.reducer.lock().begin_final_pass();
-            }
-            // Weighting the gradients, and not the loss, keeps half floats in their range.
-            let (reducer, weight) = (self.reducer.clone(), samples as f64);
-            backward(mean.clone(), &leaves, move |slot, gradient| {
-                reducer.lock().add(slot, gradient, weight);
-            });
-            tally.loss += weight * read(mean)?;
-            tally.samples += weight;
+        totals: Result<Totals, TensorError>,
+    ) -> CommResult<Result<Totals, TensorError>> {
+        let own = totals.as_ref().map_err(Clone::clone).map(|Totals { tally, wishes, .. }| {
+            vec![wishes.stop.into(), tally.samples, -tally.samples]
+        });
+        let (highest, mut totals) = match (self.teams.highest(own)?, totals) {
+            (Ok(highest), Ok(totals)) => (highest, totals),
+            (Err(cause), _) | (_, Err(cause)) => return Ok(Err(cause)),
+        };
+        let (most, least) = (highest[1], -highest[2]);
+        if most != least {
+            let message = format!(
+                "ranks along the tensor and pipeline axes must have the same loss, but they count \
+                 from {least} to {most} samples"
+            );
+            return Err(CommError::new(ErrorKind::Mismatch, message));
         }
-        Ok(tally)
+        totals.wishes.stop = highest[0] > 0.0;
+        Ok(Ok(totals))
     }
 
     /// Hands the reducer the change in the running statistics. Averaging the change, and not the
@@ -108,32 +173,43 @@ impl<M: Module> Trainer<M> {
         }
     }
 
-    fn apply(&mut self, totals: Totals, mut waited: Duration) -> CommResult<Step> {
-        let Totals { tally: Tally { loss, samples }, mut means, .. } = totals;
-        let mut gradient_norm = None;
-        if let Some(max_norm) = self.options.clip_norm {
-            let slots = means.iter_mut().zip(&self.replica.parameters.slots);
-            let gradients: Vec<_> =
-                slots.filter(|(_, slot)| slot.role == Role::Weight).map(|(mean, _)| mean).collect();
-            // The last bits of a sum depend on a rank's device and thread count.
-            let own = norm(gradients.iter().filter_map(|gradient| gradient.as_ref()));
-            let own = Handle::from(own).map(|norm| vec![norm]);
-            let norm = timed(&mut waited, || self.private.all_reduce(own, ReduceOp::Max))?;
-            let norm = match norm.into_result() {
-                Ok(norm) => norm[0],
-                Err(cause) => return self.skip(cause, waited),
-            };
-            if norm > max_norm {
-                for gradient in gradients {
-                    *gradient = gradient.take().map(|whole| whole.mul_scalar(max_norm / norm));
-                }
+    fn apply(
+        &mut self,
+        totals: Totals,
+        mut shards: Sums,
+        mut waited: Duration,
+    ) -> CommResult<Step> {
+        let Totals { tally: Tally { loss, samples }, mut means, mut used, .. } = totals;
+        let parameters = &self.replica.parameters;
+        for (mean, slot) in means.iter_mut().zip(&parameters.slots) {
+            if let Some(sum) = shards.remove(&parameters.ids[slot.position]) {
+                *mean = Some(sum * samples.recip());
             }
-            gradient_norm = Some(norm);
         }
+        if self.teams.pipeline.is_some() {
+            let sum =
+                || self.teams.confirm(self.ties.sum(&parameters.slots, &mut means, &mut used)?);
+            if let Err(cause) = timed(&mut waited, sum)? {
+                return self.skip(cause, waited);
+            }
+        }
+        let clipped = self.options.clip_norm.map(|limit| self.clip(&mut means, limit, &mut waited));
+        let gradient_norm = match apart(clipped.transpose())? {
+            Ok(norm) => norm,
+            Err(cause) => return self.skip(cause, waited),
+        };
 
-        if let Err(cause) = self.replica.update_together(&self.private, means, &mut waited)? {
+        let updated = self.replica.update_together(&self.teams, means, &used, &mut waited);
+        // Only some of the weights may be updated, and must not be trained on or saved.
+        let updated = updated.inspect_err(|error| {
+            if !ends_group(error) {
+                self.abort(error);
+            }
+        });
+        if let Err(cause) = updated? {
             return self.skip(cause, waited);
         }
+        self.unit = (samples / self.teams.averaging.world_size() as f64).log2().round().exp2();
         let progress = &mut self.replica.progress;
         let (number, loss, samples) = (progress.position + 1, loss / samples, samples as u64);
         progress.losses.push(loss);
@@ -141,12 +217,41 @@ impl<M: Module> Trainer<M> {
         Ok(Step { number, loss, samples, gradient_norm, skipped: None, waited })
     }
 
+    /// Scales the gradients down to a global norm of at most `limit`, and returns the norm before.
+    fn clip(
+        &self,
+        means: &mut [Option<Tensor<1>>],
+        limit: f64,
+        waited: &mut Duration,
+    ) -> CommResult<f64> {
+        let is_weight = |slot: usize| self.replica.parameters.slots[slot].role == Role::Weight;
+        let counts = |slot: usize| self.counted.as_ref().is_none_or(|counted| counted[slot]);
+        let own = (0..means.len()).filter(|&slot| is_weight(slot) && counts(slot));
+        let own = sum_of_squares(own.filter_map(|slot| means[slot].as_ref()));
+        // Even where each rank has all gradients, the last bits depend on its device and threads.
+        let op = if self.counted.is_some() { ReduceOp::Sum } else { ReduceOp::Max };
+        let own = Handle::from(own).map(|squares| vec![squares]);
+        let norm = timed(waited, || self.teams.whole.all_reduce(own, op))?.into_result()?[0].sqrt();
+        if norm > limit {
+            for (_, mean) in means.iter_mut().enumerate().filter(|(slot, _)| is_weight(*slot)) {
+                *mean = mean.take().map(|whole| whole.mul_scalar(limit / norm));
+            }
+        }
+        Ok(norm)
+    }
+
+    /// Releases every rank that waits for this one in the trainer's own groups.
+    fn abort(&self, cause: &CommError) {
+        self.teams.abort(cause);
+        self.session.iter().for_each(|session| session.abort(cause));
+    }
+
     fn skip(&mut self, cause: TensorError, waited: Duration) -> CommResult<Step> {
         // Such a device would fail every step. An elastic job goes on once this rank has left.
         let devices = self.replica.parameters.devices.iter();
         if let Some(failure) = devices.filter_map(|it| device_memory_for(it)?.failure()).next() {
             let error = CommError::from(failure).context("this rank's device has failed for good");
-            self.private.abort(&error);
+            self.abort(&error);
             return Err(error);
         }
         let (progress, allowed) = (&mut self.replica.progress, self.options.max_skipped_steps);
@@ -163,14 +268,9 @@ impl<M: Module> Trainer<M> {
     }
 }
 
-/// The L2 norm of all `tensors` together, read from the device once.
-fn norm<'a>(tensors: impl Iterator<Item = &'a Tensor<1>>) -> Result<f64, TensorError> {
+/// Reads the device once.
+fn sum_of_squares<'a>(tensors: impl Iterator<Item = &'a Tensor<1>>) -> Result<f64, TensorError> {
     let squares = tensors.map(|t| t.clone().square().sum().cast(DType::F32));
     let total = squares.reduce(|total, next| next.to_device(&total.device()) + total);
-    total.map_or(Ok(0.0), read).map(f64::sqrt)
-}
-
-/// Reads one value as a collective does, which a lost device cannot hold up.
-fn read(scalar: Tensor<1>) -> Result<f64, TensorError> {
-    Ok(scalar.into_host()?.0.iter::<f64>().sum())
+    total.map_or(Ok(0.0), read)
 }

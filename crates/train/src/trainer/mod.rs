@@ -1,5 +1,7 @@
 mod elastic;
 mod learn;
+mod passes;
+mod start;
 
 use std::error::Error;
 use std::fmt;
@@ -9,15 +11,21 @@ use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 use burn::module::Module;
 use burn::optim::ModuleOptimizer;
 use burnring_core::{CommError, CommResult, ErrorKind, ReduceOp};
-use burnring_group::ProcessGroup;
+use burnring_group::{Mesh, ProcessGroup};
 use burnring_ir::{Handle, TensorError};
 use parking_lot::Mutex;
 
 use crate::agreement::Fact;
 use crate::reducer::{Reducer, Wishes};
 use crate::replica::Replica;
+use crate::sharding::Session;
+use crate::teams::Teams;
+use crate::twins::Twins;
 use crate::{Batches, Loss, Step, TrainerOptions, preemption, weights};
 use elastic::Membership;
+pub(crate) use passes::{Feed, read};
+
+const UNSTARTED: &str = "cannot start training";
 
 /// Trains one Burn module on all ranks of a group, each with its own batches.
 ///
@@ -30,10 +38,17 @@ use elastic::Membership;
 pub struct Trainer<M> {
     /// The caller's, or what shrinking and growing have made of it.
     group: ProcessGroup,
-    /// A duplicate, so that the caller's collectives never fall between the buckets.
-    private: ProcessGroup,
+    teams: Teams,
     /// Shared with the hook inside backward.
     reducer: Arc<Mutex<Reducer>>,
+    /// For a model with sharded blocks.
+    session: Option<Session>,
+    /// The slots that other stages of a pipeline have too.
+    ties: Twins,
+    /// By slot, whether it counts on this rank towards the global norm, unless every rank has all.
+    counted: Option<Vec<bool>>,
+    /// See [`Feed::unit`].
+    unit: f64,
     replica: Replica<M>,
     membership: Membership,
     options: TrainerOptions,
@@ -76,12 +91,54 @@ impl<M: Module> Trainer<M> {
         schedule: impl Into<ModuleLrScheduler>,
         options: TrainerOptions,
     ) -> CommResult<Self> {
-        Self::start(group, model, optimizer.into(), schedule.into(), options)
-            .map_err(|error| error.context("cannot start training"))
+        let replica = Replica::new(model, optimizer.into(), schedule.into(), group.is_newcomer());
+        Self::start(group, None, replica, options).map_err(|error| error.context(UNSTARTED))
+    }
+
+    /// Starts training a model that is split over a `mesh` of `group`. Every rank must call it.
+    ///
+    /// An axis's name gives its role, and any of them may be left out:
+    ///
+    /// | Axis | Its ranks have | Gradients |
+    /// |---|---|---|
+    /// | `"data"` | Their own batches | Averaged |
+    /// | `"sequence"` | The same batch, and each the loss of its own tokens | Averaged |
+    /// | `"tensor"` | The same batch and loss, and their own parts of layers | Their own |
+    /// | `"pipeline"` | The same batch, and their own layers | Their own, but summed where stages have a parameter of one name |
+    ///
+    /// Skipped steps, stops and the norm for clipping are those of the whole mesh.
+    ///
+    /// ```no_run
+    /// # use burn::{nn::Linear, optim::AdamConfig};
+    /// # use burnring_group::ProcessGroup;
+    /// # use burnring_train::{Trainer, TrainerOptions};
+    /// # fn split_model(_: &ProcessGroup) -> Linear { unimplemented!() }
+    /// let group = ProcessGroup::from_env()?;
+    /// let mesh = group.mesh(&[("data", 2), ("tensor", 2)])?;
+    /// let (model, optimizer) = (split_model(mesh.group("tensor")?), AdamConfig::new().init());
+    /// let options = TrainerOptions::default();
+    /// let trainer = Trainer::on_mesh(&group, &mesh, model, optimizer, 1e-3, options)?;
+    /// # Ok::<(), burnring_core::CommError>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As [`new`](Self::new) fails, for an axis of another name or another group's mesh, and
+    /// in an elastic job.
+    pub fn on_mesh(
+        group: &ProcessGroup,
+        mesh: &Mesh,
+        model: M,
+        optimizer: impl Into<ModuleOptimizer>,
+        schedule: impl Into<ModuleLrScheduler>,
+        options: TrainerOptions,
+    ) -> CommResult<Self> {
+        let replica = Replica::new(model, optimizer.into(), schedule.into(), false);
+        Self::start(group, Some(mesh), replica, options).map_err(|error| error.context(UNSTARTED))
     }
 
     /// Learns from the next of `batches` on all ranks together. Every rank must call it. `forward`
-    /// computes the loss of one batch.
+    /// computes the [`Loss`] of one batch, or a `CommResult` of it.
     ///
     /// Returns `None` when `batches` have run out or the job [is pre-empted](Self::is_preempted).
     /// If a batch on any rank fails to load, all ranks skip the step and find the cause in
@@ -96,23 +153,12 @@ impl<M: Module> Trainer<M> {
     /// row are skipped, or if communication fails. For a lost rank an elastic job fails only with
     /// [`ErrorKind::NoQuorum`]: this rank is on the losing side, or too few ranks are left and no
     /// more came. The model keeps the weights of the last step that this rank finished.
-    pub fn step<B: Send + 'static>(
+    pub fn step<B: Send + 'static, L: Into<CommResult<Loss>>>(
         &mut self,
         batches: &mut Batches<B>,
-        mut forward: impl FnMut(&M, B) -> Loss,
+        mut forward: impl FnMut(&M, B) -> L,
     ) -> CommResult<Option<Step>> {
-        if self.membership.is_newcomer {
-            batches.position = self.replica.progress.position;
-        }
-        self.replica.progress.position = batches.position;
-        let step = self.step_in_turn(|trainer| {
-            trainer.muster(batches)?;
-            // A stop that comes with the last step leaves nothing to resume.
-            trainer.replica.progress.is_preempted &= !batches.is_exhausted();
-            let own = (!trainer.is_preempted()).then(|| batches.own_part());
-            trainer.learn(own.into_iter().flatten(), &mut forward)
-        })?;
-        Ok(step.inspect(|step| batches.position = step.number))
+        self.step_with(batches, |model, batch, feed| feed.pass(|| forward(model, batch).into()))
     }
 
     /// Like [`step`](Self::step), for data that the caller divides among the ranks.
@@ -127,18 +173,23 @@ impl<M: Module> Trainer<M> {
     /// # Errors
     ///
     /// Also in an elastic job, which could not deal a lost rank's batches to the others.
-    pub fn step_on<B>(
+    pub fn step_on<B, L: Into<CommResult<Loss>>>(
         &mut self,
         batches: impl IntoIterator<Item: Into<Handle<B>>>,
-        mut forward: impl FnMut(&M, B) -> Loss,
+        mut forward: impl FnMut(&M, B) -> L,
     ) -> CommResult<Option<Step>> {
-        if self.group.min_ranks().is_some() {
-            let message = "step_on cannot divide its batches anew when ranks come or go. Use `step` \
-                           with a DistributedSampler, or run without --min-ranks";
-            return Err(CommError::new(ErrorKind::InvalidCall, message));
+        self.step_on_with(batches, |model, batch, feed| feed.pass(|| forward(model, batch).into()))
+    }
+
+    /// Gives `work` the model's `valid()` copy. With [sharded](crate::sharding::Sharded) blocks
+    /// every rank must call it, and ranks may then evaluate unequal numbers of batches: one that has
+    /// finished lends its shards until all have. So add up the ranks' scores after it, not in it.
+    pub fn evaluate<T>(&self, work: impl FnOnce(&M) -> CommResult<T>) -> CommResult<T> {
+        let model = self.model().valid();
+        match &self.session {
+            Some(session) => session.evaluate(&model, || work(&model)).flatten(),
+            None => work(&model),
         }
-        let mut own = (!self.is_preempted()).then(|| batches.into_iter().map(Into::into));
-        self.step_in_turn(|trainer| trainer.learn(own.take().into_iter().flatten(), &mut forward))
     }
 
     /// Runs `work` on all ranks between steps or after the last, to evaluate or to save. Every rank
@@ -173,10 +224,10 @@ impl<M: Module> Trainer<M> {
                     _ => Handle::Errored(TensorError::from_error(&*error)),
                 },
             };
-            Ok(trainer.private.all_reduce(outcome, ReduceOp::Max)?.into_result().map(drop)?)
+            Ok(trainer.teams.whole.all_reduce(outcome, ReduceOp::Max)?.into_result().map(drop)?)
         })?;
         // No rank may exit before all know that the work is done, or they would do it again.
-        self.take_turn(|trainer| trainer.private.barrier())?;
+        self.take_turn(|trainer| trainer.teams.whole.barrier())?;
         Ok(result.expect("no rank passes the reduction before all have done the work"))
     }
 
@@ -229,51 +280,9 @@ impl<M: Module> Trainer<M> {
     }
 
     /// A hash of the bits of this rank's weights and running statistics, to compare between ranks
-    /// or runs. It involves no other rank.
+    /// or runs. It involves no other rank, so ranks that hold different parts of the model differ.
     pub fn weight_digest(&self) -> CommResult<u64> {
         weights::digest(self.model())
-    }
-
-    fn start(
-        group: &ProcessGroup,
-        model: M,
-        optimizer: ModuleOptimizer,
-        schedule: ModuleLrScheduler,
-        options: TrainerOptions,
-    ) -> CommResult<Self> {
-        let mut replica = Replica::new(model, optimizer, schedule, group.is_newcomer());
-        let mut facts = std::mem::take(&mut replica.parameters.facts);
-        facts.extend(options.facts());
-        facts.push(Fact::new("the first learning rate", replica.schedule.clone().step().base()));
-        if let Some(grace) = options.grace {
-            preemption::watch(grace)?;
-        }
-        // Settling replaces the private group and the reducer.
-        let mut trainer = Self {
-            group: group.clone(),
-            private: group.clone(),
-            reducer: Arc::new(Mutex::new(Reducer::new(group.clone(), Vec::new(), &options))),
-            membership: Membership::new(group.is_newcomer()),
-            replica,
-            options,
-            facts,
-        };
-        trainer.settle().or_else(|error| trainer.recover(error))?;
-        if group.min_ranks().is_some() {
-            trainer.replica.check_copyable()?;
-        }
-        trainer.replica.seed_devices(trainer.group.rank())?;
-        Ok(trainer)
-    }
-
-    fn step_in_turn(
-        &mut self,
-        attempt: impl FnMut(&mut Self) -> CommResult<()>,
-    ) -> CommResult<Option<Step>> {
-        let number = self.replica.progress.position + 1;
-        self.take_turn(attempt)
-            .map_err(|error| error.context(format_args!("training step {number}")))?;
-        Ok(self.replica.progress.last_step.clone())
     }
 
     fn wishes(&self) -> Wishes {

@@ -1,0 +1,147 @@
+//! Finds out what each of a model's tensors is.
+
+use std::collections::HashMap;
+
+use burn::Tensor;
+use burn::backend::ops::FloatTensorOps;
+use burn::backend::{AutodiffBackend, Dispatch, DispatchTensor, TensorMetadata};
+use burn::module::{Module, ModuleVisitor, Param, ParamId};
+use burn::tensor::{Bool, DType, Device, Int};
+use burnring_core::dtype_name;
+
+use super::{HOST_BOOL, Parameters, Role, Slot, Split, floats, map_floats};
+use crate::agreement::Fact;
+use crate::placement::{Holding, Region, region_of};
+use crate::sharding::current_shard;
+
+impl Parameters {
+    pub(crate) fn of<M: Module>(model: &M) -> Self {
+        let mut survey = Survey {
+            parameters: Self::default(),
+            is_statistic: find_statistics(model),
+            path: Vec::new(),
+            holders: HashMap::new(),
+        };
+        model.visit(&mut survey);
+        survey.parameters
+    }
+}
+
+struct Survey {
+    parameters: Parameters,
+    is_statistic: Vec<bool>,
+    path: Vec<String>,
+    /// The first field that holds each parameter.
+    holders: HashMap<ParamId, Holder>,
+}
+
+struct Holder {
+    path: String,
+    layout: (Region, bool, DType, Device),
+    slot: Option<usize>,
+}
+
+impl Survey {
+    fn describe(&mut self, role: &str, dtype: DType, shape: &str, device: &Device) {
+        let devices = &mut self.parameters.devices;
+        let place = match devices.iter().position(|known| known == device) {
+            Some(index) => index,
+            None => {
+                devices.push(device.clone().without_autodiff());
+                devices.len() - 1
+            }
+        };
+        let mut value = format!("{role} {} {shape}", dtype_name(dtype));
+        if place > 0 {
+            value += &format!(" on the model's device {place}");
+        }
+        self.parameters.facts.push(Fact::new(format!("`{}`", self.path.join(".")), value));
+    }
+
+    fn add_slot<const D: usize>(&mut self, role: Role, tensor: &Tensor<D>) -> usize {
+        let dtype = if tensor.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
+        let (len, region) = (tensor.shape().num_elements(), region_of(&tensor.dims()));
+        self.parameters.stepped.push(Holding { name: self.path.join("."), region });
+        self.parameters.slots.push(Slot {
+            role,
+            split: if current_shard().is_some() { Split::Weight } else { Split::Nothing },
+            len,
+            rows: tensor.dims().first().copied().unwrap_or(1),
+            own: 0..len,
+            dtype,
+            sent: dtype,
+            stored: if role == Role::Weight { tensor.dtype() } else { dtype },
+            device: tensor.device().without_autodiff(),
+            position: self.parameters.slot_at.len(),
+        });
+        self.parameters.slots.len() - 1
+    }
+}
+
+impl ModuleVisitor for Survey {
+    fn enter_module(&mut self, name: &str, _container_type: &str) {
+        self.path.push(name.to_owned());
+    }
+
+    fn exit_module(&mut self, _name: &str, _container_type: &str) {
+        self.path.pop();
+    }
+
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        let (path, tensor) = (self.path.join("."), param.val());
+        let (region, shard) = (region_of(&tensor.dims()), current_shard());
+        self.parameters.has_pieces |= shard.is_some() || !region.is_all();
+        // What the ranks have in common. A shard has its slot even on a rank that holds none of it.
+        let (shape, len) = match &shard {
+            Some(shard) => {
+                (format!("{:?}, sharded", shard.shape()), shard.shape().iter().product())
+            }
+            None => (region.to_string(), region.len()),
+        };
+        let layout = (region, shard.is_some(), tensor.dtype(), tensor.device());
+        let (role, slot) = if len == 0 {
+            ("empty".to_owned(), None)
+        } else if self.is_statistic[self.parameters.slot_at.len()] {
+            ("running".to_owned(), Some(self.add_slot(Role::Statistic, &tensor)))
+        } else if !tensor.is_require_grad() {
+            ("frozen".to_owned(), None)
+        } else if let Some(first) = self.holders.get(&param.id) {
+            if first.slot.is_none() || first.layout != layout {
+                self.parameters.defect = Some(format!(
+                    "`{path}` has the `ParamId` of `{0}`, which is frozen or has another shape, \
+                     type or device, or is split otherwise, so the optimizer would update `{0}` in \
+                     its place. Give one of them its own, with `Param::from_tensor`",
+                    first.path
+                ));
+            }
+            (format!("tied to `{}`,", first.path), first.slot)
+        } else {
+            ("trainable".to_owned(), Some(self.add_slot(Role::Weight, &tensor)))
+        };
+        self.describe(&role, layout.2, &shape, &layout.3);
+        self.holders.entry(param.id).or_insert(Holder { path, layout, slot });
+        self.parameters.slot_at.push(slot);
+        self.parameters.ids.push(param.id.val());
+    }
+
+    fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
+        self.describe("constant", param.dtype(), &format!("{:?}", param.dims()), &param.device());
+    }
+
+    fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
+        self.describe("constant", HOST_BOOL, &format!("{:?}", param.dims()), &param.device());
+    }
+}
+
+/// Says for each position whether it holds a running statistic. To a visitor one looks like a
+/// frozen weight; the difference is that it cannot be made to require a gradient.
+pub(crate) fn find_statistics<M: Module>(model: &M) -> Vec<bool> {
+    let is_float = |tensor: &DispatchTensor| tensor.dtype().is_float();
+    // A plain clone would share its statistics with the model.
+    let thawed = map_floats(model.valid(), |_, tensor| match is_float(&tensor) {
+        true => Dispatch::float_set_require_grad(Dispatch::from_inner(tensor), true),
+        false => tensor,
+    });
+    let refused = |tensor| is_float(tensor) && !Dispatch::float_is_require_grad(tensor);
+    floats(&thawed).iter().map(refused).collect()
+}

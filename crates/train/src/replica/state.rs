@@ -1,0 +1,129 @@
+//! The optimizer's state under the names and regions of the whole model.
+//!
+//! Burn shows it only as a record, whose keys are a `ParamId`, a dot and a field.
+
+use std::collections::HashMap;
+use std::fmt::Display;
+
+use burn::Tensor;
+use burn::module::Module;
+use burn::optim::OptimizerRecord;
+use burn::tensor::{Device, TensorData};
+use burn_pack::{Reader, Scalar, Writer};
+use burnring_core::{CommError, CommResult, ErrorKind, dtype_name};
+
+use super::Replica;
+use crate::parameters::Role;
+use crate::placement::{Holding, Region};
+
+#[derive(Default)]
+pub(crate) struct OptimizerState {
+    pub(crate) tensors: Vec<StateTensor>,
+    pub(crate) scalars: Vec<StateScalar>,
+}
+
+pub(crate) struct StateTensor {
+    pub(crate) parameter: String,
+    pub(crate) field: String,
+    /// A tensor with a value for each weight has their region. Any other is whole.
+    pub(crate) region: Region,
+    pub(crate) data: TensorData,
+}
+
+pub(crate) struct StateScalar {
+    pub(crate) parameter: String,
+    pub(crate) field: String,
+    pub(crate) value: Scalar,
+}
+
+impl<M: Module> Replica<M> {
+    /// This rank's state. A weight that was never updated has none.
+    pub(crate) fn optimizer_state(&self) -> CommResult<OptimizerState> {
+        let stepped: HashMap<_, _> = self.stepped().collect();
+        let named = |key: &str| {
+            let (id, field) = key.split_once('.')?;
+            Some((*stepped.get(&id.parse().ok()?)?, field.to_owned()))
+        };
+        let reader = Reader::from_bytes(self.optimizer.into_bytes().map_err(unusable)?);
+        let (reader, mut state) = (reader.map_err(unusable)?, OptimizerState::default());
+        for (key, &value) in reader.scalars() {
+            if let Some((Holding { name, .. }, field)) = named(key) {
+                state.scalars.push(StateScalar { parameter: name.clone(), field, value });
+            }
+        }
+        for tensor in reader.into_tensors().map_err(unusable)? {
+            let (key, dtype, shape, _, bytes) = tensor.into_parts().map_err(unusable)?;
+            let Some((Holding { name, region }, field)) = named(&key) else { continue };
+            let is_like_weight = shape.as_slice() == region.shape();
+            let region =
+                if is_like_weight { region.clone() } else { Region::all(shape.as_slice()) };
+            let data = TensorData::from_bytes(bytes, shape, dtype);
+            state.tensors.push(StateTensor { parameter: name.clone(), field, region, data });
+        }
+        // Burn's order is that of random ids.
+        state.tensors.sort_by(|a, b| (&a.parameter, &a.field).cmp(&(&b.parameter, &b.field)));
+        state.scalars.sort_by(|a, b| (&a.parameter, &a.field).cmp(&(&b.parameter, &b.field)));
+        Ok(state)
+    }
+
+    /// The region of each weight that this rank's optimizer updates, unless it is empty.
+    pub(crate) fn stepped_regions(&self) -> Vec<(String, Region)> {
+        self.stepped().map(|(_, holding)| (holding.name.clone(), holding.region.clone())).collect()
+    }
+
+    /// Replaces the optimizer's state with that of the [regions](Self::stepped_regions) in `state`.
+    pub(crate) fn load_optimizer_state(&mut self, state: OptimizerState) -> CommResult<()> {
+        let ids: HashMap<_, _> = self.stepped().map(|(id, holding)| (&holding.name, id)).collect();
+        let loaded = Tensor::<1>::zeros([1], &Device::default()).dtype();
+        let mut tensors = Vec::new();
+        for StateTensor { parameter, field, data, .. } in state.tensors {
+            let Some(&id) = ids.get(&parameter) else { continue };
+            let (bytes, shape, dtype) = data.into_parts();
+            if dtype.is_float() && dtype != loaded {
+                let (dtype, loaded) = (dtype_name(dtype), dtype_name(loaded));
+                let message = format!(
+                    "the optimizer's state for `{parameter}` is {dtype}, which Burn would load as \
+                     {loaded}, the default device's float type"
+                );
+                return Err(CommError::new(ErrorKind::InvalidCall, message));
+            }
+            tensors.push(burn_pack::Tensor::new(
+                format!("{id}.{field}"),
+                dtype,
+                shape,
+                Some(id),
+                bytes,
+            ));
+        }
+        let count = tensors.len();
+        let mut writer = Writer::new(tensors);
+        for StateScalar { parameter, field, value } in state.scalars {
+            if let Some(id) = ids.get(&parameter) {
+                writer = writer.with_scalar(&format!("{id}.{field}"), value);
+            }
+        }
+        for (name, id) in ids {
+            writer = writer.with_metadata(&id.to_string(), name);
+        }
+        let record = OptimizerRecord::from_bytes(writer.into_bytes().map_err(unusable)?);
+        let optimizer = self.optimizer.clone().load_record(record.map_err(unusable)?);
+        // Burn drops what it cannot use without a word.
+        if optimizer.to_record().len() != count {
+            let message = "the saved state is that of another kind of optimizer";
+            return Err(CommError::new(ErrorKind::Mismatch, message));
+        }
+        self.optimizer = optimizer;
+        Ok(())
+    }
+
+    /// The id and holding of each weight of which this rank updates anything.
+    fn stepped(&self) -> impl Iterator<Item = (u64, &Holding)> {
+        let slots = self.parameters.slots.iter().zip(&self.parameters.stepped);
+        let weights = slots.filter(|(slot, _)| slot.role == Role::Weight && !slot.own.is_empty());
+        weights.map(|(slot, holding)| (self.parameters.ids[slot.position], holding))
+    }
+}
+
+fn unusable(error: impl Display) -> CommError {
+    CommError::new(ErrorKind::Backend, format!("cannot convert the optimizer's record: {error}"))
+}

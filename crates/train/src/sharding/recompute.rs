@@ -1,0 +1,183 @@
+//! Runs a sharded block as one operation of Burn's graph, which keeps none of its weights.
+//!
+//! Forward is not tracked. Backward gathers the weights again, repeats forward on leaves of its own
+//! and runs a nested backward. The inner graph shares no node with the outer, whose lock is held.
+
+use std::sync::Arc;
+
+use burn::Tensor;
+use burn::backend::{DispatchTensor, TensorMetadata};
+use burn::module::Module;
+use burn::tensor::{Device, Shape};
+use burnring_core::{CommError, CommResult, ErrorKind};
+use parking_lot::Mutex;
+
+use super::shards::{Block, Layout};
+use super::{Inputs, session};
+use crate::backward::{Leaf, backward};
+use crate::custom;
+use crate::parameters::{Guise, bare, flattened, floats, map_floats};
+use crate::pass::Pass;
+use crate::replica::draw_seed;
+
+/// Calls `run` on `module` with the whole weights of its shards, which are `block`.
+pub(super) fn forward<M: Module + 'static, I: Inputs, const D: usize>(
+    module: &M,
+    block: &Block,
+    inputs: I,
+    run: impl Fn(&M, I) -> CommResult<Tensor<D>> + Send + 'static,
+) -> CommResult<Tensor<D>> {
+    let (mut parents, mut input_guises) = (Vec::new(), Vec::new());
+    let inputs = inputs.map_floats(&mut |input| {
+        let guise = Guise { requires_grad: false, ..Guise::of(&input) };
+        let requires_grad = is_tracked(&input);
+        input_guises.push(Guise { requires_grad, ..guise.clone() });
+        parents.extend(requires_grad.then(|| input.clone()));
+        guise.on(bare(input))
+    });
+    let is_trained = block.parts.iter().any(|part| part.is_trained);
+    let gathered = || {
+        let weights = session::gather(block)?;
+        CommResult::Ok(filled(module.clone(), &block.layout, weights, false))
+    };
+    if !is_trained && parents.is_empty() {
+        return run(&gathered()?, inputs);
+    }
+    let number = session::number_of(block).ok_or_else(|| {
+        refusal(
+            "a sharded block learns only as a part of a trainer's model, in that trainer's step. To \
+             evaluate it, call `valid()` on the model first",
+        )
+    })?;
+
+    let own = floats(module);
+    // A trained shard makes the operation tracked. Its gradient takes another way.
+    parents.extend(own.iter().find(|shard| Guise::of(shard).requires_grad).cloned());
+    let device = block.parts[0].rows.device.clone();
+    let replay = Replay {
+        // This copy has running statistics of its own, so that the model's are updated only once.
+        module: module.valid(),
+        guises: own.iter().map(Guise::of).collect(),
+        layout: block.layout.clone(),
+        inputs: inputs.clone(),
+        input_guises,
+        seed: draw_seed(&device)?,
+        device,
+        number,
+    };
+    let whole = gathered()?;
+    replay.device.seed(replay.seed);
+    let output = run(&whole, inputs)?;
+    if output.is_tracked() {
+        return Err(refusal(
+            "the closure of a sharded block uses a tensor that needs a gradient. Pass it as one of \
+             the inputs",
+        ));
+    }
+    let count = parents.len();
+    Ok(custom::operation(parents, output.inner(), move |gradient| {
+        let mut gradients = replay.backward(gradient, run)?;
+        gradients.resize(count, None);
+        Ok(gradients)
+    }))
+}
+
+/// Puts flat `weights` in place of the shards of `module`. They require a gradient as the shards
+/// do if `may_learn`, and else never.
+pub(super) fn filled<M: Module>(
+    module: M,
+    layout: &Layout,
+    weights: Vec<Tensor<1>>,
+    may_learn: bool,
+) -> M {
+    let mut weights = weights.into_iter();
+    map_floats(module, |position, own| {
+        let Some(Some(region)) = layout.regions.get(position) else { return own };
+        let Guise { autodiff, requires_grad, .. } = Guise::of(&own);
+        let (shape, requires_grad) =
+            (Shape::from(region.whole().to_vec()), requires_grad && may_learn);
+        Guise { shape, autodiff, requires_grad }.on(weights.next().expect("one for each shard"))
+    })
+}
+
+/// What it takes to repeat forward exactly.
+struct Replay<M, I> {
+    module: M,
+    /// Those of the module's floats in training.
+    guises: Vec<Guise>,
+    layout: Layout,
+    inputs: I,
+    input_guises: Vec<Guise>,
+    seed: u64,
+    device: Device,
+    number: usize,
+}
+
+impl<M: Module, I: Inputs> Replay<M, I> {
+    /// Hands the weights' gradients to the session, and returns those of the tracked inputs.
+    fn backward<const D: usize>(
+        self,
+        gradient: Tensor<D>,
+        run: impl Fn(&M, I) -> CommResult<Tensor<D>>,
+    ) -> CommResult<Vec<Option<DispatchTensor>>> {
+        // `train` does not know how the original was checkpointed.
+        let module =
+            map_floats(self.module.train(), |position, own| match own.dtype().is_float() {
+                true => self.guises[position].clone().on(bare(own)),
+                false => own,
+            });
+        let module = filled(module, &self.layout, session::gather_again(self.number)?, true);
+        let mut leaves = floats(&module);
+        leaves.retain(|weight| Guise::of(weight).requires_grad);
+        let weights = leaves.len();
+        let mut guises = self.input_guises.into_iter();
+        let inputs = self.inputs.map_floats(&mut |input| {
+            let guise = guises.next().expect("one for each input");
+            let (is_leaf, input) = (guise.requires_grad, guise.on(bare(input)));
+            leaves.extend(is_leaf.then(|| input.clone()));
+            input
+        });
+        let shapes: Vec<_> = leaves[weights..].iter().map(TensorMetadata::shape).collect();
+
+        // What is drawn later must not repeat what followed the block in forward.
+        let (mut pass, next_seed) = (Pass::default(), draw_seed(&self.device)?);
+        self.device.seed(self.seed);
+        let output = pass.forward(|| run(&module, inputs));
+        self.device.seed(next_seed);
+        let output = output?;
+        let gradient = Guise { requires_grad: false, ..Guise::of(&output.clone().into_dispatch()) }
+            .on(flattened(gradient.into_dispatch()));
+        let root = pass.seal((output * Tensor::from_dispatch(gradient)).sum());
+        let mut gradients = gradients_of(root, leaves);
+        drop(module);
+        pass.check()?;
+
+        let of_inputs = gradients.split_off(weights);
+        if weights > 0 {
+            session::sum(self.number, gradients)?;
+        }
+        let shaped = |(gradient, shape): (Option<Tensor<1>>, Shape)| {
+            gradient.map(|gradient| Guise::plain(shape).on(gradient))
+        };
+        Ok(of_inputs.into_iter().zip(shapes).map(shaped).collect())
+    }
+}
+
+fn gradients_of(root: Tensor<1>, leaves: Vec<DispatchTensor>) -> Vec<Option<Tensor<1>>> {
+    let leaves: Vec<Leaf> = leaves.into_iter().enumerate().collect();
+    let sums = Arc::new(Mutex::new(vec![None; leaves.len()]));
+    let shared = sums.clone();
+    backward(root, &leaves, move |index, gradient| {
+        let sum: &mut Option<Tensor<1>> = &mut shared.lock()[index];
+        *sum = sum.take().into_iter().chain([gradient]).reduce(Tensor::add);
+    });
+    std::mem::take(&mut *sums.lock())
+}
+
+fn is_tracked(tensor: &DispatchTensor) -> bool {
+    flattened(tensor.clone()).is_tracked()
+}
+
+fn refusal(message: &str) -> CommError {
+    CommError::new(ErrorKind::InvalidCall, message)
+}

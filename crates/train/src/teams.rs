@@ -1,0 +1,94 @@
+//! The groups in which a trainer works. They are its own, so that the caller's collectives never
+//! fall between the trainer's.
+
+use burnring_core::{CommError, CommResult, ErrorKind, ReduceOp};
+use burnring_group::{Mesh, ProcessGroup};
+use burnring_ir::{Handle, TensorError};
+
+const AXES: [&str; 4] = ["data", "sequence", "tensor", "pipeline"];
+
+/// An optional group is absent where it would have one rank.
+pub(crate) struct Teams {
+    pub(crate) whole: ProcessGroup,
+    /// The ranks whose gradients are averaged.
+    pub(crate) averaging: ProcessGroup,
+    /// The ranks among which a global batch is divided.
+    pub(crate) data: ProcessGroup,
+    /// The ranks that work on the same batch.
+    pub(crate) batch: Option<ProcessGroup>,
+    pub(crate) tensor: Option<ProcessGroup>,
+    pub(crate) pipeline: Option<ProcessGroup>,
+}
+
+impl Teams {
+    /// Plain data parallelism, in which one group is all that is needed.
+    pub(crate) fn flat(whole: ProcessGroup) -> Self {
+        let (averaging, data) = (whole.clone(), whole.clone());
+        Self { whole, averaging, data, batch: None, tensor: None, pipeline: None }
+    }
+
+    pub(crate) fn of(group: &ProcessGroup, mesh: &Mesh) -> CommResult<Self> {
+        if let Some((name, _)) = mesh.axes().find(|(name, _)| !AXES.contains(name)) {
+            let message = format!(
+                "the mesh has an axis {name:?}, but an axis's name gives its role and must be one \
+                 of {AXES:?}"
+            );
+            return Err(CommError::new(ErrorKind::InvalidCall, message));
+        }
+        let cells: usize = mesh.axes().map(|(_, axis)| axis.world_size()).product();
+        let mut members = mesh.axes().flat_map(|(_, axis)| axis.job_ranks());
+        if cells != group.world_size() || !members.all(|rank| group.job_ranks().contains(rank)) {
+            let message = "the mesh was made from another group than the one that is to train";
+            return Err(CommError::new(ErrorKind::InvalidCall, message));
+        }
+        let whole = group.duplicate()?;
+        let along = |axes: &[&str]| -> CommResult<ProcessGroup> {
+            let others = mesh.axes().filter(|(name, _)| !axes.contains(name));
+            let colour = others.fold(0, |at, (_, group)| at * group.world_size() + group.rank());
+            let group = whole.split(Some(colour as u64), whole.rank() as i64)?;
+            Ok(group.expect("a rank with a colour gets a group"))
+        };
+        let several = |axes| along(axes).map(|group| Some(group).filter(|it| it.world_size() > 1));
+        Ok(Self {
+            averaging: along(&["data", "sequence"])?,
+            data: along(&["data"])?,
+            batch: several(&["sequence", "tensor", "pipeline"][..])?,
+            tensor: several(&["tensor"])?,
+            pipeline: several(&["pipeline"])?,
+            whole,
+        })
+    }
+
+    /// Whether there are ranks whose gradients are not averaged with this one's.
+    pub(crate) fn is_wide(&self) -> bool {
+        self.whole.world_size() > self.averaging.world_size()
+    }
+
+    /// Carries what the averaging ranks have agreed on to the whole mesh: any error, or the highest
+    /// of each value.
+    pub(crate) fn highest(
+        &self,
+        values: Result<Vec<f64>, TensorError>,
+    ) -> CommResult<Result<Vec<f64>, TensorError>> {
+        if !self.is_wide() {
+            return Ok(values);
+        }
+        let values = values.map_or_else(Handle::Errored, Handle::Existing);
+        Ok(self.whole.all_reduce(values, ReduceOp::Max)?.into_result())
+    }
+
+    /// [`highest`](Self::highest) with no values.
+    pub(crate) fn confirm(
+        &self,
+        outcome: Result<(), TensorError>,
+    ) -> CommResult<Result<(), TensorError>> {
+        Ok(self.highest(outcome.map(|()| Vec::new()))?.map(drop))
+    }
+
+    /// Releases every rank that waits for this one.
+    pub(crate) fn abort(&self, cause: &CommError) {
+        let always = [&self.whole, &self.averaging, &self.data];
+        let optional = [&self.batch, &self.tensor, &self.pipeline].into_iter().flatten();
+        always.into_iter().chain(optional).for_each(|group| group.abort(cause));
+    }
+}

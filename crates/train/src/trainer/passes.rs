@@ -1,0 +1,151 @@
+//! Runs forward and backward on this rank's batches of one step.
+
+use std::iter::Peekable;
+use std::sync::Arc;
+use std::time::Duration;
+
+use burn::Tensor;
+use burn::backend::DispatchTensor;
+use burn::module::Module;
+use burnring_core::{CommError, CommResult, ErrorKind, ReduceOp};
+use burnring_group::Payload;
+use burnring_ir::{Handle, TensorError};
+use parking_lot::Mutex;
+
+use super::Trainer;
+use crate::Loss;
+use crate::backward::{Leaf, backward};
+use crate::pass::Pass;
+use crate::reducer::{Reducer, Tally, apart, timed};
+use crate::sharding::weigh_gradients;
+
+/// Takes the gradients of one batch to the reducer, for whatever schedule computes them.
+pub(crate) struct Feed<'a> {
+    reducer: &'a Arc<Mutex<Reducer>>,
+    leaves: &'a [Leaf],
+    slots: usize,
+    unit: f64,
+    is_last_batch: bool,
+    is_elastic: bool,
+    pub(crate) waited: &'a mut Duration,
+}
+
+impl<M: Module> Trainer<M> {
+    /// Calls `run` on each batch, and adds up what it returns.
+    pub(super) fn accumulate<B>(
+        &self,
+        batches: &mut Peekable<impl Iterator<Item = Handle<B>>>,
+        mut run: impl FnMut(&M, B, &mut Feed) -> CommResult<Tally>,
+        waited: &mut Duration,
+    ) -> CommResult<Tally> {
+        let leaves = self.replica.parameters.leaves(self.model());
+        let mut feed = Feed {
+            reducer: &self.reducer,
+            leaves: &leaves,
+            slots: self.replica.parameters.slots.len(),
+            unit: self.unit,
+            is_last_batch: false,
+            is_elastic: self.group.min_ranks().is_some(),
+            waited,
+        };
+        let mut outcome = Ok(Tally::default());
+        loop {
+            let own =
+                outcome.clone().and_then(|_| batches.next().map(Handle::into_result).transpose());
+            let next = timed(feed.waited, || self.agree_on(own))?;
+            let tally = outcome?;
+            let Some(batch) = next else { return Ok(tally) };
+            feed.is_last_batch = batches.peek().is_none();
+            outcome = apart(run(self.model(), batch, &mut feed))?.map(|Tally { loss, samples }| {
+                Tally { loss: tally.loss + loss, samples: tally.samples + samples }
+            });
+        }
+    }
+
+    /// Makes sure that all ranks that work on one batch have it, or they would wait for each other.
+    fn agree_on<B>(&self, own: Result<Option<B>, TensorError>) -> CommResult<Option<B>> {
+        let Some(team) = &self.teams.batch else { return Ok(own?) };
+        let state = match &own {
+            Ok(batch) => {
+                Handle::Existing(vec![u8::from(batch.is_some()), u8::from(batch.is_none())])
+            }
+            Err(cause) => Handle::Errored(cause.clone()),
+        };
+        if team.all_reduce(state, ReduceOp::Max)?.into_result()? == [1, 1] {
+            let message = "ranks that differ only on the sequence, tensor or pipeline axis work on \
+                           the same batches, but some of them have more than others";
+            return Err(CommError::new(ErrorKind::Mismatch, message));
+        }
+        Ok(own?)
+    }
+}
+
+impl Feed<'_> {
+    /// The plain schedule: one forward pass and one backward pass.
+    pub(super) fn pass(&mut self, forward: impl FnOnce() -> CommResult<Loss>) -> CommResult<Tally> {
+        let mut pass = Pass::default();
+        let loss = pass.forward(forward)?;
+        let samples = loss.samples as f64;
+        if pass.communicated() {
+            if self.is_elastic {
+                let message = "the model communicates in forward, with ranks that an elastic job \
+                               may lose. Run without --min-ranks";
+                return Err(CommError::new(ErrorKind::InvalidCall, message));
+            }
+            self.backward(pass.seal(self.root(&loss)), self.unit, true, &[]);
+        } else if samples > 0.0 {
+            // Weighting the gradients, and not the loss, keeps half floats in their range.
+            self.backward(pass.seal(loss.mean.clone()), samples, true, &[]);
+        }
+        pass.check()?;
+        let loss = if samples > 0.0 { samples * read(loss.mean)? } else { 0.0 };
+        Ok(Tally { loss, samples })
+    }
+
+    /// Where backward starts if it mixes the gradients of several losses, which must therefore be
+    /// weighted first. Its gradients count [`unit`](Self::unit) times.
+    pub(crate) fn root(&self, loss: &Loss) -> Tensor<1> {
+        match loss.samples {
+            // The mean of nothing may be NaN, and so would its gradient be.
+            0 => Tensor::zeros([1], (&loss.mean.device(), loss.mean.dtype())),
+            samples => loss.mean.clone() * (samples as f64 / self.unit()),
+        }
+    }
+
+    /// A power of two near a rank's number of samples, and the same on all ranks.
+    pub(crate) fn unit(&self) -> f64 {
+        self.unit
+    }
+
+    /// Runs backward from the scalar `root`, and counts the parameters' gradients `weight` times.
+    /// Returns the flat gradient of each of `inputs`. `is_last` is for a batch's last call.
+    pub(crate) fn backward(
+        &mut self,
+        root: Tensor<1>,
+        weight: f64,
+        is_last: bool,
+        inputs: &[DispatchTensor],
+    ) -> Vec<Option<Tensor<1>>> {
+        if is_last && self.is_last_batch {
+            self.reducer.lock().begin_final_pass();
+        }
+        weigh_gradients(weight);
+        let mut leaves = self.leaves.to_vec();
+        leaves.extend((self.slots..).zip(inputs.iter().cloned()));
+        let of_inputs = Arc::new(Mutex::new(vec![None; inputs.len()]));
+        let (reducer, slots, shared) = (self.reducer.clone(), self.slots, of_inputs.clone());
+        backward(root, &leaves, move |key, gradient| match key.checked_sub(slots) {
+            None => reducer.lock().add(key, gradient, weight),
+            Some(input) => {
+                let sum: &mut Option<Tensor<1>> = &mut shared.lock()[input];
+                *sum = sum.take().into_iter().chain([gradient]).reduce(Tensor::add);
+            }
+        });
+        std::mem::take(&mut *of_inputs.lock())
+    }
+}
+
+/// Reads one value as a collective does, which a lost device cannot hold up.
+pub(crate) fn read(scalar: Tensor<1>) -> Result<f64, TensorError> {
+    Ok(scalar.into_host()?.0.iter::<f64>().sum())
+}

@@ -1,0 +1,125 @@
+//! Makes a trainer, and refuses what it could not train.
+
+use std::sync::Arc;
+
+use burn::module::Module;
+use burnring_core::{CommError, CommResult, ErrorKind};
+use burnring_group::{Mesh, ProcessGroup};
+use parking_lot::Mutex;
+
+use super::Trainer;
+use super::elastic::Membership;
+use crate::agreement::{Fact, agree, all_pass};
+use crate::placement::answers_for;
+use crate::reducer::Reducer;
+use crate::replica::Replica;
+use crate::sharding::{Session, check_elementwise};
+use crate::teams::Teams;
+use crate::twins::{Twins, equalized};
+use crate::{TrainerOptions, preemption};
+
+/// The [unit](super::passes::Feed::unit) until a step has counted its samples.
+const FIRST_UNIT: f64 = 64.0;
+
+impl<M: Module> Trainer<M> {
+    pub(super) fn start(
+        group: &ProcessGroup,
+        mesh: Option<&Mesh>,
+        mut replica: Replica<M>,
+        options: TrainerOptions,
+    ) -> CommResult<Self> {
+        let is_split = options.zero.is_some() || replica.parameters.is_split();
+        if group.min_ranks().is_some() && (is_split || mesh.is_some()) {
+            let message = "an elastic job needs the whole state on every rank, so it cannot use ZeRO, \
+                           sharded blocks, split layers or a mesh. Run without --min-ranks, and \
+                           resume from checkpoints";
+            return Err(CommError::new(ErrorKind::InvalidCall, message));
+        }
+        let mut settings = options.facts();
+        settings.push(Fact::new("the first learning rate", replica.schedule.clone().step().base()));
+        let mut facts = std::mem::take(&mut replica.parameters.facts);
+        facts.extend(settings.clone());
+        if let Some(grace) = options.grace {
+            preemption::watch(grace)?;
+        }
+        // Settling replaces the teams and the reducer.
+        let mut trainer = Self {
+            group: group.clone(),
+            teams: Teams::flat(group.clone()),
+            reducer: Arc::new(Mutex::new(Reducer::new(group.clone(), Vec::new(), &options))),
+            session: None,
+            ties: Twins::default(),
+            counted: None,
+            unit: FIRST_UNIT,
+            membership: Membership::new(group.is_newcomer()),
+            replica,
+            options,
+            facts,
+        };
+        if group.min_ranks().is_some() {
+            trainer.settle().or_else(|error| trainer.recover(error))?;
+            trainer.replica.check_copyable()?;
+        } else {
+            trainer.settle_for_good(mesh, &settings)?;
+        }
+        trainer.replica.seed_devices(&trainer.teams)?;
+        Ok(trainer)
+    }
+
+    /// [`settle`](Self::settle) for ranks that stay, and so may each hold only a part of the state.
+    fn settle_for_good(&mut self, mesh: Option<&Mesh>, settings: &Vec<Fact>) -> CommResult<()> {
+        self.teams = match mesh {
+            Some(mesh) => Teams::of(&self.group, mesh)?,
+            None => Teams::flat(self.group.duplicate()?),
+        };
+        let Teams { whole, averaging, .. } = &self.teams;
+        let (whole, averaging) = (whole.clone(), averaging.clone());
+        agree(&whole, settings)?;
+        all_pass(&whole, agree(&averaging, &self.facts))?;
+        self.options.check()?;
+        if let Some(stage) = self.options.zero {
+            self.replica.divide_rows(stage, &averaging);
+        }
+        all_pass(&whole, self.check_model())?;
+
+        self.replica.choose_owners(&self.teams, self.options.share_updates)?;
+        self.replica.catch_up(&averaging)?;
+        for axis in [&self.teams.tensor, &self.teams.pipeline].into_iter().flatten() {
+            let model = all_pass(&whole, equalized(axis, self.replica.model()))?;
+            self.replica.replace_model(|_| model);
+        }
+        let parameters = &self.replica.parameters;
+        if let Some(pipeline) = &self.teams.pipeline {
+            self.ties = Twins::find(pipeline, &parameters.stepped)?;
+        }
+        if self.teams.is_wide() || parameters.has_divided_rows() {
+            self.counted = Some(answers_for(&whole, &parameters.stepped)?);
+        }
+        self.session = Session::open(self.model(), &averaging, self.options.bf16_gradients)?;
+        let reducer = Reducer::new(averaging, parameters.slots.clone(), &self.options);
+        self.reducer = Arc::new(Mutex::new(reducer));
+        self.membership.renew_line_up();
+        Ok(())
+    }
+
+    fn check_model(&self) -> CommResult<()> {
+        let Replica { parameters, optimizer, .. } = &self.replica;
+        let refusal = |message| Err(CommError::new(ErrorKind::InvalidCall, message));
+        if self.teams.pipeline.is_none() {
+            parameters.check()?;
+        } else if Session::is_needed(self.model()) {
+            return refusal(
+                "the stages of a pipeline cannot have sharded blocks. Use `TrainerOptions::zero`",
+            );
+        }
+        parameters.check_ties()?;
+        Session::check(self.model(), &self.teams.averaging)?;
+        if parameters.has_divided_rows() && !optimizer.to_record().is_empty() {
+            return refusal(
+                "the optimizer already has state, which cannot be divided among the ranks. Start \
+                 with a new one, and resume from a checkpoint",
+            );
+        }
+        check_elementwise(optimizer, self.model(), parameters)
+    }
+}
