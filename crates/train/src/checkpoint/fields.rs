@@ -1,10 +1,12 @@
 //! A model's tensors of every kind and rank, as named regions and bytes.
 
 use burn::Tensor;
-use burn::module::{Module, ModuleMapper, Param, Parameter};
+use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, Parameter};
 use burn::tensor::kind::Basic;
 use burn::tensor::{Bool, DType, Int, TensorData};
 use burnring_core::{CommResult, dtype_name};
+use burnring_group::Payload;
+use burnring_ir::TensorError;
 
 use super::misfit;
 use crate::Region;
@@ -45,7 +47,9 @@ impl Field {
             bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
         }
         let data = TensorData::from_bytes_vec(bytes, self.region.shape.clone(), dtype);
-        data.try_cast(self.dtype).map_err(|error| refusal(&format!(": {error}")))
+        // Burn panics on an integer that the narrower type cannot hold.
+        TensorError::catching(|| data.try_cast(self.dtype).map_err(TensorError::new))
+            .map_err(|error| refusal(&format!(": {}", error.root_cause())))
     }
 
     pub(super) fn is_quantized(&self) -> bool {
@@ -53,10 +57,56 @@ impl Field {
     }
 }
 
+/// Copies a field's values to the host. Quantized ones come as floats.
+pub(super) type Read = Box<dyn FnOnce() -> CommResult<TensorData>>;
+
+/// The fields of `model`, in visiting order.
+pub(super) fn fields(model: &impl Module) -> Vec<(Field, Read)> {
+    let mut lister = Lister { path: Vec::new(), fields: Vec::new() };
+    model.visit(&mut lister);
+    lister.fields
+}
+
 /// Gives each field the [`Field::values`] that `source` has for it, in visiting order. What gets
 /// values is never initialised.
 pub(super) fn fill<M: Module>(model: M, source: impl FnMut(&Field) -> Option<TensorData>) -> M {
     model.map(&mut Filler { path: Vec::new(), source })
+}
+
+struct Lister {
+    path: Vec<String>,
+    fields: Vec<(Field, Read)>,
+}
+
+impl Lister {
+    fn add<T: Payload>(&mut self, field: Field, value: impl FnOnce() -> T + 'static) {
+        self.fields.push((field, Box::new(|| Ok(value().into_host()?.0))));
+    }
+}
+
+impl ModuleVisitor for Lister {
+    fn enter_module(&mut self, name: &str, _container_type: &str) {
+        self.path.push(name.to_owned());
+    }
+
+    fn exit_module(&mut self, _name: &str, _container_type: &str) {
+        self.path.pop();
+    }
+
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        let value = param.val();
+        self.add(Field::of(&self.path, param), || value.without_autodiff().dequantize());
+    }
+
+    fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
+        let value = param.val();
+        self.add(Field::of(&self.path, param), || value);
+    }
+
+    fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
+        let value = param.val();
+        self.add(Field::of(&self.path, param), || value);
+    }
 }
 
 struct Filler<F> {

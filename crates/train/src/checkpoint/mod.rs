@@ -1,15 +1,33 @@
 //! Checkpoints that load at any world size and under any strategy.
+//!
+//! [`Checkpoints`] saves and resumes a [`Trainer`](crate::Trainer), [`export`] makes one safetensors
+//! file of a checkpoint, and [`Pretrained`] fills a rank's part of a model from such files.
 
+mod background;
+mod checkpoints;
+mod draft;
+mod export;
 mod fields;
+mod fit;
+mod folder;
+mod load;
+mod manifest;
 mod pretrained;
+mod rehearsal;
 mod runs;
+mod save;
+mod shards;
+mod snapshot;
 mod tensor_file;
+mod verdict;
 
 use std::fmt::Display;
 use std::path::Path;
 
 use burnring_core::{CommError, ErrorKind};
 
+pub use checkpoints::Checkpoints;
+pub use export::export;
 pub use pretrained::{Pretrained, Source};
 
 /// An error about a file or a folder. It reads as "`path` `problem`".

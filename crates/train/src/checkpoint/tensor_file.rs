@@ -1,8 +1,9 @@
 //! Safetensors files, read and written a piece at a time. The `safetensors` crate checks the
 //! header, but would want the whole file in memory.
 
+use std::cmp::Reverse;
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use burn::tensor::DType;
@@ -10,6 +11,7 @@ use burnring_core::CommResult;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
+use super::folder::WriteError;
 use super::runs::runs;
 use super::{unreadable, unusable};
 use crate::Region;
@@ -105,4 +107,31 @@ pub(super) fn open_plain(path: &Path) -> io::Result<File> {
         true => File::open(path),
         false => Err(io::Error::other("it is not a plain file")),
     }
+}
+
+pub(super) fn stored_type(dtype: DType) -> Option<Dtype> {
+    TYPES.iter().find(|pair| pair.1 == dtype).map(|pair| pair.0)
+}
+
+/// Writes `tensors`, each a name, a type and a shape. It asks for their bytes by index, one at a time.
+pub(super) fn write<B: AsRef<[u8]>>(
+    file: &mut dyn Write,
+    tensors: &[(&str, Dtype, Vec<usize>)],
+    mut bytes_of: impl FnMut(usize) -> CommResult<B>,
+) -> Result<(), WriteError> {
+    // Wider values come first, so that a reader that maps the file finds all aligned.
+    let mut order = Vec::from_iter(0..tensors.len());
+    order.sort_by_key(|&index| Reverse(tensors[index].1.bitsize()));
+    let (mut infos, mut start) = (Vec::new(), 0_usize);
+    for (name, dtype, shape) in order.iter().map(|&index| tensors[index].clone()) {
+        let end = start.checked_add(shape.iter().product::<usize>() * value_size(dtype));
+        let end = end.ok_or("the tensors are too large")?;
+        infos.push((name.to_owned(), TensorInfo { dtype, shape, data_offsets: (start, end) }));
+        start = end;
+    }
+    let mut header = serde_json::to_vec(&Metadata::new(None, infos)?)?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+    file.write_all(&(header.len() as u64).to_le_bytes())?;
+    file.write_all(&header)?;
+    order.into_iter().try_for_each(|index| Ok(file.write_all(bytes_of(index)?.as_ref())?))
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 use burnring_core::CommResult;
 use burnring_group::ProcessGroup;
 use burnring_ir::Handle;
+use serde::{Deserialize, Serialize};
 
 use super::DistributedSampler;
 use super::deal::refusal;
@@ -26,6 +27,15 @@ pub struct Batches<B> {
     /// An epoch, and the order of its samples.
     order: Option<(u64, Vec<usize>)>,
     loader: Loader<B>,
+}
+
+/// What decides the samples of each step. Checkpoints store it under these names.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct DataOrder {
+    pub(crate) samples: u64,
+    pub(crate) global_batch: u64,
+    pub(crate) batches_per_step: u64,
+    pub(crate) seed: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -82,6 +92,15 @@ impl<B: Send + 'static> Batches<B> {
     /// How many steps make an epoch.
     pub fn steps_per_epoch(&self) -> u64 {
         self.sampler.batches_per_epoch().div_ceil(self.batches_per_step.max(1)) as u64
+    }
+
+    pub(crate) fn data_order(&self) -> DataOrder {
+        DataOrder {
+            samples: self.sampler.deal.len as u64,
+            global_batch: self.sampler.deal.global_batch as u64,
+            batches_per_step: self.batches_per_step as u64,
+            seed: self.seed,
+        }
     }
 
     pub(crate) fn is_exhausted(&self) -> bool {

@@ -7,5 +7,6 @@ mod sampler;
 mod shard;
 
 pub use batches::Batches;
+pub(crate) use batches::DataOrder;
 pub use sampler::DistributedSampler;
 pub use shard::Shard;

@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::Step;
+use crate::data::DataOrder;
 use crate::parameters::Parameters;
 use crate::teams::Teams;
 pub(crate) use state::{OptimizerState, StateScalar, StateTensor};
@@ -42,6 +43,8 @@ pub(crate) struct Progress {
     pub(crate) turns: u64,
     /// How many steps have been taken or skipped in the present data.
     pub(crate) position: u64,
+    /// That of the present data, unless the caller divides it.
+    pub(crate) data_order: Option<DataOrder>,
     /// One for each update of the weights.
     pub(crate) losses: Vec<f64>,
     pub(crate) skipped_in_a_row: u64,

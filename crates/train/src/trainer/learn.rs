@@ -28,6 +28,7 @@ impl<M: Module> Trainer<M> {
             batches.position = self.replica.progress.position;
         }
         self.replica.progress.position = batches.position;
+        self.replica.progress.data_order = Some(batches.data_order());
         let step = self.step_in_turn(|trainer| {
             trainer.muster(batches)?;
             // A stop that comes with the last step leaves nothing to resume.

@@ -1,3 +1,4 @@
+mod checkpoints;
 mod elastic;
 mod learn;
 mod passes;

@@ -1,0 +1,241 @@
+use std::fmt;
+use std::path::PathBuf;
+
+use burn::module::Module;
+use burnring_core::{CommError, CommResult, ErrorKind, warn};
+use burnring_group::ProcessGroup;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::background::Background;
+use super::load::Found;
+use super::misfit;
+use super::verdict::agreed;
+use crate::agreement::{Fact, agree};
+use crate::data::DataOrder;
+use crate::{Batches, Trainer};
+
+/// Saves a [`Trainer`] to a directory and resumes it, at any world size and under any strategy.
+///
+/// A checkpoint holds the model, the optimizer, the schedule, the losses, the position in the data
+/// and [your own state](Self::set_state). All ranks make the same calls, with the same options. If
+/// one fails, all get its error, and the checkpoints that there were stay whole.
+///
+/// ```no_run
+/// # use burn::nn::Linear;
+/// # use burnring_train::{Batches, Loss, Trainer, checkpoint::Checkpoints};
+/// # fn train(mut trainer: Trainer<Linear>, mut batches: Batches<()>, loss: fn(&Linear, ()) -> Loss)
+/// # -> burnring_core::CommResult<()> {
+/// let mut checkpoints = Checkpoints::new("checkpoints").every(500).keep(3);
+/// checkpoints.resume(&mut trainer, &mut batches)?;
+/// while trainer.step(&mut batches, loss)?.is_some() {
+///     checkpoints.save_if_due(&mut trainer)?;
+/// }
+/// checkpoints.save(&mut trainer)?;
+/// # Ok(()) }
+/// ```
+pub struct Checkpoints {
+    pub(super) directory: PathBuf,
+    period: Option<u64>,
+    pub(super) keep: Option<usize>,
+    is_in_background: bool,
+    pub(super) is_gathered: bool,
+    /// The caller's, in CBOR.
+    pub(super) state: Option<Vec<u8>>,
+    pub(super) background: Option<Background>,
+}
+
+impl Checkpoints {
+    /// The checkpoints in `directory`, which the first save makes. One job at a time may save
+    /// there. To resume an older checkpoint than the newest, name its own folder.
+    pub fn new(directory: impl Into<PathBuf>) -> Self {
+        Self {
+            directory: directory.into(),
+            period: None,
+            keep: None,
+            is_in_background: false,
+            is_gathered: false,
+            state: None,
+            background: None,
+        }
+    }
+
+    /// Makes a save [due](Self::save_if_due) after every `updates`-th step that is not skipped. By
+    /// default, or with 0, none is.
+    #[must_use]
+    pub fn every(self, updates: u64) -> Self {
+        Self { period: Some(updates), ..self }
+    }
+
+    /// Removes all but the newest `count` checkpoints after each save. By default all are kept.
+    #[must_use]
+    pub fn keep(self, count: usize) -> Self {
+        Self { keep: Some(count), ..self }
+    }
+
+    /// Lets [`save_if_due`](Self::save_if_due) return once the state is copied to host memory, and
+    /// writes it while training goes on. The next such save waits for it, and returns its error.
+    #[must_use]
+    pub fn in_background(self, is_on: bool) -> Self {
+        Self { is_in_background: is_on, ..self }
+    }
+
+    /// For ranks that share no disk: rank 0 writes all shards, and a rank that has the files reads
+    /// them for all. The files are the same either way.
+    #[must_use]
+    pub fn gathered(self, is_on: bool) -> Self {
+        Self { is_gathered: is_on, ..self }
+    }
+
+    /// Puts `trainer` and `batches` where the newest checkpoint left them, and returns the
+    /// [number](crate::Step::number) of the last step before it.
+    ///
+    /// Returns `None` and changes nothing if there is no checkpoint, or if this process joins a
+    /// running job, whose state it has then.
+    ///
+    /// # Errors
+    ///
+    /// If the checkpoint is damaged, is of a later format, or was saved with another model, kind of
+    /// optimizer or schedule, or order of data. The error names the file or the difference, and the
+    /// trainer is as it was. An older checkpoint is never tried in its place.
+    pub fn resume<M: Module, B: Send + 'static>(
+        &mut self,
+        trainer: &mut Trainer<M>,
+        batches: &mut Batches<B>,
+    ) -> CommResult<Option<u64>> {
+        let position = self.resume_with(trainer, Some(batches.data_order()))?;
+        Ok(position.inspect(|&position| (batches.position, batches.compared_in) = (position, None)))
+    }
+
+    /// Like [`resume`](Self::resume), for other data, or for data that you pass to
+    /// [`step_on`](Trainer::step_on). Skip as many steps' batches as it returns.
+    ///
+    /// # Errors
+    ///
+    /// As `resume`.
+    pub fn resume_without_batches<M: Module>(
+        &mut self,
+        trainer: &mut Trainer<M>,
+    ) -> CommResult<Option<u64>> {
+        self.resume_with(trainer, None)
+    }
+
+    /// Saves if the step that has just been taken is one of [`every`](Self::every), and says whether
+    /// it was. Otherwise it involves no other rank.
+    ///
+    /// # Errors
+    ///
+    /// As [`save`](Self::save), and if the last save [in the background](Self::in_background) failed.
+    pub fn save_if_due<M: Module>(&mut self, trainer: &mut Trainer<M>) -> CommResult<bool> {
+        let is_due = trainer.has_just_updated()
+            && self.period.is_some_and(|period| trainer.updates().is_multiple_of(period));
+        if is_due {
+            let saved = trainer.on_replicas(|group, replica| {
+                self.prepare(group)??;
+                self.try_save(group, replica, self.is_in_background)
+            });
+            saved.map_err(|error| error.context(UNSAVED))?;
+        }
+        Ok(is_due)
+    }
+
+    /// Saves now, and returns once the checkpoint is on the disk. Call it after the last step,
+    /// which may be the last because the job [is pre-empted](Trainer::is_preempted).
+    ///
+    /// # Errors
+    ///
+    /// If a file cannot be written, or the directory holds a checkpoint of a later step.
+    pub fn save<M: Module>(&mut self, trainer: &mut Trainer<M>) -> CommResult<()> {
+        let saved = trainer.on_replicas(|group, replica| {
+            // This may be the job's last chance, so an earlier failure does not stand in its way.
+            if let (Err(error), 0) = (self.prepare(group)?, group.rank()) {
+                warn(error);
+            }
+            self.try_save(group, replica, false)
+        });
+        saved.map_err(|error| error.context(UNSAVED))
+    }
+
+    /// Has later saves hold `state`, such as the best validation loss so far. Rank 0's counts.
+    ///
+    /// # Errors
+    ///
+    /// If `state` cannot be serialised.
+    pub fn set_state(&mut self, state: &impl Serialize) -> CommResult<()> {
+        let mut bytes = Vec::new();
+        ciborium::into_writer(state, &mut bytes).map_err(|error| {
+            let message = format!("the state for checkpoints cannot be serialised: {error}");
+            CommError::new(ErrorKind::InvalidCall, message)
+        })?;
+        self.state = Some(bytes);
+        Ok(())
+    }
+
+    /// The state that was last [set](Self::set_state) or resumed.
+    ///
+    /// # Errors
+    ///
+    /// If it is no `T`.
+    pub fn state<T: DeserializeOwned>(&self) -> CommResult<Option<T>> {
+        self.state.as_deref().map(ciborium::from_reader).transpose().map_err(|error| {
+            let name = std::any::type_name::<T>();
+            misfit(format_args!("the checkpoint's state is no {name}: {error}"))
+        })
+    }
+
+    fn resume_with<M: Module>(
+        &mut self,
+        trainer: &mut Trainer<M>,
+        data: Option<DataOrder>,
+    ) -> CommResult<Option<u64>> {
+        if trainer.is_newcomer() {
+            return Ok(None);
+        }
+        let loaded = trainer.on_replicas(|group, replica| {
+            self.prepare(group)??;
+            let found = Found::in_directory(group, &self.directory)?;
+            let load = |found: Found| {
+                let loaded = found.load(group, replica, data, self.is_gathered);
+                loaded.map_err(|error| error.context(found.folder.0.display()))
+            };
+            found.map(load).transpose()
+        });
+        let Some(mut loaded) = loaded.map_err(|error| error.context(UNRESUMED))? else {
+            return Ok(None);
+        };
+        self.state = loaded.user_state.take();
+        let position = trainer.restore(|replica| loaded.put_into(replica));
+        let position = trainer.on_replicas(|group, _| agreed(group, position.clone()));
+        position.map(Some).map_err(|error| error.context(UNRESUMED))
+    }
+
+    /// Checks the options, and waits for the background. The inner error is the background's.
+    fn prepare(&mut self, group: &ProcessGroup) -> CommResult<CommResult<()>> {
+        let facts = vec![
+            Fact::new("keep", format_args!("{:?}", self.keep)),
+            Fact::new("in_background", self.is_in_background),
+            Fact::new("gathered", self.is_gathered),
+        ];
+        agree(group, &facts)?;
+        if self.keep == Some(0) {
+            return Err(CommError::new(
+                ErrorKind::InvalidCall,
+                "keep is 0, but it must be at least 1",
+            ));
+        }
+        Background::finish(&mut self.background, group)
+    }
+}
+
+const UNSAVED: &str = "cannot save a checkpoint";
+const UNRESUMED: &str = "cannot resume";
+
+impl fmt::Debug for Checkpoints {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Checkpoints")
+            .field("directory", &self.directory)
+            .field("every", &self.period)
+            .field("keep", &self.keep)
+            .finish_non_exhaustive()
+    }
+}

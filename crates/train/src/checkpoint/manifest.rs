@@ -1,0 +1,251 @@
+//! What a checkpoint holds and where. docs/checkpoints.md describes the format, which every later
+//! release must still read.
+//!
+//! A manifest names no file and gives no offset. Those follow from its id and the shards' headers.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::hash::{BuildHasher, RandomState};
+use std::io::Read;
+use std::iter::zip;
+use std::path::Path;
+
+use burn_pack::Scalar;
+use burnring_core::CommResult;
+use safetensors::Dtype;
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::tensor_file::{burn_type, open_plain, value_size};
+use super::{unreadable, unusable};
+use crate::Region;
+use crate::data::DataOrder;
+
+const FORMAT: &str = "burnring-checkpoint";
+const VERSION: u64 = 1;
+
+/// Starts the name of a parameter or running statistic.
+pub(super) const MODEL: &str = "model/";
+pub(super) const OPTIMIZER: &str = "optimizer/";
+pub(super) const LOSSES: &str = "losses";
+pub(super) const USER_STATE: &str = "state";
+
+/// Starts the names of the optimizer's tensors for `parameter`.
+pub(super) fn optimizer_prefix(parameter: &str) -> String {
+    format!("{OPTIMIZER}{parameter}/")
+}
+
+pub(super) type Numbers = BTreeMap<String, Number>;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Manifest {
+    /// Tells this save's files from those of another at the same step.
+    pub(super) id: Hex,
+    pub(super) shards: usize,
+    pub(super) position: u64,
+    pub(super) skipped_in_a_row: u64,
+    pub(super) data: Option<DataOrder>,
+    pub(super) schedule: Numbers,
+    /// Has every parameter that the optimizer has state for, be it only tensors or nothing.
+    pub(super) optimizer: BTreeMap<String, Numbers>,
+    pub(super) tensors: BTreeMap<String, Entry>,
+}
+
+/// A whole tensor, and the parts that make it up.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Entry {
+    pub(super) dtype: Dtype,
+    pub(super) shape: Vec<usize>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) export_transposed: bool,
+    pub(super) parts: Vec<Part>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Part {
+    pub(super) shard: usize,
+    pub(super) start: Vec<usize>,
+    pub(super) shape: Vec<usize>,
+    pub(super) xxh3: Hex,
+}
+
+/// The members that no version may change.
+#[derive(Serialize, Deserialize)]
+struct Envelope<T> {
+    format: String,
+    version: u64,
+    #[serde(flatten)]
+    rest: T,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Sealed<T> {
+    xxh3: Hex,
+    #[serde(flatten)]
+    manifest: T,
+}
+
+impl Manifest {
+    pub(super) fn read(path: &Path) -> CommResult<Self> {
+        let mut bytes = Vec::new();
+        let read = open_plain(path).and_then(|mut file| file.read_to_end(&mut bytes));
+        read.map_err(|error| unreadable(path, error))?;
+        Self::decode(&bytes).map_err(|problem| unusable(path, problem))
+    }
+
+    pub(super) fn encode(&self) -> serde_json::Result<String> {
+        let rest = Sealed { xxh3: Hex(0), manifest: self };
+        let text =
+            serde_json::to_string(&Envelope { format: FORMAT.into(), version: VERSION, rest })?;
+        Ok(text.replacen(&Hex(0).to_string(), &Hex::of(text.as_bytes()).to_string(), 1))
+    }
+
+    /// Checks that each tensor's parts lie inside it and cover each value once.
+    pub(super) fn check(&self) -> Result<(), String> {
+        self.tensors.iter().try_for_each(|(name, entry)| {
+            entry.check(self.shards).map_err(|problem| format!("`{name}` {problem}"))
+        })
+    }
+
+    fn decode(bytes: &[u8]) -> Result<Self, String> {
+        #[derive(Deserialize)]
+        struct Anything {}
+
+        let damaged = |problem: &dyn fmt::Display| format!("is damaged: {problem}");
+        let text = str::from_utf8(bytes).map_err(|error| damaged(&error))?;
+        let Envelope { format, version, rest: Anything {} } = serde_json::from_str(text)
+            .map_err(|error| format!("is damaged, or is no checkpoint's manifest: {error}"))?;
+        if format != FORMAT {
+            return Err(format!("is no checkpoint's manifest: its format is {format:?}"));
+        } else if version != VERSION {
+            return Err(format!(
+                "has format version {version}, and this release of burnring reads only version \
+                 {VERSION}. Use the release that wrote it, or a later one"
+            ));
+        }
+        let Sealed::<Self> { xxh3, manifest } =
+            serde_json::from_str(text).map_err(|error| damaged(&error))?;
+        if Hex::of(text.replacen(&xxh3.to_string(), &Hex(0).to_string(), 1).as_bytes()) != xxh3 {
+            return Err(damaged(&"it does not match its checksum"));
+        }
+        manifest.check().map_err(|problem| damaged(&problem))?;
+        Ok(manifest)
+    }
+}
+
+impl Entry {
+    pub(super) fn region_of(&self, part: &Part) -> Region {
+        Region { whole: self.shape.clone(), start: part.start.clone(), shape: part.shape.clone() }
+    }
+
+    fn check(&self, shards: usize) -> Result<(), String> {
+        let Self { dtype, shape, parts, export_transposed } = self;
+        // With 0 counted as 1, no product of some of the lengths can overflow either.
+        let bytes = shape.iter().try_fold(value_size(*dtype), |n, len| n.checked_mul(*len.max(&1)));
+        if burn_type(*dtype).is_none() || bytes.is_none() || *export_transposed && shape.len() != 2
+        {
+            return Err(format!("cannot be {dtype} {shape:?}"));
+        }
+        let fits = |part: &Part| {
+            let ends = zip(&part.start, &part.shape).map(|(start, len)| start.checked_add(*len));
+            part.shard < shards
+                && [part.start.len(), part.shape.len()] == [shape.len(); 2]
+                && zip(ends, shape).all(|(end, whole)| end.is_some_and(|end| end <= *whole))
+        };
+        if !parts.iter().all(fits) {
+            return Err("has a part that lies outside it, or in no shard".to_owned());
+        }
+
+        let mut holders: Vec<_> = parts.iter().map(|part| part.shard).collect();
+        holders.sort_unstable();
+        if let Some(pair) = holders.windows(2).find(|pair| pair[0] == pair[1]) {
+            return Err(format!("is in shard {} twice", pair[0]));
+        }
+        let mut regions: Vec<_> = parts.iter().map(|part| self.region_of(part)).collect();
+        regions.sort();
+        for (index, region) in regions.iter().enumerate() {
+            let end = region.ranges().first().map_or(1, |rows| rows.end);
+            let later = regions[index + 1..].iter();
+            let mut near = later.take_while(|other| other.start.first().is_none_or(|&it| it < end));
+            if let Some(other) = near.find(|other| region.overlap(other).is_some()) {
+                return Err(format!("has parts that overlap: {region} and {other}"));
+            }
+        }
+        let held: usize = regions.iter().map(Region::len).sum();
+        match shape.iter().product::<usize>() {
+            all if all == held => Ok(()),
+            all => Err(format!("has {all} values, but its parts hold {held}")),
+        }
+    }
+}
+
+/// 64 bits, as 16 hexadecimal digits.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub(super) struct Hex(pub(super) u64);
+
+impl Hex {
+    pub(super) fn of(bytes: &[u8]) -> Self {
+        Self(xxh3_64(bytes))
+    }
+
+    pub(super) fn random() -> Self {
+        Self(RandomState::new().hash_one(()))
+    }
+
+    pub(super) fn parse(text: &str) -> Option<Self> {
+        u64::from_str_radix(text, 16).ok().map(Self).filter(|hex| hex.to_string() == text)
+    }
+}
+
+impl fmt::Display for Hex {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+impl From<Hex> for String {
+    fn from(hex: Hex) -> Self {
+        hex.to_string()
+    }
+}
+
+impl TryFrom<String> for Hex {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        Self::parse(&text).ok_or_else(|| format!("{text:?} is not 16 hexadecimal digits"))
+    }
+}
+
+/// A scalar with its type, such as `"f64 0.05"`. JSON's own numbers have no infinity, and not every
+/// parser keeps their last bit.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub(super) struct Number(pub(super) Scalar);
+
+impl From<Number> for String {
+    fn from(number: Number) -> Self {
+        match number.0 {
+            Scalar::Int(value) => format!("i64 {value}"),
+            Scalar::UInt(value) => format!("u64 {value}"),
+            Scalar::Float(value) => format!("f64 {value:?}"),
+            Scalar::Bool(value) => format!("bool {value}"),
+        }
+    }
+}
+
+impl TryFrom<String> for Number {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let scalar = match text.split_once(' ') {
+            Some(("i64", value)) => value.parse().ok().map(Scalar::Int),
+            Some(("u64", value)) => value.parse().ok().map(Scalar::UInt),
+            Some(("f64", value)) => value.parse().ok().map(Scalar::Float),
+            Some(("bool", value)) => value.parse().ok().map(Scalar::Bool),
+            _ => None,
+        };
+        scalar.map(Self).ok_or_else(|| format!("{text:?} is not a type and a number"))
+    }
+}

@@ -1,0 +1,170 @@
+//! Copies the state of training to the host. Of each replicated region, one rank takes the copy.
+
+use std::collections::BTreeMap;
+
+use burn::module::Module;
+use burn::tensor::TensorData;
+use burn_pack::Reader;
+use burnring_core::{CommError, CommResult, ErrorKind, dtype_name};
+use burnring_group::ProcessGroup;
+use safetensors::Dtype;
+use serde::{Deserialize, Serialize};
+
+use super::fields::{Read, fields};
+use super::manifest::{
+    Entry, Hex, LOSSES, MODEL, Manifest, Number, Numbers, Part, USER_STATE, optimizer_prefix,
+};
+use super::misfit;
+use super::tensor_file::stored_type;
+use super::verdict::agreed;
+use crate::Region;
+use crate::placement::{Holding, answers_for};
+use crate::replica::Replica;
+
+/// Burn keeps this among each parameter's scalars. It follows from the parameter's shape.
+pub(super) const RANK_FIELD: &str = "__rank";
+
+/// The named tensors of one rank's file.
+pub(super) type Shard = Vec<(String, TensorData)>;
+
+/// What one rank adds to the manifest.
+#[derive(Default, Serialize, Deserialize)]
+struct Index {
+    /// Each with this rank's part, or with none if it is empty.
+    tensors: Vec<(String, Entry)>,
+    optimizer: BTreeMap<String, Numbers>,
+}
+
+struct Held {
+    holding: Holding,
+    export_transposed: bool,
+    read: Read,
+}
+
+/// Returns this rank's shard, and on rank 0 the manifest of all.
+pub(super) fn take<M: Module>(
+    group: &ProcessGroup,
+    replica: &Replica<M>,
+    user_state: Option<&[u8]>,
+    id: Hex,
+) -> CommResult<(Shard, Option<Manifest>)> {
+    let mut index = Index::default();
+    let mut held = agreed(group, held_by(replica, &mut index.optimizer))?;
+    if group.rank() == 0 {
+        let losses = &replica.progress.losses;
+        held.push(Held::whole(LOSSES, TensorData::new(losses.clone(), [losses.len()])));
+        let user_state = user_state.map(|bytes| TensorData::new(bytes.to_vec(), [bytes.len()]));
+        held.extend(user_state.map(|data| Held::whole(USER_STATE, data)));
+    }
+    let holdings: Vec<_> = held.iter().map(|held| held.holding.clone()).collect();
+    let answers = answers_for(group, &holdings)?;
+
+    let mut shard = Shard::new();
+    let mut own = held.into_iter().zip(answers).filter(|(_, answers)| *answers);
+    let copied = own.try_for_each(|(held, _)| held.copy(group.rank(), &mut shard, &mut index));
+    agreed(group, copied)?;
+    let indexes = group.gather_object(&index, 0)?;
+    let manifest = indexes.map(|indexes| manifest_of(replica, indexes, id)).transpose();
+    Ok((shard, agreed(group, manifest)?))
+}
+
+/// The scalars of a schedule's record.
+pub(super) fn numbers_of(record: burn::lr_scheduler::LrSchedulerRecord) -> CommResult<Numbers> {
+    let reader = Reader::from_bytes(record.into_bytes().map_err(unrecordable)?);
+    let scalars = reader.map_err(unrecordable)?.scalars().clone();
+    Ok(scalars.into_iter().map(|(name, value)| (name, Number(value))).collect())
+}
+
+pub(super) fn unrecordable(error: impl std::fmt::Display) -> CommError {
+    CommError::new(ErrorKind::Backend, format!("Burn cannot make a record: {error}"))
+}
+
+fn held_by<M: Module>(
+    replica: &Replica<M>,
+    numbers: &mut BTreeMap<String, Numbers>,
+) -> CommResult<Vec<Held>> {
+    let model = fields(replica.model()).into_iter().map(|(field, read)| Held {
+        holding: Holding { name: format!("{MODEL}{}", field.name), region: field.region },
+        export_transposed: field.is_stored_transposed,
+        read,
+    });
+    let mut held: Vec<_> = model.collect();
+    let optimizer = replica.optimizer_state()?;
+    for tensor in optimizer.tensors {
+        let name = optimizer_prefix(&tensor.parameter) + &tensor.field;
+        held.push(Held::part(name, tensor.region, tensor.data));
+    }
+    for scalar in optimizer.scalars {
+        let numbers = numbers.entry(scalar.parameter).or_default();
+        if scalar.field != RANK_FIELD {
+            numbers.insert(scalar.field, Number(scalar.value));
+        }
+    }
+    Ok(held)
+}
+
+impl Held {
+    fn part(name: String, region: Region, data: TensorData) -> Self {
+        let read = Box::new(|| Ok(data));
+        Self { holding: Holding { name, region }, export_transposed: false, read }
+    }
+
+    fn whole(name: &str, data: TensorData) -> Self {
+        Self::part(name.to_owned(), Region::all(data.shape().as_slice()), data)
+    }
+
+    fn copy(self, rank: usize, shard: &mut Shard, index: &mut Index) -> CommResult<()> {
+        let Self { holding: Holding { name, region }, export_transposed, read } = self;
+        let data = read().map_err(|error| error.context(format_args!("cannot read `{name}`")))?;
+        let (dtype, mut parts) = (type_of(&name, &data)?, Vec::new());
+        if region.len() > 0 {
+            let xxh3 = Hex::of(data.as_bytes());
+            parts.push(Part { shard: rank, start: region.start, shape: region.shape, xxh3 });
+            shard.push((name.clone(), data));
+        }
+        index.tensors.push((name, Entry { dtype, shape: region.whole, export_transposed, parts }));
+        Ok(())
+    }
+}
+
+pub(super) fn type_of(name: &str, data: &TensorData) -> CommResult<Dtype> {
+    stored_type(data.dtype()).ok_or_else(|| {
+        let dtype = dtype_name(data.dtype());
+        CommError::new(ErrorKind::InvalidCall, format!("safetensors cannot hold `{name}`: {dtype}"))
+    })
+}
+
+fn manifest_of<M: Module>(
+    replica: &Replica<M>,
+    indexes: Vec<Index>,
+    id: Hex,
+) -> CommResult<Manifest> {
+    let mut manifest = Manifest {
+        id,
+        shards: indexes.len(),
+        position: replica.progress.position,
+        skipped_in_a_row: replica.progress.skipped_in_a_row,
+        data: replica.progress.data_order,
+        schedule: numbers_of(replica.schedule.to_record())?,
+        optimizer: BTreeMap::new(),
+        tensors: BTreeMap::new(),
+    };
+    for index in indexes {
+        manifest.optimizer.extend(index.optimizer);
+        for (name, mut own) in index.tensors {
+            let parts = std::mem::take(&mut own.parts);
+            let entry = manifest.tensors.entry(name.clone()).or_insert_with(|| own.clone());
+            if (entry.dtype, &entry.shape) != (own.dtype, &own.shape) {
+                return Err(misfit(format_args!(
+                    "`{name}` is {} {:?} on one rank but {} {:?} on another",
+                    entry.dtype, entry.shape, own.dtype, own.shape
+                )));
+            }
+            entry.parts.extend(parts);
+        }
+    }
+    manifest
+        .check()
+        .map_err(|it| misfit(it).context("the ranks' pieces do not make up a model"))?;
+    Ok(manifest)
+}

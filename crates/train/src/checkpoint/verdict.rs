@@ -1,0 +1,22 @@
+//! Makes one rank's failure every rank's, so that none waits for it.
+
+use burnring_core::{CommResult, RankList};
+use burnring_group::ProcessGroup;
+
+/// Returns `own` if all ranks succeeded, and otherwise the first failure.
+pub(super) fn agreed<T>(group: &ProcessGroup, own: CommResult<T>) -> CommResult<T> {
+    verdict(group, own)?
+}
+
+/// Like [`agreed`], with a failure to communicate kept apart as the outer error.
+pub(super) fn verdict<T>(group: &ProcessGroup, own: CommResult<T>) -> CommResult<CommResult<T>> {
+    let errors = group.all_gather_object(&own.as_ref().err().cloned())?;
+    let Some(first) = errors.iter().flatten().next() else { return Ok(own) };
+    let ranks: Vec<_> =
+        (0..errors.len()).filter(|&rank| errors[rank].as_ref() == Some(first)).collect();
+    let error = match ranks.len() == errors.len() {
+        true => first.clone(),
+        false => first.clone().context(format_args!("on {}", RankList(&ranks))),
+    };
+    Ok(Err(error.about(ranks)))
+}

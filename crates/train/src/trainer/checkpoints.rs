@@ -1,0 +1,43 @@
+//! What checkpoints need of the trainer.
+
+use burn::module::Module;
+use burnring_core::CommResult;
+use burnring_group::ProcessGroup;
+
+use super::Trainer;
+use super::elastic::ends_group;
+use crate::replica::{Replica, seed_devices};
+
+impl<M: Module> Trainer<M> {
+    /// Like [`together`](Self::together), on the trainer's own group. `work` must fail on all ranks
+    /// alike, and its error keeps its kind.
+    pub(crate) fn on_replicas<T>(
+        &mut self,
+        mut work: impl FnMut(&ProcessGroup, &Replica<M>) -> CommResult<T>,
+    ) -> CommResult<T> {
+        self.together(|trainer| match work(&trainer.teams.whole, &trainer.replica) {
+            Err(error) if ends_group(&error) => Err(error),
+            outcome => Ok(outcome),
+        })?
+    }
+
+    /// Has `load` put an earlier run's state in this rank's replica.
+    pub(crate) fn restore<T>(
+        &mut self,
+        load: impl FnOnce(&mut Replica<M>) -> CommResult<T>,
+    ) -> CommResult<T> {
+        let loaded = load(&mut self.replica)?;
+        // Burn's generators cannot be saved, and the first steps' dropout masks must not come again.
+        seed_devices(&self.replica.parameters.devices, self.updates())?;
+        Ok(loaded)
+    }
+
+    pub(crate) fn is_newcomer(&self) -> bool {
+        self.membership.is_newcomer
+    }
+
+    /// Whether the latest call for a step updated the weights.
+    pub(crate) fn has_just_updated(&self) -> bool {
+        self.replica.progress.last_step.as_ref().is_some_and(|step| step.skipped.is_none())
+    }
+}
