@@ -14,7 +14,7 @@ const NAME: &str = "BURNRING_TEST_NAME";
 const FOLDER: &str = "BURNRING_TEST_FOLDER";
 const DEADLINE: Duration = Duration::from_secs(240);
 
-pub(super) struct Job {
+pub(crate) struct Job {
     folder: TempDir,
     port: u16,
     ranks: usize,
@@ -24,7 +24,7 @@ pub(super) struct Job {
 
 impl Job {
     /// Starts `ranks` processes that run `program` with their name, which is their first rank.
-    pub(super) fn start(
+    pub(crate) fn start(
         ranks: usize,
         min_ranks: Option<usize>,
         program: impl FnOnce(usize, Settings),
@@ -41,7 +41,7 @@ impl Job {
     }
 
     /// Starts a process with the next name. Beyond the first ranks, it joins the running job.
-    pub(super) fn add(&mut self) {
+    pub(crate) fn add(&mut self) {
         let (name, thread) = (self.processes.len(), std::thread::current());
         let output = File::create(self.path(&format!("{name}.output"))).unwrap();
         let mut command = Command::new(std::env::current_exe().unwrap());
@@ -62,23 +62,23 @@ impl Job {
     }
 
     #[track_caller]
-    pub(super) fn wait(&mut self, name: usize) -> ExitStatus {
+    pub(crate) fn wait(&mut self, name: usize) -> ExitStatus {
         let status = within_deadline(|| self.processes[name].try_wait().unwrap());
         status.unwrap_or_else(|| panic!("process {name} hangs"))
     }
 
     /// Waits for a process to [`publish`] something.
     #[track_caller]
-    pub(super) fn read(&self, key: &str) -> String {
+    pub(crate) fn read(&self, key: &str) -> String {
         within_deadline(|| fs::read_to_string(self.path(key)).ok()).expect(key)
     }
 
     /// Lets a stopped process go on.
-    pub(super) fn resume(&self, name: usize) {
+    pub(crate) fn resume(&self, name: usize) {
         kill_process(Pid::from_child(&self.processes[name]), Signal::CONT).unwrap();
     }
 
-    pub(super) fn path(&self, name: &str) -> PathBuf {
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }
 }
@@ -95,17 +95,17 @@ impl Drop for Job {
 }
 
 /// A path in the folder of this process's job.
-pub(super) fn shared(name: &str) -> PathBuf {
+pub(crate) fn shared(name: &str) -> PathBuf {
     PathBuf::from(std::env::var_os(FOLDER).unwrap()).join(name)
 }
 
-pub(super) fn publish(key: &str, value: impl ToString) {
+pub(crate) fn publish(key: &str, value: impl ToString) {
     let draft = shared(&format!("draft of {}", std::process::id()));
     fs::write(&draft, value.to_string()).unwrap();
     fs::rename(draft, shared(key)).unwrap();
 }
 
-pub(super) fn within_deadline<T>(mut poll: impl FnMut() -> Option<T>) -> Option<T> {
+pub(crate) fn within_deadline<T>(mut poll: impl FnMut() -> Option<T>) -> Option<T> {
     let start = Instant::now();
     loop {
         match poll() {
@@ -115,10 +115,10 @@ pub(super) fn within_deadline<T>(mut poll: impl FnMut() -> Option<T>) -> Option<
     }
 }
 
-pub(super) fn raise(signal: i32) {
+pub(crate) fn raise(signal: i32) {
     signal_hook::low_level::raise(signal).unwrap();
 }
 
-pub(super) fn die() {
+pub(crate) fn die() {
     raise(signal_hook::consts::SIGKILL);
 }

@@ -1,0 +1,12 @@
+//! Saving, resuming and exporting, and loading a rank's share of weights.
+
+mod damage;
+#[cfg(unix)]
+mod faults;
+mod misfits;
+mod pretrained;
+mod resuming;
+mod run;
+mod saving;
+#[cfg(unix)]
+mod slurm;
