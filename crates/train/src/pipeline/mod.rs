@@ -1,1 +1,99 @@
-//! Runs the stages of a model on different ranks.
+//! Pipeline parallelism: each rank holds a run of the model's layers, and micro-batches flow
+//! through them.
+
+mod inference;
+mod link;
+mod schedule;
+mod training;
+
+use std::ops::Range;
+
+use burn::tensor::Device;
+use burnring_core::{CommResult, Rank};
+use burnring_group::ProcessGroup;
+
+use link::Arrival;
+
+/// One rank's place in a line of *stages*, each of which passes one float tensor on to the next.
+///
+/// A stage's model has the whole model's type, with `None` for what other stages hold. Its
+/// parameters then have the names that they have in the whole model.
+///
+/// ```
+/// # use burn::nn::{Linear, LinearConfig};
+/// # use burn::prelude::*;
+/// # use burnring_group::ProcessGroup;
+/// # use burnring_train::pipeline::Pipeline;
+/// # let (group, device) = (ProcessGroup::from_env()?, Device::default());
+/// let pipeline = Pipeline::new(&group, &device)?;
+/// let own = pipeline.layers(6);
+/// let layers: Vec<Option<Linear>> =
+///     (0..6).map(|i| own.contains(&i).then(|| LinearConfig::new(4, 4).init(&device))).collect();
+/// # burnring_core::CommResult::Ok(())
+/// ```
+#[derive(Debug)]
+pub struct Pipeline {
+    /// A duplicate, so that the caller's messages never mix with the stages'.
+    group: ProcessGroup,
+    device: Device,
+}
+
+impl Pipeline {
+    /// Makes rank `i` of `group` stage `i`, whose inputs are put on `device`. Every rank of `group`
+    /// must call it.
+    pub fn new(group: &ProcessGroup, device: &Device) -> CommResult<Self> {
+        let group = group.duplicate().map_err(|error| error.context("cannot form a pipeline"))?;
+        Ok(Self { group, device: device.clone() })
+    }
+
+    /// This rank's stage, from 0.
+    pub fn stage(&self) -> usize {
+        self.group.rank()
+    }
+
+    /// How many stages there are.
+    pub fn stages(&self) -> usize {
+        self.group.world_size()
+    }
+
+    /// Whether this stage starts from the batch.
+    pub fn is_first(&self) -> bool {
+        self.previous_stage().is_none()
+    }
+
+    /// Whether this stage computes the loss.
+    pub fn is_last(&self) -> bool {
+        self.next_stage().is_none()
+    }
+
+    /// This stage's part of `count` layers, which may be empty. Parts differ by at most one layer,
+    /// and the first and last stage are the last to get one more.
+    pub fn layers(&self, count: usize) -> Range<usize> {
+        schedule::layers(self.stage(), self.stages(), count)
+    }
+
+    pub(crate) fn job_ranks(&self) -> &[Rank] {
+        self.group.job_ranks()
+    }
+
+    fn previous_stage(&self) -> Option<Rank> {
+        self.stage().checked_sub(1)
+    }
+
+    fn next_stage(&self) -> Option<Rank> {
+        Some(self.stage() + 1).filter(|&next| next < self.stages())
+    }
+
+    fn job_rank(&self) -> Rank {
+        self.job_ranks()[self.stage()]
+    }
+
+    fn expect_from(&self, stage: Option<Rank>) -> Option<Arrival> {
+        stage.map(|stage| Arrival::start(&self.group, stage))
+    }
+
+    /// A stage that stops in the middle of a pass would leave the others waiting for it.
+    fn or_abort<T>(&self, result: CommResult<T>) -> CommResult<T> {
+        result.inspect_err(|error| self.group.abort(error))
+    }
+}

@@ -2,6 +2,7 @@ mod checkpoints;
 mod elastic;
 mod learn;
 mod passes;
+mod pipelined;
 mod start;
 
 use std::error::Error;

@@ -1,0 +1,156 @@
+//! Forward passes alone.
+//!
+//! A stage sends the next one a message with a tensor for each batch, and then one with none, or a
+//! failure. So every failure reaches the last stage, which tells all.
+
+use burn::Tensor;
+use burnring_core::{CommError, CommResult};
+use burnring_ir::{Handle, TensorError};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::Pipeline;
+use super::link::{Arrival, Departure};
+use crate::reducer::apart;
+
+impl Pipeline {
+    /// Runs one input through all stages, and gives each the result. Every stage must call it.
+    ///
+    /// `stage` gets `None` on the first stage, and the previous stage's output on the others.
+    /// `finish` runs only on the last, and makes the result of that stage's output.
+    ///
+    /// ```
+    /// # use burn::prelude::*;
+    /// # use burnring_group::ProcessGroup;
+    /// # use burnring_train::pipeline::Pipeline;
+    /// # let device = Device::default();
+    /// # let pipeline = Pipeline::new(&ProcessGroup::from_env()?, &device)?;
+    /// let sum: f32 = pipeline.forward(
+    ///     |hidden| Ok(hidden.unwrap_or_else(|| Tensor::<1>::ones([3], &device)) * 2.0),
+    ///     |hidden| Ok(hidden.sum().into_scalar()),
+    /// )?;
+    /// assert_eq!(sum, 3.0 * 2f32.powi(pipeline.stages() as i32));
+    /// # burnring_core::CommResult::Ok(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As [`evaluate`](Self::evaluate).
+    pub fn forward<T: Serialize + DeserializeOwned, const D: usize>(
+        &self,
+        stage: impl FnOnce(Option<Tensor<D>>) -> CommResult<Tensor<D>>,
+        finish: impl FnOnce(Tensor<D>) -> CommResult<T>,
+    ) -> CommResult<T> {
+        const ONCE: &str = "one batch gives one call and one result";
+        let mut stage = Some(stage);
+        let mut results = self.evaluate(
+            [Handle::Existing(finish)],
+            |_, hidden| stage.take().expect(ONCE)(hidden),
+            |finish, hidden| finish(hidden),
+        )?;
+        Ok(results.pop().expect(ONCE))
+    }
+
+    /// Like [`forward`](Self::forward) for each of `batches`, with all stages at work at once.
+    /// Every stage must call it with the same batches, and gets all the results.
+    ///
+    /// An item is a `Result`, as Burn's data loaders yield, or a [`Handle`].
+    ///
+    /// # Errors
+    ///
+    /// If a batch fails to load or a device fails on any stage, or if the stages have different
+    /// numbers of batches, all get the cause, and the pipeline is still usable. Any other error,
+    /// also one that a closure returns, ends the pipeline on all stages.
+    pub fn evaluate<B, T: Serialize + DeserializeOwned, const D: usize>(
+        &self,
+        batches: impl IntoIterator<Item: Into<Handle<B>>>,
+        stage: impl FnMut(&B, Option<Tensor<D>>) -> CommResult<Tensor<D>>,
+        finish: impl FnMut(B, Tensor<D>) -> CommResult<T>,
+    ) -> CommResult<Vec<T>> {
+        let batches = batches.into_iter().map(|batch| batch.into().into_result());
+        let own = self.or_abort(self.pass_on(batches, stage, finish));
+        let results =
+            own.and_then(|own| self.group.broadcast_object(Some(&own), self.stages() - 1));
+        results
+            .and_then(|results| results.map_err(CommError::from))
+            .map_err(|error| error.context("cannot run the pipeline forward"))
+    }
+
+    /// Does this stage's part. Only the last stage has results.
+    fn pass_on<B, T, const D: usize>(
+        &self,
+        mut batches: impl Iterator<Item = Result<B, TensorError>>,
+        mut stage: impl FnMut(&B, Option<Tensor<D>>) -> CommResult<Tensor<D>>,
+        mut finish: impl FnMut(B, Tensor<D>) -> CommResult<T>,
+    ) -> CommResult<Result<Vec<T>, TensorError>> {
+        let mut inputs = Inputs::of(self);
+        let (mut results, mut last_sent) = (Vec::new(), None::<Departure>);
+        let mut number = 0;
+        let outcome = loop {
+            number += 1;
+            let (batch, input) = match (batches.next(), inputs.next()?) {
+                (_, Some(Err(cause))) | (Some(Err(cause)), _) => break Err(cause),
+                (Some(Ok(batch)), Some(Ok(input))) => (batch, Some(input)),
+                (Some(Ok(batch)), None) if self.is_first() => (batch, None),
+                (None, None) => break Ok(()),
+                (Some(_), None) => break Err(uneven(number, self.stage(), self.stage() - 1)),
+                (None, Some(_)) => break Err(uneven(number, self.stage() - 1, self.stage())),
+            };
+            let output = stage(&batch, input);
+            let Some(next) = self.next_stage() else {
+                match apart(output.and_then(|output| finish(batch, output)))? {
+                    Ok(result) => results.push(result),
+                    Err(cause) => break Err(cause),
+                }
+                continue;
+            };
+            let message = apart(output)?.map(|output| ((), Some(output)));
+            // A fast stage must not pile its outputs up in memory.
+            last_sent.take().map_or(Ok(()), Departure::wait)?;
+            let sent = last_sent.insert(Departure::start(&self.group, next, message)?);
+            if let Some(cause) = &sent.failure {
+                break Err(cause.clone());
+            }
+        };
+
+        let outcome = outcome.map_err(|cause| cause.on_rank(self.job_rank()));
+        let has_ended = last_sent.as_ref().is_some_and(|sent| sent.failure.is_some());
+        if let Some(next) = self.next_stage().filter(|_| !has_ended) {
+            let end = outcome.clone().map(|()| ((), None::<Tensor<D>>));
+            Departure::start(&self.group, next, end)?.wait()?;
+        }
+        last_sent.map_or(Ok(()), Departure::wait)?;
+        // What the previous stage still sends would be taken for the next pass's.
+        while inputs.next::<D>()?.is_some() {}
+        Ok(outcome.map(|()| results))
+    }
+}
+
+/// What the previous stage sends. The first stage gets nothing.
+struct Inputs<'a> {
+    pipeline: &'a Pipeline,
+    awaited: Option<Arrival>,
+}
+
+impl<'a> Inputs<'a> {
+    fn of(pipeline: &'a Pipeline) -> Self {
+        Self { pipeline, awaited: pipeline.expect_from(pipeline.previous_stage()) }
+    }
+
+    fn next<const D: usize>(&mut self) -> CommResult<Option<Result<Tensor<D>, TensorError>>> {
+        let Some(awaited) = self.awaited.take() else { return Ok(None) };
+        let message = awaited.wait(&self.pipeline.device.clone().without_autodiff())?;
+        let input = message.map(|((), input)| input).transpose();
+        if matches!(input, Some(Ok(_))) {
+            *self = Self::of(self.pipeline);
+        }
+        Ok(input)
+    }
+}
+
+fn uneven(number: usize, has: usize, lacks: usize) -> TensorError {
+    TensorError::new(format!(
+        "stage {has} has a batch {number} and stage {lacks} does not. All stages must have the \
+         same batches"
+    ))
+}
