@@ -9,6 +9,7 @@ mod layers;
 #[cfg(feature = "learner")]
 mod learner;
 mod modules;
+mod pipeline;
 mod repeatability;
 mod sampler;
 mod sharing;

@@ -1,0 +1,7 @@
+//! Pipelines, checked against the whole model on one process.
+
+mod failures;
+mod gradients;
+mod inference;
+mod model;
+mod tensor;

@@ -1,0 +1,62 @@
+//! Stages whose layers communicate in forward and backward, while several passes are under way.
+
+use burn::prelude::*;
+use burnring_group::ProcessGroup;
+use burnring_ir::Handle;
+use burnring_testkit::on_threads;
+use burnring_train::parallel::{ColumnParallelLinear, RowParallelLinear};
+use burnring_train::pipeline::Pipeline;
+use burnring_train::{Trainer, TrainerOptions};
+
+use super::model::{Lm, Text};
+use crate::fixture::{RATE, Reference, assert_close, device, sgd, values};
+
+#[derive(Module, Debug)]
+struct Share {
+    ends: Lm,
+    /// By stage, since parameters of one name would be tied.
+    pairs: Vec<Option<(ColumnParallelLinear, RowParallelLinear)>>,
+}
+
+impl Share {
+    fn of(whole: Lm, pipeline: &Pipeline, tensor: &ProcessGroup) -> Self {
+        let mut ends = whole.part(pipeline);
+        let pair = |pair: &[Option<_>]| {
+            let column = ColumnParallelLinear::from_whole(pair[0].clone()?, tensor).unwrap();
+            Some((column, RowParallelLinear::from_whole(pair[1].clone()?, tensor).unwrap()))
+        };
+        let pairs = std::mem::take(&mut ends.layers).chunks(2).map(pair).collect();
+        Self { ends, pairs }
+    }
+}
+
+#[test]
+fn tensor_parallel_stages_give_the_gradient_of_one_process() {
+    on_threads(4, |group| {
+        let mesh = group.mesh(&[("pipeline", 2), ("tensor", 2)]).unwrap();
+        let pipeline = Pipeline::new(mesh.group("pipeline").unwrap(), &device()).unwrap();
+        let share = |whole| Share::of(whole, &pipeline, mesh.group("tensor").unwrap());
+        let (model, options) = (share(Lm::whole(4)), TrainerOptions::default());
+        let mut trainer = Trainer::on_mesh(&group, &mesh, model, sgd(), RATE, options).unwrap();
+        let mut reference = Reference { model: Lm::whole(4), optimizer: sgd() };
+
+        for padded in 0..3 {
+            let mut texts = Text::several(4, padded);
+            texts[padded].padding = texts[padded].tokens.len();
+            let step = trainer.step_pipelined_on(
+                &pipeline,
+                [Handle::Existing(texts.clone())],
+                |texts| texts,
+                |model, text, input| {
+                    let (column, row) = model.pairs[pipeline.stage()].as_ref().unwrap();
+                    let input = model.ends.hidden(text, input)?;
+                    Ok(row.forward(column.forward(input)?.tanh())?.tanh())
+                },
+                |model, text, hidden| model.ends.loss(text, hidden),
+            );
+            texts.remove(padded);
+            assert_close(&[step.unwrap().unwrap().loss], &[reference.step(texts, Lm::terms)], 2e-6);
+            assert_close(&values(trainer.model()), &values(&share(reference.model.clone())), 2e-6);
+        }
+    });
+}
