@@ -44,7 +44,8 @@ impl<M: Module> Replica<M> {
         let mut wholes = self.parameters.leaves(self.model());
         wholes.retain(|(slot, _)| used[*slot] && slots[*slot].split.is_zero());
         let rows = |(slot, whole): &Leaf| {
-            let guise = Guise::plain(self.parameters.stepped[*slot].region.shape().to_vec());
+            let shape = self.parameters.stepped[*slot].region.shape().to_vec().into();
+            let guise = Guise { shape, ..Guise::of(whole) };
             Some((*slot, guise.on(slots[*slot].own_of(bare(whole.clone()))?)))
         };
         let rows: Vec<_> = wholes.iter().filter_map(rows).collect();

@@ -57,7 +57,7 @@ impl<M: Module> Trial<'_, M> {
         let mut optimizer = self.optimizer.clone().load_record(OptimizerRecord::default());
         let tiny = divided.iter().map(|&slot| (slot, self.values(slot, 0.5, weights)));
         let mut model = parameters.replace(self.model.clone(), tiny, |old, values| {
-            Guise::plain(vec![2; old.shape().num_dims()]).on(values)
+            Guise { shape: vec![2; old.shape().num_dims()].into(), ..Guise::of(&old) }.on(values)
         });
         for (first, scale) in [(0.25, gradients), (-0.75, 1.0)] {
             let mut means = vec![None; parameters.slots.len()];
