@@ -9,7 +9,7 @@ use burn::train::{
     EventProcessorTraining, InferenceStep, Interruption, Learner, LearnerEvent, LearnerModel,
     TrainLoader, TrainStep, TrainingComponents, TrainingItem, ValidLoader,
 };
-use burnring_core::{CommResult, warn};
+use burnring_core::{CommError, CommResult, ErrorKind, warn};
 use burnring_group::ProcessGroup;
 
 use super::averaging::Averaging;
@@ -72,6 +72,11 @@ where
         let device = training_device(learner);
         learner.fork(&device);
         let mut parameters = Parameters::of(&learner.model());
+        if group.all_gather_object(&parameters.is_split())?.contains(&true) {
+            let message = "the model has sharded blocks or parallel layers, but Burn's Learner \
+                           needs it whole on every rank. Use a Trainer";
+            return Err(CommError::new(ErrorKind::InvalidCall, message));
+        }
         let mut ahead = learner.clone();
         ahead.lr_step();
         let mut facts = std::mem::take(&mut parameters.facts);

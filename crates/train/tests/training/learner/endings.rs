@@ -5,17 +5,22 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use burn::data::dataloader::DataLoaderBuilder;
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::InMemDataset;
+use burn::nn::Linear;
 use burn::prelude::*;
 use burn::train::metric::LossMetric;
 use burn::train::metric::store::{Aggregate, Direction, Split};
-use burn::train::{Interrupter, LearningResult, MetricEarlyStoppingStrategy, StoppingCondition};
+use burn::train::{
+    InferenceStep, Interrupter, Learner, LearningResult, MetricEarlyStoppingStrategy,
+    StoppingCondition, SupervisedTraining, TrainOutput, TrainStep,
+};
 use burnring_core::{CommError, CommResult, ErrorKind};
 use burnring_testkit::{Ranks, on_threads};
 use burnring_train::learner::DistributedTraining;
+use burnring_train::sharding::Sharded;
 use tempfile::tempdir;
 
 use super::project::*;
-use crate::fixture::{Numbers, assert_close, values};
+use crate::fixture::{Numbers, assert_close, layer, sgd, values};
 
 /// A loader of `len` samples that calls `event` as it makes the batch with `sample`.
 fn with_event(len: usize, sample: usize, event: impl Fn() + Send + Sync + 'static) -> Loader {
@@ -35,7 +40,7 @@ fn with_event(len: usize, sample: usize, event: impl Fn() + Send + Sync + 'stati
 }
 
 #[track_caller]
-fn failure(result: CommResult<LearningResult<Classifier>>, expected: &[&str]) -> CommError {
+fn failure<M>(result: CommResult<LearningResult<M>>, expected: &[&str]) -> CommError {
     let error = result.err().expect("training should fail");
     assert!(expected.iter().all(|part| error.to_string().contains(part)), "{error:?}");
     error
@@ -141,6 +146,41 @@ fn what_cannot_work_is_refused_at_the_start() {
         failure(
             training(folder.path(), batches(0..9)).launch_on(&group, learner(0)),
             &["--min-ranks"],
+        );
+    });
+}
+
+#[test]
+fn a_model_that_is_split_over_the_ranks_is_refused() {
+    #[derive(Module, Debug)]
+    struct Halved {
+        block: Sharded<Linear>,
+    }
+
+    impl TrainStep for Halved {
+        type Input = Vec<usize>;
+        type Output = ();
+
+        fn step(&self, _: Vec<usize>) -> TrainOutput<()> {
+            unreachable!()
+        }
+    }
+
+    impl InferenceStep for Halved {
+        type Input = Vec<usize>;
+        type Output = ();
+
+        fn step(&self, _: Vec<usize>) {}
+    }
+
+    on_threads(2, |group| {
+        let folder = tempdir().unwrap();
+        let model = Halved { block: Sharded::new(&group, layer(0)).unwrap() };
+        let training = SupervisedTraining::new(folder.path(), batches(0..9), batches(0..9));
+        let learner = Learner::new(model, sgd(), 0.1);
+        failure(
+            training.with_application_logger(None).launch_on(&group, learner),
+            &["Use a Trainer"],
         );
     });
 }

@@ -108,8 +108,8 @@ pub(super) fn rounds(len: usize, ranks: usize) -> Loader {
     let count = batches.len();
     let mut rounds = vec![Vec::new(); count.div_ceil(ranks)];
     for rank in 0..ranks {
-        for round in 0..(rank..count).step_by(ranks).len() {
-            rounds[round].extend(batches.next().unwrap());
+        for round in &mut rounds[..(rank..count).step_by(ranks).len()] {
+            round.extend(batches.next().unwrap());
         }
     }
     DataLoaderBuilder::new(Joined).set_device(device()).build(InMemDataset::new(rounds))
