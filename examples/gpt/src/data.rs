@@ -61,6 +61,14 @@ pub(crate) struct Batch {
     pub targets: Tensor<2, Int>,
 }
 
+impl Batch {
+    /// Divides the sequences into at most `count` batches.
+    pub(crate) fn split(self, count: usize) -> Vec<Self> {
+        let pieces = self.inputs.chunk(count, 0).into_iter().zip(self.targets.chunk(count, 0));
+        pieces.map(|(inputs, targets)| Self { inputs, targets }).collect()
+    }
+}
+
 pub(crate) struct TextBatcher;
 
 impl Batcher<Window, Batch> for TextBatcher {

@@ -1,22 +1,25 @@
 //! The command line.
 
+use std::fmt;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use burnring::ProcessGroup;
 use burnring::device::Kind;
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 
 use crate::data::Text;
-use crate::model::HEADS;
+use crate::model::{CONTEXT, HEADS};
+
+pub(crate) const DEFAULT_STEPS: usize = 600;
 
 /// Trains a small byte-level GPT. Start it with `burnring run -n RANKS --no-prefix --`.
 #[derive(Parser)]
 #[command(args_override_self = true, allow_negative_numbers = true)]
 pub(crate) struct Flags {
     /// Optimizer steps
-    #[arg(long, value_name = "N", default_value_t = 600, value_parser = within(1..=100_000_000))]
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_STEPS, value_parser = within(1..=100_000_000))]
     pub steps: usize,
 
     /// Sequences in a step, over all ranks together
@@ -39,6 +42,10 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = within(4..=1024))]
     pub width: usize,
 
+    /// How the ranks divide the work
+    #[arg(long, value_name = "MODE", default_value = "ddp")]
+    pub parallel: Parallel,
+
     /// What to compute on: cpu, wgpu, cuda or auto, or a list with one entry for each rank
     #[arg(long, value_name = "KINDS", default_value = "cpu", value_parser = list(str::parse::<Kind>))]
     device: PerRank<Kind>,
@@ -59,12 +66,87 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "FILE")]
     pub save: Option<PathBuf>,
 
+    /// Folder to keep checkpoints in, which any mode resumes on any number of ranks
+    #[arg(long, value_name = "DIR")]
+    pub checkpoint: Option<PathBuf>,
+
+    /// Steps between checkpoints. One is also saved at the end, or when a signal stops training
+    #[arg(long, value_name = "N", default_value_t = 100, value_parser = within(1..=100_000_000))]
+    pub checkpoint_every: usize,
+
+    /// Go on from the newest checkpoint, if there is one
+    #[arg(long)]
+    pub resume: bool,
+
     /// End with one line of JSON: the losses, the speed and each rank's weight digest
     #[arg(long)]
     pub json: bool,
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(crate) enum Parallel {
+    /// Each rank takes a part of each batch
+    Ddp,
+    /// As ddp, with gradients and optimizer state in shards
+    Zero,
+    /// As zero, with the layers' weights in shards too
+    Fsdp,
+    /// Each rank takes a part of each layer
+    Tensor,
+    /// Each rank takes some of the layers
+    Pipeline,
+    /// Each rank takes a part of each sequence
+    Ring,
+}
+
+impl fmt::Display for Parallel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "--parallel {}", self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
+}
+
 impl Flags {
+    /// Refuses flags that do not combine.
+    fn check(&self) -> Result<()> {
+        use Parallel::*;
+        let mode = self.parallel;
+        ensure!(self.width.is_multiple_of(HEADS), "--width must be a multiple of {HEADS}");
+        ensure!(!self.resume || self.checkpoint.is_some(), "--resume needs --checkpoint DIR");
+        ensure!(
+            self.shares.0 == [1] || matches!(mode, Ddp | Zero | Fsdp),
+            "--shares divides a batch, but with {mode} every rank works on all of it"
+        );
+        ensure!(
+            !self.bf16_gradients || !matches!(mode, Tensor | Pipeline),
+            "--bf16-gradients is for averaging gradients, which {mode} does not do"
+        );
+        if let Some(path) = &self.save {
+            ensure!(
+                matches!(mode, Ddp | Zero | Ring),
+                "--save needs the whole model on one rank, but {mode} splits it: use --checkpoint DIR"
+            );
+            let in_folder = std::path::absolute(path)?.parent().is_some_and(Path::is_dir);
+            ensure!(in_folder, "cannot save to {path:?}: its folder does not exist");
+        }
+        Ok(())
+    }
+
+    /// Refuses a mode that this job cannot run.
+    pub(crate) fn check_fits(&self, group: &ProcessGroup) -> Result<()> {
+        let (mode, ranks) = (self.parallel, group.world_size());
+        ensure!(
+            mode == Parallel::Ddp || group.min_ranks().is_none(),
+            "{mode} cannot go on without a rank: leave out --min-ranks, and use --checkpoint DIR"
+        );
+        let (parts, name) = match mode {
+            Parallel::Tensor => (HEADS, "heads"),
+            Parallel::Ring => (CONTEXT, "bytes of a sequence"),
+            _ => return Ok(()),
+        };
+        ensure!(ranks <= parts, "{mode} cannot divide the {parts} {name} among {ranks} ranks");
+        Ok(())
+    }
+
     /// The kinds of device, as `burnring::device` takes them.
     pub(crate) fn devices(&self, group: &ProcessGroup) -> Result<Vec<Kind>> {
         self.device.for_group(group, "--device").map(<[_]>::to_vec)
@@ -109,16 +191,13 @@ impl Request {
             Ok(flags) => flags,
             Err(error) if error.use_stderr() => {
                 let text = error.to_string();
-                let first_line = text.trim_start_matches("error: ").lines().next();
-                bail!("{} (see --help)", first_line.unwrap_or_default())
+                let cause =
+                    text.trim_start_matches("error: ").lines().take_while(|it| !it.is_empty());
+                bail!("{} (see --help)", Vec::from_iter(cause.map(str::trim)).join(" "))
             }
             Err(help) => return Ok(Self::Help(help)),
         };
-        ensure!(flags.width % HEADS == 0, "--width must be a multiple of {HEADS}");
-        if let Some(path) = &flags.save {
-            let in_folder = std::path::absolute(path)?.parent().is_some_and(Path::is_dir);
-            ensure!(in_folder, "cannot save to {path:?}: its folder does not exist");
-        }
+        flags.check()?;
         let text = Text::load(flags.data.as_deref())?;
         Ok(Self::Train(flags, text))
     }

@@ -4,81 +4,139 @@
 //! burnring run -n 2 --no-prefix -- burnring-gpt --steps 100
 //! ```
 //!
-//! Every rank runs this same program, and so does one that joins later. The distributed part is [`train`].
+//! Every rank runs this same program, and so does one that joins later. The distributed part is [`train`],
+//! and what differs between the ways to divide the work is in [`modes`].
 
 mod data;
 mod flags;
 mod model;
+mod modes;
 mod report;
+mod writer;
 
+use std::fmt::Display;
+use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow, bail};
+use burn::lr_scheduler::LrSchedulerConfig;
 use burn::lr_scheduler::composed::ComposedLrSchedulerConfig;
 use burn::lr_scheduler::cosine::CosineAnnealingLrSchedulerConfig;
 use burn::lr_scheduler::linear::LinearLrSchedulerConfig;
+use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
+use burn::lr_scheduler::sequential::SequentialLrSchedulerConfig;
 use burn::optim::AdamWConfig;
 use burn::prelude::*;
+use burnring::checkpoint::Checkpoints;
+use burnring::sharding::Zero;
 use burnring::train::{DistributedSampler, PREEMPTED_EXIT_CODE, Trainer, TrainerOptions};
 use burnring::{CommError, ErrorKind, ProcessGroup, device};
 
 use crate::data::{Text, TextBatcher};
-use crate::flags::{Flags, Request};
+use crate::flags::{DEFAULT_STEPS, Flags, Parallel, Request};
 use crate::model::Gpt;
+use crate::modes::{DataParallel, Fsdp, Mode, Pipelined, Recipe, Ring, TensorParallel};
 use crate::report::{Report, Summary};
+use crate::writer::Writer;
 
 /// How long a rank may take from SIGTERM or SIGUSR1 to its exit.
 const GRACE: Duration = Duration::from_secs(30);
 
-fn train(group: &ProcessGroup, flags: &Flags, text: Text) -> Result<ExitCode> {
+fn train<M: Mode>(group: &ProcessGroup, flags: &Flags, text: Text) -> Result<ExitCode> {
     let (device, share) = on_every_rank(group, place(group, flags))?;
-    let model = Gpt::seeded(flags.layers, flags.width, flags.seed, &device);
-    let optimizer = AdamWConfig::new().with_beta_2(0.99).init();
-    let warm_up_then_decay = ComposedLrSchedulerConfig::new()
-        .linear(LinearLrSchedulerConfig::new(0.1, 1.0, 20))
-        .cosine(CosineAnnealingLrSchedulerConfig::new(3e-3, flags.steps).with_min_lr(3e-4));
-    let schedule = warm_up_then_decay.init().map_err(Error::msg)?;
+    let whole = Gpt::seeded(flags.layers, flags.width, flags.seed, &device);
+    let parameters = whole.num_params();
+    let writer = Writer::new(text.opening(), flags, &device);
 
-    let prompt = text.opening();
     let sampler = DistributedSampler::new(text, TextBatcher, &device, flags.batch).share(share);
     let mut batches = sampler.training(flags.seed).steps(flags.steps as u64);
-    let options = TrainerOptions::default().clip_norm(1.0).stop_on_signal(GRACE);
-    let options = options.bf16_gradients(flags.bf16_gradients);
-    let mut trainer = Trainer::with_options(group, model, optimizer, schedule, options)?;
+    let optimizer = AdamWConfig::new().with_beta_2(0.99).init();
+    let recipe = Recipe { whole, optimizer, schedule: schedule()?, options: options(flags) };
+    let (mode, mut trainer) = M::start(group, recipe)?;
 
-    let mut report = Report::new(flags, trainer.model().num_params(), &device);
-    while let Some(step) = trainer.step(&mut batches, Gpt::loss)? {
+    let mut checkpoints = flags.checkpoint.as_ref().map(|folder| checkpoints(folder, flags));
+    if let Some(checkpoints) = &mut checkpoints {
+        let step = checkpoints.resume(&mut trainer, &mut batches).map_err(shared)?;
+        announce_start(group, flags, step)?;
+    }
+    let mut report = Report::new(flags, parameters, &device);
+    while let Some(step) = mode.step(&mut trainer, &mut batches)? {
         report.record(trainer.group(), &step);
+        if let Some(checkpoints) = &mut checkpoints {
+            checkpoints.save_if_due(&mut trainer).map_err(shared)?;
+        }
+    }
+    if let Some(checkpoints) = &mut checkpoints {
+        checkpoints.save(&mut trainer).map_err(shared)?;
     }
 
     // If rank 0 is lost before it is done here, the next rank takes its place.
     trainer.together(|trainer| {
         let summary = report.summarize(trainer)?;
+        let sample =
+            if trainer.is_preempted() { Vec::new() } else { mode.sample(trainer, &writer)? };
         let is_main = trainer.group().rank() == 0;
-        if is_main { conclude(trainer, &summary, &prompt, flags) } else { Ok(()) }
+        if is_main { conclude(trainer, &summary, &sample, flags) } else { Ok(()) }
     })?;
     Ok(if trainer.is_preempted() { PREEMPTED_EXIT_CODE.into() } else { ExitCode::SUCCESS })
 }
 
+/// Warms up, decays and then stays low. It ignores `--steps`, so that a run which is resumed with
+/// more of them goes on as if it had never stopped.
+fn schedule() -> Result<ModuleLrScheduler> {
+    let warm_up_then_decay = ComposedLrSchedulerConfig::new()
+        .linear(LinearLrSchedulerConfig::new(0.1, 1.0, 20))
+        .cosine(CosineAnnealingLrSchedulerConfig::new(3e-3, DEFAULT_STEPS).with_min_lr(3e-4));
+    let phases = vec![warm_up_then_decay.into(), LrSchedulerConfig::Constant(3e-4)];
+    SequentialLrSchedulerConfig::new(phases, vec![DEFAULT_STEPS]).init().map_err(Error::msg)
+}
+
+fn options(flags: &Flags) -> TrainerOptions {
+    let options = TrainerOptions::default().clip_norm(1.0).stop_on_signal(GRACE);
+    let options = options.bf16_gradients(flags.bf16_gradients);
+    if flags.parallel == Parallel::Zero { options.zero(Zero::Gradients) } else { options }
+}
+
+fn checkpoints(folder: &Path, flags: &Flags) -> Checkpoints {
+    Checkpoints::new(folder).every(flags.checkpoint_every as u64).keep(2)
+}
+
+/// Says after which step training goes on. An earlier run's checkpoints are never written over.
+fn announce_start(group: &ProcessGroup, flags: &Flags, resumed: Option<u64>) -> Result<()> {
+    match (resumed, flags.resume) {
+        (Some(step), false) => {
+            bail!("--checkpoint already holds step {step}: add --resume, or name another folder")
+        }
+        (Some(step), true) if group.rank() == 0 => eprintln!("resuming after step {step}"),
+        (None, true) if group.rank() == 0 => eprintln!("there is no checkpoint to resume yet"),
+        _ => {}
+    }
+    Ok(())
+}
+
 /// This rank's device, and its part of each batch.
 fn place(group: &ProcessGroup, flags: &Flags) -> Result<(Device, u32)> {
+    flags.check_fits(group)?;
     let device = device::Options::new().kinds(flags.devices(group)?).pick(group);
-    // As plain text, since `main` takes a `CommError` for a sign that the group is broken.
-    Ok((device.map_err(|error| anyhow!("{error}"))?.autodiff(), flags.share(group)?))
+    Ok((device.map_err(shared)?.autodiff(), flags.share(group)?))
 }
 
 /// Saves the weights and prints the results.
-fn conclude(trainer: &Trainer<Gpt>, summary: &Summary, prompt: &[u8], flags: &Flags) -> Result<()> {
-    let model = trainer.model().valid();
+fn conclude(
+    trainer: &Trainer<impl Module>,
+    summary: &Summary,
+    sample: &[u8],
+    flags: &Flags,
+) -> Result<()> {
     if let Some(path) = &flags.save {
-        model.clone().save_file(path).with_context(|| format!("cannot save to {path:?}"))?;
+        let model = trainer.model().valid();
+        model.save_file(path).with_context(|| format!("cannot save to {path:?}"))?;
     }
     if trainer.is_preempted() {
         eprintln!("stopped for a signal after step {} of {}", trainer.updates(), flags.steps);
-        return summary.print(&[], flags.json);
     }
-    summary.print(&model.generate(prompt, flags.sample, flags.seed), flags.json)
+    summary.print(sample, flags.json)
 }
 
 fn main() -> ExitCode {
@@ -114,7 +172,13 @@ fn main() -> ExitCode {
 
 fn run(group: &ProcessGroup, request: Result<Request>) -> Result<ExitCode> {
     match on_every_rank(group, request)? {
-        Request::Train(flags, text) => train(group, &flags, text),
+        Request::Train(flags, text) => match flags.parallel {
+            Parallel::Ddp | Parallel::Zero => train::<DataParallel>(group, &flags, text),
+            Parallel::Fsdp => train::<Fsdp>(group, &flags, text),
+            Parallel::Tensor => train::<TensorParallel>(group, &flags, text),
+            Parallel::Pipeline => train::<Pipelined>(group, &flags, text),
+            Parallel::Ring => train::<Ring>(group, &flags, text),
+        },
         Request::Help(help) if group.rank() == 0 => Ok(help.print().map(|()| ExitCode::SUCCESS)?),
         Request::Help(_) => Ok(ExitCode::SUCCESS),
     }
@@ -133,6 +197,12 @@ fn on_every_rank<T>(group: &ProcessGroup, result: Result<T>) -> Result<T> {
         Some((rank, error)) if errors.contains(&None) => bail!("on rank {rank}, {error}"),
         _ => result,
     }
+}
+
+/// Turns an error that all ranks get into plain text, since `main` takes most kinds of `CommError`
+/// for a sign that the group is broken.
+fn shared(error: impl Display) -> Error {
+    anyhow!("{error}")
 }
 
 fn fail(error: Error) -> ExitCode {

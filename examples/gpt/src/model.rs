@@ -3,16 +3,11 @@
 use burn::module::Initializer;
 use burn::nn::attention::generate_autoregressive_mask;
 use burn::nn::loss::CrossEntropyLossConfig;
-use burn::nn::transformer::{
-    TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput,
-};
+use burn::nn::transformer::{TransformerEncoderConfig, TransformerEncoderLayer};
 use burn::nn::{Embedding, EmbeddingConfig, LayerNorm, LayerNormConfig};
 use burn::prelude::*;
-use burn::tensor::activation::softmax;
 use burn::tensor::module::linear;
 use burnring::train::Loss;
-use rand::distr::weighted::WeightedIndex;
-use rand::prelude::*;
 
 use crate::data::Batch;
 
@@ -20,14 +15,16 @@ use crate::data::Batch;
 pub(crate) const CONTEXT: usize = 64;
 pub(crate) const HEADS: usize = 4;
 const VOCABULARY: usize = 256;
-const TEMPERATURE: f64 = 0.7;
+
+pub(crate) type Layer = TransformerEncoderLayer;
 
 #[derive(Module, Debug)]
 pub(crate) struct Gpt {
-    bytes: Embedding,
-    positions: Embedding,
-    transformer: TransformerEncoder,
-    norm: LayerNorm,
+    /// Also the output layer.
+    pub bytes: Embedding,
+    pub positions: Embedding,
+    pub layers: Vec<Layer>,
+    pub norm: LayerNorm,
 }
 
 impl Gpt {
@@ -52,44 +49,48 @@ impl Gpt {
         Self {
             bytes: embedding(VOCABULARY).init(device),
             positions: embedding(CONTEXT).init(device),
-            transformer: transformer.init(device),
+            layers: transformer.init(device).layers,
             norm: LayerNormConfig::new(width).init(device),
         }
     }
 
     /// Maps bytes `[sequences, len]` to the logits of the next ones, `[sequences, len, 256]`.
-    fn forward(&self, bytes: Tensor<2, Int>) -> Tensor<3> {
-        let ([sequences, len], device) = (bytes.dims(), bytes.device());
-        let positions = Tensor::arange(0..len as i64, &device).unsqueeze();
-        let embedded = self.bytes.forward(bytes) + self.positions.forward(positions);
-        let causal = generate_autoregressive_mask(sequences, len, &device);
-        let input = TransformerEncoderInput::new(embedded).mask_attn(causal);
-        let hidden = self.norm.forward(self.transformer.forward(input));
-        // The output layer shares its weights with the byte embedding.
-        linear(hidden, self.bytes.weight.val().transpose(), None)
+    pub(crate) fn forward(&self, bytes: Tensor<2, Int>) -> Tensor<3> {
+        let hidden = self.positions.forward(places(&bytes)) + self.bytes.forward(bytes);
+        let hidden = self.layers.iter().fold(hidden, |hidden, layer| causal(layer, hidden));
+        logits(&self.bytes, self.norm.forward(hidden))
     }
 
-    /// The mean cross-entropy of the next byte, with the number of bytes that it is a mean of.
     pub(crate) fn loss(&self, batch: Batch) -> Loss {
-        let tokens = batch.targets.shape().num_elements();
-        let logits = self.forward(batch.inputs).reshape([tokens, VOCABULARY]);
-        let cross_entropy = CrossEntropyLossConfig::new().init(&logits.device());
-        Loss::mean(cross_entropy.forward(logits, batch.targets.reshape([tokens])), tokens)
+        cross_entropy(self.forward(batch.inputs), batch.targets)
     }
+}
 
-    /// Continues `prompt` for `len` bytes, or until a diverged model has no byte to offer.
-    pub(crate) fn generate(&self, prompt: &[u8], len: usize, seed: u64) -> Vec<u8> {
-        let device = self.bytes.weight.device();
-        let mut random = StdRng::seed_from_u64(seed);
-        let mut text = prompt.to_vec();
-        for _ in 0..len {
-            let recent = &text[text.len().saturating_sub(CONTEXT)..];
-            let recent = Tensor::<1, Int>::from_data(recent, &device).unsqueeze();
-            let logits = self.forward(recent).slice(s![0, -1]) / TEMPERATURE;
-            let odds = softmax(logits, 2).into_data();
-            let Ok(bytes) = WeightedIndex::new(odds.iter::<f32>()) else { break };
-            text.push(bytes.sample(&mut random) as u8);
-        }
-        text.split_off(prompt.len())
-    }
+/// The place of each byte in its sequence, as `[1, len]`.
+pub(crate) fn places(bytes: &Tensor<2, Int>) -> Tensor<2, Int> {
+    Tensor::arange(0..bytes.dims()[1] as i64, &bytes.device()).unsqueeze()
+}
+
+/// Lets each byte attend to itself and those before it.
+pub(crate) fn causal_mask(hidden: &Tensor<3>) -> Tensor<3, Bool> {
+    let [sequences, len, _] = hidden.dims();
+    generate_autoregressive_mask(sequences, len, &hidden.device())
+}
+
+/// Runs `layer` with the [`causal_mask`].
+pub(crate) fn causal(layer: &Layer, hidden: Tensor<3>) -> Tensor<3> {
+    let mask = causal_mask(&hidden);
+    layer.forward(hidden, None, Some(mask))
+}
+
+/// The output layer, which shares its weights with the embedding of the `bytes`.
+pub(crate) fn logits(bytes: &Embedding, hidden: Tensor<3>) -> Tensor<3> {
+    linear(hidden, bytes.weight.val().transpose(), None)
+}
+
+/// The mean cross-entropy of the next byte, with the number of bytes that it is a mean of.
+pub(crate) fn cross_entropy(logits: Tensor<3>, targets: Tensor<2, Int>) -> Loss {
+    let count = targets.shape().num_elements();
+    let loss = CrossEntropyLossConfig::new().init(&logits.device());
+    Loss::mean(loss.forward(logits.flatten(0, 1), targets.flatten(0, 1)), count)
 }

@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use burn::module::Module;
 use burn::tensor::Device;
 use burnring::train::{Step, Trainer};
 use burnring::{CommResult, ProcessGroup, ReduceOp};
@@ -11,7 +12,6 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
 use crate::flags::Flags;
-use crate::model::Gpt;
 
 /// The run so far. Every rank keeps one, since any may become rank 0.
 pub(crate) struct Report {
@@ -69,7 +69,7 @@ impl Report {
     }
 
     /// Collects the figures of all ranks, so every rank must call it.
-    pub(crate) fn summarize(&self, trainer: &Trainer<Gpt>) -> CommResult<Summary> {
+    pub(crate) fn summarize(&self, trainer: &Trainer<impl Module>) -> CommResult<Summary> {
         self.bar.iter().for_each(ProgressBar::finish_and_clear);
         let (group, digest) = (trainer.group(), format!("{:016x}", trainer.weight_digest()?));
         let mut devices = group.all_gather_object(&self.device)?;

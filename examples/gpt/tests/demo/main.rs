@@ -1,27 +1,17 @@
 //! Runs the demo on real processes, with a model small enough for an unoptimised build.
 
-use std::fs::{self, File};
-use std::net::TcpListener;
-use std::path::Path;
-use std::process::{Child, Command};
-use std::time::{Duration, Instant};
+mod job;
+mod modes;
+
+use std::fs;
+use std::process::Command;
 
 use burnring::DistributedBackend;
 use burnring::testkit::{find_or_skip, skip};
-use serde::Deserialize;
-use tempfile::TempDir;
 
-const PROGRAM: &str = env!("CARGO_BIN_EXE_burnring-gpt");
+use job::{Job, PROGRAM, Summary, TINY, run};
+
 const SHORT: [&str; 5] = ["--steps", "8", "--batch", "4", "--json"];
-const TINY: [&str; 6] = ["--layers", "1", "--width", "8", "--sample", "3"];
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Summary {
-    losses: Vec<f64>,
-    tokens_per_second: f64,
-    weight_digests: Vec<String>,
-}
 
 impl Summary {
     #[track_caller]
@@ -179,82 +169,4 @@ fn the_report_survives_rank_0_and_a_signal_stops_the_rest() {
     assert!(outcome.stderr.contains(&stop), "{outcome:?}");
     assert_eq!(summary.weight_digests, [summary.weight_digests[0].as_str(); 2]);
     assert!(folder.path().join("weights.bpk").exists());
-}
-
-/// The exit codes of all ranks, and all that they printed.
-#[derive(Debug)]
-struct Outcome {
-    codes: Vec<Option<i32>>,
-    stdout: String,
-    stderr: String,
-}
-
-impl Outcome {
-    fn summary(&self) -> Summary {
-        assert!(self.codes.iter().all(|&code| code == Some(0)), "{self:?}");
-        serde_json::from_str(self.stdout.lines().last().unwrap()).unwrap()
-    }
-
-    fn assert_refused(&self, expected: &str) {
-        assert!(self.codes.iter().all(|&code| code == Some(1)), "{self:?}");
-        assert!(self.stdout.is_empty() && self.stderr.lines().count() == 1, "{self:?}");
-        assert!(self.stderr.contains(expected), "{self:?}");
-    }
-}
-
-/// Runs one rank in each of `folders`.
-fn run(folders: &[&Path], flags: &[&str]) -> Outcome {
-    Job::start(folders, flags, &[]).finish()
-}
-
-struct Job {
-    ranks: Vec<Child>,
-    logs: TempDir,
-    deadline: Instant,
-}
-
-impl Job {
-    fn start(folders: &[&Path], flags: &[&str], settings: &[(&str, &str)]) -> Self {
-        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-        Self::of(folders.iter().enumerate().map(|(rank, folder)| {
-            let mut command = Command::new(PROGRAM);
-            command.args(TINY).args(flags).current_dir(folder).envs(settings.iter().copied());
-            command.env("RANK", rank.to_string()).env("WORLD_SIZE", folders.len().to_string());
-            command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", port.to_string());
-            command
-        }))
-    }
-
-    fn of(commands: impl IntoIterator<Item = Command>) -> Self {
-        let logs = tempfile::tempdir().unwrap();
-        let log = |name| File::options().create(true).append(true).open(logs.path().join(name));
-        let start = |mut command: Command| {
-            command.env("BURNRING_TRACE_DIR", "off");
-            command.stdout(log("stdout").unwrap()).stderr(log("stderr").unwrap()).spawn().unwrap()
-        };
-        let ranks = commands.into_iter().map(start).collect();
-        Self { ranks, logs, deadline: Instant::now() + Duration::from_secs(900) }
-    }
-
-    #[cfg(unix)]
-    fn await_line(&mut self, text: &str) {
-        self.wait(|job| job.log("stderr").contains(text));
-    }
-
-    fn finish(mut self) -> Outcome {
-        self.wait(|job| job.ranks.iter_mut().all(|rank| rank.try_wait().unwrap().is_some()));
-        let end = |rank: &mut Child| rank.kill().and_then(|()| rank.wait()).unwrap().code();
-        let codes = self.ranks.iter_mut().map(end).collect();
-        Outcome { codes, stdout: self.log("stdout"), stderr: self.log("stderr") }
-    }
-
-    fn wait(&mut self, is_done: impl Fn(&mut Self) -> bool) {
-        while !is_done(self) && Instant::now() < self.deadline {
-            std::thread::sleep(Duration::from_millis(10));
-        }
-    }
-
-    fn log(&self, name: &str) -> String {
-        fs::read_to_string(self.logs.path().join(name)).unwrap()
-    }
 }
