@@ -30,8 +30,8 @@ fn compare(
     dtype: DType,
 ) -> Vec<(Tensor<4>, Tensor<4>)> {
     let own = |all: Tensor<4>| {
-        let positions = Tensor::from_data(&ring.positions(all.dims()[2])[..], &Device::flex());
-        all.without_autodiff().select(2, positions)
+        let positions = Tensor::from_data(&ring.positions(all.dims()[2])[..], &all.device());
+        all.select(2, positions).without_autodiff()
     };
     let whole = whole.map(|it| it.cast(dtype).cast(DType::F32).detach().require_grad());
     let expected = dense(whole.clone(), is_causal);
