@@ -6,11 +6,14 @@ use burn::nn::LinearConfig;
 use burn::prelude::*;
 use burnring_core::{CommResult, ErrorKind};
 use burnring_group::{Communicator, ProcessGroup};
+use burnring_ir::Handle;
 use burnring_testkit::{Ranks, on_threads};
 use burnring_train::parallel::*;
+use burnring_train::{Loss, Trainer, TrainerOptions};
 
+use super::models::{Text, Whole};
 use super::support::*;
-use crate::fixture::device;
+use crate::fixture::{RATE, device, sgd, values};
 
 /// A ring that sends what `fault` gives in place of a message, once it has made `exchanges_left` more.
 struct Doomed {
@@ -109,6 +112,24 @@ fn a_rank_killed_between_two_layers_of_backward_is_named_on_all_others() {
         });
         let error = assert_fails(result, ErrorKind::RankLost, "backward: ");
         assert_eq!(error.ranks(), [2]);
+    });
+}
+
+#[test]
+fn a_trainer_names_a_rank_killed_in_backward_and_keeps_its_weights() {
+    Ranks::new(3).expect_loss_of(1).on_processes(|group| {
+        let mesh = group.mesh(&[("sequence", 3)]).unwrap();
+        let ring =
+            doomed(mesh.group("sequence").unwrap().clone(), die, (group.rank() == 1).then_some(6));
+        let (model, options) = (with_noise(Whole::init()), TrainerOptions::default());
+        let mut trainer =
+            Trainer::on_mesh(&group, &mesh, model.clone(), sgd(), RATE, options).unwrap();
+        let own = Handle::Existing(Text::new(&[1], 6).held_by(&ring));
+        let step = trainer
+            .step_on([own], |model, own| CommResult::Ok(Loss::mean(model.loss_on(&ring, own)?, 2)));
+
+        assert_eq!(assert_fails(step, ErrorKind::RankLost, "training step 1").ranks(), [1]);
+        assert_eq!(values(trainer.model()), values(&model));
     });
 }
 

@@ -7,3 +7,4 @@ mod models;
 mod ring;
 mod support;
 mod tensor;
+mod trained;

@@ -35,6 +35,12 @@ impl Text {
         Self { inputs: tokens(0), targets: tokens(1) }
     }
 
+    pub(super) fn held_by(self, ring: &RingAttention) -> Self {
+        let positions = ring.positions(self.inputs.dims()[1]);
+        let own = |all: Tensor<2, Int>| all.select(1, Tensor::from_data(&positions[..], &device()));
+        Self { inputs: own(self.inputs), targets: own(self.targets) }
+    }
+
     /// How many targets are not padding.
     pub(super) fn counted(&self) -> usize {
         self.targets.to_data().iter::<i64>().filter(|&it| it != PAD as i64).count()
@@ -125,9 +131,29 @@ impl Split {
     pub(super) fn loss(&self, text: Text) -> CommResult<Tensor<1>> {
         let hidden = self.words.forward(text.inputs.clone())?;
         let input = AttentionInput::self_attn(hidden.clone()).mask_attn(text.causal_mask());
-        let hidden = hidden + self.attention.forward(input)?;
+        self.finish(hidden + self.attention.forward(input)?, text.targets)
+    }
+
+    /// The loss of this rank's part of each sequence.
+    pub(super) fn loss_on(&self, ring: &RingAttention, own: Text) -> CommResult<Tensor<1>> {
+        let hidden = self.words.forward(own.inputs)?;
+        let ([sequences, len, _], attention) = (hidden.dims(), &self.attention);
+        let heads = |layer: &ColumnParallelLinear| {
+            let shape = [sequences as i64, len as i64, -1, (WIDTH / HEADS) as i64];
+            CommResult::Ok(layer.forward(hidden.clone())?.reshape(shape).swap_dims(1, 2))
+        };
+        let context = ring.forward(
+            heads(&attention.query)?,
+            heads(&attention.key)?,
+            heads(&attention.value)?,
+        )?;
+        let context = attention.output.forward(context.swap_dims(1, 2).flatten(2, 3))?;
+        self.finish(hidden + context, own.targets)
+    }
+
+    fn finish(&self, hidden: Tensor<3>, targets: Tensor<2, Int>) -> CommResult<Tensor<1>> {
         let hidden = hidden.clone() + self.down.forward(self.up.forward(hidden)?.tanh())?;
         let logits = self.words.logits(hidden.flatten(0, 1))?;
-        self.cross_entropy.forward(logits, text.targets.flatten(0, 1))
+        self.cross_entropy.forward(logits, targets.flatten(0, 1))
     }
 }
