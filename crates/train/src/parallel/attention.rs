@@ -123,6 +123,10 @@ impl ParallelAttention {
     /// Returns the context, `[batch, queries, d_model]`. Every rank must call it.
     #[track_caller]
     pub fn forward(&self, input: AttentionInput) -> CommResult<Tensor<3>> {
+        self.output.finish(self.own_heads(input))
+    }
+
+    fn own_heads(&self, input: AttentionInput) -> CommResult<Tensor<3>> {
         let masks = input.masks()?;
         let query = shared_input(&self.group, input.query);
         let [key, value] = match input.memory {
@@ -137,7 +141,7 @@ impl ParallelAttention {
         let scores = masks.into_iter().fold(scores, |it, mask| it.mask_fill(mask, self.min_float));
         let weights =
             if self.quiet_softmax { quiet_softmax(scores, 3) } else { softmax(scores, 3) };
-        self.output.forward(by_token(self.drop_out(weights).matmul(value)))
+        Ok(by_token(self.drop_out(weights).matmul(value)))
     }
 
     /// Every rank draws a mask for every head. So no two heads share one, and ranks that were seeded

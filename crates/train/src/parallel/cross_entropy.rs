@@ -54,8 +54,9 @@ impl ParallelCrossEntropy {
     /// Also if the ranks' targets differ, or one is neither a class nor padding.
     #[track_caller]
     pub fn forward(&self, logits: Tensor<2>, targets: Tensor<1, Int>) -> CommResult<Tensor<1>> {
-        let (device, dtype, targets) = (logits.device(), logits.dtype(), read(targets)?);
-        let (own, classes) = self.agree(logits.dims(), &targets)?;
+        let (device, dtype, targets) = (logits.device(), logits.dtype(), read(targets));
+        let (own, classes) = self.agree(logits.dims(), targets.as_deref().map_err(Clone::clone))?;
+        let targets = targets?;
         let logits = widened(logits);
         let wide = logits.dtype();
         let constant = |values: Vec<f32>, shape: [usize; 2]| {
@@ -72,7 +73,7 @@ impl ParallelCrossEntropy {
             let weights = constant(own.clone().map(|it| self.weight(it)).collect(), [1, own.len()]);
             sums.push((logits * weights).sum_dim(1));
         }
-        let sums = sum_of_shares(&self.group, Tensor::cat(sums, 1))?;
+        let sums = sum_of_shares(&self.group, Ok(Tensor::cat(sums, 1)))?;
         let sum = |index| sums.clone().narrow(1, index, 1);
 
         let weight =
@@ -94,9 +95,14 @@ impl ParallelCrossEntropy {
 
     /// Checks all ranks' inputs. Returns this rank's classes, and how many there are in all.
     #[track_caller]
-    fn agree(&self, shape: [usize; 2], targets: &[i64]) -> CommResult<(Range<usize>, usize)> {
-        let digest = xxh3_64(bytemuck::cast_slice(targets));
-        let all = self.group.all_gather_object(&(shape, digest))?;
+    fn agree(
+        &self,
+        shape: [usize; 2],
+        targets: CommResult<&[i64]>,
+    ) -> CommResult<(Range<usize>, usize)> {
+        let offer = targets.clone().map(|targets| (shape, xxh3_64(bytemuck::cast_slice(targets))));
+        let all: CommResult<Vec<_>> = self.group.all_gather_object(&offer)?.into_iter().collect();
+        let (all, targets) = (all?, targets?);
         if let Some(odd) = all.iter().position(|(_, digest)| *digest != all[0].1) {
             let message = format!(
                 "ranks 0 and {odd} have different targets, but ranks that split a model must all \

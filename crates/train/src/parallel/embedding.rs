@@ -64,10 +64,11 @@ impl ParallelEmbedding {
     #[track_caller]
     pub fn forward(&self, tokens: Tensor<2, Int>) -> CommResult<Tensor<3>> {
         let (shape, device, region) = (tokens.dims(), tokens.device(), self.weight.region());
-        let tokens = read(tokens)?;
-        require_known(&tokens, region.whole()[0])?;
-        let (rows, elsewhere) = locate(&tokens, region.ranges().remove(0), shape, &device);
-        let own = embedding(self.weight.val(), rows).mask_fill(elsewhere.unsqueeze_dim(2), 0.0);
+        let own = read(tokens).and_then(|tokens| {
+            require_known(&tokens, region.whole()[0])?;
+            let (rows, elsewhere) = locate(&tokens, region.ranges().remove(0), shape, &device);
+            Ok(embedding(self.weight.val(), rows).mask_fill(elsewhere.unsqueeze_dim(2), 0.0))
+        });
         sum_of_shares(&self.group, own)
     }
 

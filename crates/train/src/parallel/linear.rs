@@ -7,9 +7,8 @@ use burn::module::{Module, Param};
 use burn::nn::{Linear, LinearConfig, LinearLayout};
 use burn::tensor::Device;
 use burn::tensor::module::linear;
-use burnring_core::{CommResult, ReduceOp};
+use burnring_core::CommResult;
 use burnring_group::ProcessGroup;
-use burnring_ir::{Handle, TensorError};
 
 use super::collectives::{shared_input, sum_of_shares};
 use super::invalid;
@@ -119,16 +118,23 @@ impl RowParallelLinear {
     /// Maps this rank's share of `[.., d_input]` to `[.., d_output]`. Every rank must call it.
     #[track_caller]
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> CommResult<Tensor<D>> {
-        let (shape, region) = (input.dims(), self.weight.region());
-        let (own, all) = (region.shape()[0], region.whole()[0]);
-        if shape.last() != Some(&own) {
-            let cause = format!("a share of {own} of a layer's {all} inputs cannot take {shape:?}");
-            // The input may suit the other ranks, which are then waiting for the sum.
-            let refusal = Handle::<Tensor<D>>::Errored(TensorError::new(&cause));
-            self.group.all_reduce(refusal, ReduceOp::Sum)?.into_result()?;
-            return Err(invalid(cause));
-        }
-        let sum = sum_of_shares(&self.group, linear(input, self.weight.val(), None))?;
+        self.finish(Ok(input))
+    }
+
+    /// `forward` for an input that this rank may have failed to compute.
+    #[track_caller]
+    pub(super) fn finish<const D: usize>(
+        &self,
+        input: CommResult<Tensor<D>>,
+    ) -> CommResult<Tensor<D>> {
+        let (own, all) = (self.weight.region().shape()[0], self.weight.region().whole()[0]);
+        let share = input.and_then(|input| match input.dims() {
+            shape if shape.last() == Some(&own) => Ok(linear(input, self.weight.val(), None)),
+            shape => Err(invalid(format_args!(
+                "a share of {own} of a layer's {all} inputs cannot take {shape:?}"
+            ))),
+        });
+        let sum = sum_of_shares(&self.group, share)?;
         Ok(match &self.bias {
             Some(bias) => sum + bias.val().unsqueeze(),
             None => sum,

@@ -6,6 +6,7 @@ mod opening;
 use burn::Tensor;
 use burnring_core::{CommResult, ReduceOp};
 use burnring_group::ProcessGroup;
+use burnring_ir::{Handle, TensorError};
 
 use crate::{custom, pass};
 use moves::{even_sizes, gathered, part_of, scattered_sum, transposed};
@@ -41,7 +42,7 @@ pub fn all_reduce<const D: usize>(
 ) -> CommResult<Tensor<D>> {
     let opening = Opening::new(group, format!("all_reduce for {losses:?} losses"), &tensor, &[])?;
     opening.require_equal_but(&[])?;
-    let sum = sum_of_shares(group, opening.admit(tensor))?;
+    let sum = sum_of_shares(group, Ok(opening.admit(tensor)))?;
     Ok(if losses == Losses::Summed { shared_input(group, sum) } else { sum })
 }
 
@@ -228,14 +229,20 @@ pub(super) fn shared_input<const D: usize>(group: &ProcessGroup, tensor: Tensor<
     custom::unary(tensor, same, move |gradient| group.all_reduce(gradient, ReduceOp::Sum))
 }
 
-/// [`all_reduce`] for a repeated loss, with no opening.
+/// [`all_reduce`] for a repeated loss, with no opening. A rank that failed to compute its `share`
+/// tells the others, which may be waiting for the sum.
 #[track_caller]
 pub(super) fn sum_of_shares<const D: usize>(
     group: &ProcessGroup,
-    tensor: Tensor<D>,
+    share: CommResult<Tensor<D>>,
 ) -> CommResult<Tensor<D>> {
     pass::communicates();
-    let sum = group.all_reduce(plain(&tensor), ReduceOp::Sum)?;
+    let own = match &share {
+        Ok(tensor) => Handle::Existing(plain(tensor)),
+        Err(error) => Handle::Errored(TensorError::new(error)),
+    };
+    let sum = group.all_reduce(own, ReduceOp::Sum);
+    let (tensor, sum) = (share?, sum?.into_result()?);
     Ok(custom::unary(tensor, sum, Ok))
 }
 

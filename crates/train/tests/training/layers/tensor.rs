@@ -187,13 +187,16 @@ fn what_cannot_be_split_or_does_not_fit_is_refused_on_all_ranks() {
         let column = ColumnParallelLinear::init(&LinearConfig::new(4, 3), group, device).unwrap();
         assert_fails(column.forward(noise(0, [2, 5])), InvalidCall, "4 inputs cannot take [2, 5]");
         let row = RowParallelLinear::init(&LinearConfig::new(4, 3), group, device).unwrap();
-        assert_fails(row.forward(noise(0, [2, 1])), ErroredInput, "a share of 2 of a layer's 4");
+        let kind = if group.rank() == 0 { InvalidCall } else { ErroredInput };
+        assert_fails(row.forward(noise(0, [2, 1])), kind, "a share of 2 of a layer's 4");
 
         let words = ParallelEmbedding::init(&EmbeddingConfig::new(5, 2), group, device).unwrap();
         for token in [5, -1] {
             let unknown = words.forward(Tensor::from_data([[0, token]], device));
             assert_fails(unknown, InvalidCall, &format!("token {token} is not among the 5 words"));
         }
+        let own = Tensor::from_data([[5 - group.rank() as i64]], device);
+        assert_fails(words.forward(own), kind, "token 5 is not among");
 
         let loss = ParallelCrossEntropy::new(&CrossEntropyLossConfig::new(), group).unwrap();
         let loss = |rows, target: usize| {
