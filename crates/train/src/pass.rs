@@ -55,7 +55,7 @@ impl Pass {
         }
     }
 
-    /// The first failure so far, in forward or in backward.
+    /// The first failure in backward.
     pub(crate) fn check(&self) -> CommResult<()> {
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
@@ -64,12 +64,6 @@ impl Pass {
 /// Notes that the current pass involves other ranks.
 pub(crate) fn communicates() {
     with_current(|pass| pass.communicated = true);
-}
-
-/// Fails the current pass, for code that cannot return an error.
-#[allow(dead_code)]
-pub(crate) fn fail(error: CommError) {
-    reporter()(error);
 }
 
 /// Returns a function that fails the pass that is current now, even when it no longer is.

@@ -61,7 +61,6 @@ pub fn differentiate(
     let loss = pass.forward(forward)?;
     let loss = pass.seal(loss);
     if !loss.is_tracked() {
-        pass.check()?;
         return Err(invalid("the loss depends on no tensor that requires a gradient"));
     }
     let gradients = loss.backward();
