@@ -111,6 +111,7 @@ pub(crate) fn after<const D: usize>(operation: NodeGuard, tensor: Tensor<D>) -> 
 }
 
 /// What an operation has for one of its inputs.
+#[allow(clippy::large_enum_variant)]
 enum Given {
     Some(DispatchTensor),
     Nothing,

@@ -86,7 +86,7 @@ fn cross_entropy_follows_burns_config_and_takes_large_logits() {
         let (logits, split) =
             (leaf(0, [6, 2]), ParallelCrossEntropy::new(&padded, &group).unwrap());
         let (loss, gradients) =
-            differentiate(|| split.forward(logits.clone(), targets * 0)).unwrap();
+            differentiate(|| split.forward(logits.clone(), targets.zeros_like())).unwrap();
         assert_near(loss, Tensor::zeros([1], &device()));
         assert_near(logits.grad(&gradients).unwrap(), logits.zeros_like());
     });
