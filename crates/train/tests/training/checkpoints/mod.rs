@@ -10,3 +10,5 @@ mod run;
 mod saving;
 #[cfg(unix)]
 mod slurm;
+mod stored_format;
+mod strategies;
