@@ -29,6 +29,11 @@ pub(crate) fn check_elementwise<M: Module>(
     if divided.is_empty() {
         return Ok(());
     }
+    // Only where it must, since loading a record opens the default device.
+    let optimizer = &match optimizer.to_record().is_empty() {
+        true => optimizer.clone(),
+        false => optimizer.clone().load_record(OptimizerRecord::default()),
+    };
     let trial = Trial { optimizer, model, parameters, divided: &divided };
     // The second trial's first gradient is beyond any limit that clipping might have.
     let (calm, wild) = (trial.first_values(1.0, 1.0)?, trial.first_values(64.0, 1e15)?);
@@ -54,7 +59,7 @@ impl<M: Module> Trial<'_, M> {
     /// gradients are scaled. Two, since Adam's first step ignores the gradient's size.
     fn first_values(&self, weights: f32, gradients: f32) -> CommResult<HashMap<usize, Vec<u8>>> {
         let Self { parameters, divided, .. } = *self;
-        let mut optimizer = self.optimizer.clone().load_record(OptimizerRecord::default());
+        let mut optimizer = self.optimizer.clone();
         let tiny = divided.iter().map(|&slot| (slot, self.values(slot, 0.5, weights)));
         let mut model = parameters.replace(self.model.clone(), tiny, |old, values| {
             Guise { shape: vec![2; old.shape().num_dims()].into(), ..Guise::of(&old) }.on(values)

@@ -13,6 +13,7 @@
 mod elementwise;
 mod inputs;
 mod recompute;
+mod rounds;
 mod rows;
 mod session;
 mod sharded;

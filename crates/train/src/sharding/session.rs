@@ -1,10 +1,4 @@
-//! Lets each rank use a model's sharded blocks as it likes, although every use takes all ranks.
-//!
-//! Ranks may differ in their branches and their number of batches. So a collective starts with a
-//! *round*, in which each says what it needs. All then work on the earliest need, each with its
-//! shards or with no gradient, until theirs has had its turn. A rank that has finished goes on with
-//! that until all have. Ranks that do the same need one round for each collective, and no choice
-//! depends on timing.
+//! The traffic of one trainer's sharded blocks, which [rounds](super::rounds) put in order.
 
 use std::cell::RefCell;
 use std::cmp::Reverse;
@@ -15,30 +9,14 @@ use std::time::Duration;
 use burn::Tensor;
 use burn::module::Module;
 use burn::tensor::DType;
-use burnring_core::{CommError, CommResult, ErrorKind, RankList};
+use burnring_core::{CommError, CommResult, ErrorKind};
 use burnring_group::ProcessGroup;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
+use super::rounds::{Half, Need, round};
 use super::shards::Block;
 use super::{Gathering, Scattering};
 use crate::reducer::{Weighted, apart, timed};
-
-/// In the order in which a pass comes to them, so that ranks that took other branches meet again.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-enum Need {
-    Forward(usize),
-    Backward(Reverse<usize>, Half),
-    /// The weights of a block that is not the session's, which all ranks must then bring along.
-    Stranger(u64),
-    Nothing,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-enum Half {
-    Gather,
-    Sum,
-}
 
 /// What the sharded blocks of one trainer have in common.
 #[derive(Clone)]
@@ -174,7 +152,13 @@ struct Scope<'a> {
 impl Scope<'_> {
     fn finish(self, waited: &mut Duration) -> CommResult<Sums> {
         let mut state = self.session.0.lock();
-        state.await_turn(Need::Nothing)?;
+        while let Err(error) = state.await_turn(Need::Nothing) {
+            // The rank whose call did not fit has this error too, and is on its way here.
+            if error.kind() != ErrorKind::Mismatch {
+                return Err(error);
+            }
+            state.run().outcome = Err(error);
+        }
         let run = state.run();
         run.collect_sums()?;
         *waited += run.waited;
@@ -312,21 +296,3 @@ impl Run {
         Ok(())
     }
 }
-
-/// Returns the need that all ranks are to work on.
-fn round(group: &ProcessGroup, own: Need) -> CommResult<Need> {
-    let all = group.all_gather_object(&own).map_err(|error| match error.kind() {
-        ErrorKind::Mismatch => error.context(UNEVEN),
-        _ => error,
-    })?;
-    let first = *all.iter().min().unwrap_or(&own);
-    let others: Vec<_> = (0..all.len()).filter(|&rank| all[rank] != first).collect();
-    if matches!(first, Need::Stranger(_)) && !others.is_empty() {
-        let message = format!("{UNEVEN}: {} did not", RankList(&others));
-        return Err(CommError::new(ErrorKind::Mismatch, message).about(others));
-    }
-    Ok(first)
-}
-
-const UNEVEN: &str = "all ranks must call the same sharded blocks, unless those are a trainer's and \
-                      run in its `step` or `evaluate`, with no other collective between them";

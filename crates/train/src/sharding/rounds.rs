@@ -1,0 +1,47 @@
+//! Lets each rank use a model's sharded blocks as it likes, although every use takes all ranks.
+//!
+//! Ranks may differ in their branches and their number of batches. So a collective starts with a
+//! *round*, in which each says what it needs. All then work on the earliest need, each with its
+//! shards or with no gradient, until theirs has had its turn. A rank that has finished goes on with
+//! that until all have. Ranks that do the same need one round for each collective, and no choice
+//! depends on timing.
+
+use std::cmp::Reverse;
+
+use burnring_core::{CommError, CommResult, ErrorKind, RankList};
+use burnring_group::ProcessGroup;
+use serde::{Deserialize, Serialize};
+
+/// In the order in which a pass comes to them, so that ranks that took other branches meet again.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) enum Need {
+    Forward(usize),
+    Backward(Reverse<usize>, Half),
+    /// The weights of a block that is not the session's, which all ranks must then bring along.
+    Stranger(u64),
+    Nothing,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) enum Half {
+    Gather,
+    Sum,
+}
+
+/// Returns the need that all ranks are to work on.
+pub(super) fn round(group: &ProcessGroup, own: Need) -> CommResult<Need> {
+    let all = group.all_gather_object(&own).map_err(|error| match error.kind() {
+        ErrorKind::Mismatch => error.context(UNEVEN),
+        _ => error,
+    })?;
+    let first = *all.iter().min().unwrap_or(&own);
+    let others: Vec<_> = (0..all.len()).filter(|&rank| all[rank] != first).collect();
+    if matches!(first, Need::Stranger(_)) && !others.is_empty() {
+        let message = format!("{UNEVEN}: {} did not", RankList(&others));
+        return Err(CommError::new(ErrorKind::Mismatch, message).about(others));
+    }
+    Ok(first)
+}
+
+const UNEVEN: &str = "all ranks must call the same sharded blocks, unless those are a trainer's and \
+                      run in its `step` or `evaluate`, with no other collective between them";
