@@ -12,6 +12,7 @@ mod modules;
 mod pipeline;
 mod repeatability;
 mod sampler;
+mod sharding;
 mod sharing;
 mod skipping;
 mod start;

@@ -1,0 +1,10 @@
+//! ZeRO, sharded blocks and the trainer on a mesh.
+
+mod blocks;
+mod evaluation;
+mod failures;
+mod mesh;
+mod random;
+mod refusals;
+mod scenarios;
+mod strategies;

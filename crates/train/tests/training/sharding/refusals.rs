@@ -1,0 +1,160 @@
+//! What cannot be divided is refused on every rank, with its cause.
+
+use burn::grad_clipping::{GradientClipping, GradientClippingConfig};
+use burn::module::{Param, ParamGroup};
+use burn::nn::Linear;
+use burn::optim::*;
+use burn::prelude::*;
+use burnring_core::{CommResult, ErrorKind};
+use burnring_group::ProcessGroup;
+use burnring_ir::Handle;
+use burnring_testkit::{Ranks, on_threads};
+use burnring_train::parallel::{Losses, all_reduce};
+use burnring_train::sharding::{Sharded, Zero};
+use burnring_train::{Trainer, TrainerOptions};
+
+use super::strategies::*;
+use crate::fixture::*;
+
+#[track_caller]
+pub(super) fn assert_refused<T>(outcome: CommResult<T>, kind: ErrorKind, words: &str) {
+    let error = outcome.err().expect("it must be refused");
+    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
+}
+
+fn zero<M: Module>(
+    group: &ProcessGroup,
+    model: M,
+    optimizer: ModuleOptimizer,
+) -> CommResult<Trainer<M>> {
+    let options = TrainerOptions::default().zero(Zero::OptimizerState);
+    Trainer::with_options(group, model, optimizer, RATE, options)
+}
+
+#[test]
+fn only_element_wise_optimizers_are_divided() {
+    on_threads(2, |group| {
+        let matrix = || Linear { bias: None, ..layer(0) };
+        let by_norm = || Some(GradientClippingConfig::Norm(1000.0));
+        for optimizer in [
+            MuonConfig::new().init(),
+            LambConfig::new().init(),
+            AdafactorConfig::new().init(),
+            AdamConfig::new().with_grad_clipping(by_norm()).init(),
+            SgdConfig::new().with_gradient_clipping(by_norm()).init(),
+        ] {
+            let words = "the optimizer of `weight` is not element-wise";
+            assert_refused(
+                zero(&group, matrix(), optimizer.clone()),
+                ErrorKind::InvalidCall,
+                words,
+            );
+            let sharded = Sharded::new(&group, matrix()).unwrap();
+            assert_refused(
+                Trainer::new(&group, sharded, optimizer, RATE),
+                ErrorKind::InvalidCall,
+                words,
+            );
+        }
+        for optimizer in [
+            AdaGradConfig::new().init(),
+            AdanConfig::new().init(),
+            LionConfig::new().init(),
+            RmsPropConfig::new().init(),
+            sgd().with_grad_clipping(GradientClipping::Value(0.1)),
+        ] {
+            zero(&group, matrix(), optimizer).unwrap();
+        }
+
+        // A weight that is not divided may have any optimizer.
+        let muon = sgd().with_group(
+            ParamGroup::from_path("output.weight"),
+            MuonConfig::new().build(),
+            None,
+        );
+        assert_refused(
+            zero(&group, Net::new(0), muon.clone()),
+            ErrorKind::InvalidCall,
+            "`output.weight`",
+        );
+        Trainer::new(&group, ShardedNet::new(&group, Net::new(0)), muon, RATE).unwrap();
+    });
+}
+
+#[test]
+fn an_optimizer_that_has_state_already_is_refused() {
+    on_threads(2, |group| {
+        let mut earlier = Reference { model: Net::new(0), optimizer: momentum() };
+        earlier.step([Batch::of(0..2)], Net::terms);
+
+        let outcome = zero(&group, earlier.model, earlier.optimizer);
+        assert_refused(outcome, ErrorKind::InvalidCall, "already has state");
+    });
+}
+
+#[test]
+fn ranks_that_differ_in_shapes_or_in_what_they_divide_are_named() {
+    on_threads(2, |group| {
+        let rank = group.rank();
+        let weight = Sharded::new(&group, Param::from_tensor(rows(0..3 + rank))).unwrap();
+        let words = "[3, 3], sharded on rank 0 but trainable f32 [4, 3], sharded on rank 1";
+        assert_refused(Trainer::new(&group, weight, sgd(), RATE), ErrorKind::Mismatch, words);
+
+        let options = TrainerOptions::default().zero([Zero::OptimizerState, Zero::Gradients][rank]);
+        let outcome = Trainer::with_options(&group, layer(0), sgd(), RATE, options);
+        assert_refused(outcome, ErrorKind::Mismatch, "zero is OptimizerState on rank 0");
+    });
+}
+
+#[test]
+fn blocks_that_are_nested_tied_to_the_outside_or_on_other_ranks_are_refused() {
+    on_threads(2, |group| {
+        let (kind, whole) = (ErrorKind::InvalidCall, layer(0));
+        let block = Sharded::new(&group, whole.clone()).unwrap();
+        assert_refused(Sharded::new(&group, block.clone()), kind, "cannot contain another");
+        assert_refused(Trainer::new(&group, (block, whole), sgd(), RATE), kind, "split otherwise");
+
+        let alone = Sharded::new(&group.subgroup(&[group.rank()]).unwrap(), layer(0)).unwrap();
+        assert_refused(Trainer::new(&group, alone, sgd(), RATE), kind, "averaged over [0, 1]");
+    });
+}
+
+#[test]
+fn a_block_refuses_gradients_that_would_get_lost() {
+    on_threads(1, |group| {
+        let model = (layer(0), Sharded::new(&group, layer(1)).unwrap());
+        let outside_a_step = model.1.forward(rows(0..2), Linear::forward);
+        assert_refused(outside_a_step, ErrorKind::InvalidCall, "call `valid()`");
+
+        let mut trainer = trainer(&group, model, sgd());
+        let outcome = trainer.step_on([Handle::Existing(())], |(first, block), ()| {
+            let tracked = first.forward(rows(0..2));
+            let output = block.forward((), move |layer, ()| layer.forward(tracked.clone()));
+            output.map(|output| loss(output.flatten(0, 1)))
+        });
+        assert_refused(outcome, ErrorKind::InvalidCall, "Pass it as one of the inputs");
+    });
+}
+
+#[test]
+fn an_elastic_job_refuses_whatever_a_lost_rank_would_take_with_it() {
+    Ranks::new(2).configure(|_, settings| settings.min_ranks(1)).on_threads(|group| {
+        let (kind, words) = (ErrorKind::InvalidCall, "without --min-ranks");
+        assert_refused(zero(&group, layer(0), sgd()), kind, words);
+        let sharded = Sharded::new(&group, layer(0)).unwrap();
+        assert_refused(Trainer::new(&group, sharded, sgd(), RATE), kind, words);
+        let (mesh, options) = (group.mesh(&[("data", 2)]).unwrap(), TrainerOptions::default());
+        assert_refused(
+            Trainer::on_mesh(&group, &mesh, layer(0), sgd(), RATE, options),
+            kind,
+            words,
+        );
+
+        let mut trainer = trainer(&group, layer(0), sgd());
+        let outcome = trainer.step(&mut numbers(4, 2).training(0), |layer, _| {
+            let sum = all_reduce(&group, layer.forward(rows(0..1)), Losses::Summed);
+            sum.map(|sum| loss(sum.flatten(0, 1)))
+        });
+        assert_refused(outcome, kind, words);
+    });
+}
