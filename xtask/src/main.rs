@@ -1,6 +1,8 @@
 //! Commands for working on burnring: `cargo xtask --help`.
 
 mod bench_libraries;
+#[cfg(target_os = "linux")]
+mod bench_memory;
 mod bench_train;
 mod cargo;
 #[cfg(target_os = "linux")]
@@ -37,6 +39,9 @@ enum Task {
     Bench(xtask::bench::Options),
     /// Time a data-parallel step against the same step with no synchronisation
     BenchTrain(bench_train::Options),
+    /// Measure the peak memory of a rank under each strategy, against one process
+    #[cfg(target_os = "linux")]
+    BenchMemory(bench_memory::Options),
     /// Time all-reduce through burnring against calling MPI and Gloo directly
     BenchLibraries(bench_libraries::Options),
     /// Train under random kills, stops, joins and partitions, and time the recovery
@@ -58,6 +63,8 @@ fn main() -> ExitCode {
         #[cfg(target_os = "linux")]
         Task::Chaos(options) => chaos::run(&options),
         Task::BenchTrain(options) => bench_train::run(&options),
+        #[cfg(target_os = "linux")]
+        Task::BenchMemory(options) => bench_memory::run(&options),
         Task::BenchLibraries(options) => bench_libraries::run(&options),
         Task::Hosts(options) => hosts::run(&options),
     };
