@@ -5,7 +5,8 @@ use std::sync::{Arc, OnceLock};
 
 use burn::Tensor;
 use burn_autodiff::ops::NodeGuard;
-use burnring_core::{CommError, CommResult, warn};
+use burnring_core::{CommError, CommResult, ErrorKind, warn};
+use burnring_group::ProcessGroup;
 
 use crate::custom;
 
@@ -14,6 +15,8 @@ use crate::custom;
 pub(crate) struct Pass {
     failure: Arc<OnceLock<CommError>>,
     communicated: bool,
+    /// The groups of forward's collectives, once for each call.
+    groups: Vec<ProcessGroup>,
     /// The latest [`custom`] operation, through which the graph reaches all earlier ones.
     latest: Option<NodeGuard>,
 }
@@ -41,6 +44,21 @@ impl Pass {
         work()
     }
 
+    /// Like [`forward`](Self::forward), but an error ends the groups that the pass has used. Their
+    /// other ranks may have gone on, and would wait for this one or meet its next pass in backward.
+    pub(crate) fn try_forward<T>(&mut self, work: impl FnOnce() -> CommResult<T>) -> CommResult<T> {
+        self.forward(work).map_err(|error| {
+            self.groups.iter().for_each(|group| group.abort(&error));
+            match error.kind() {
+                // That kind promises a group that is still usable.
+                ErrorKind::ErroredInput if !self.groups.is_empty() => {
+                    CommError::new(ErrorKind::Aborted, error)
+                }
+                _ => error,
+            }
+        })
+    }
+
     /// Whether forward involved other ranks, which then count on this rank to run backward.
     pub(crate) fn communicated(&self) -> bool {
         self.communicated
@@ -64,6 +82,12 @@ impl Pass {
 /// Notes that the current pass involves other ranks.
 pub(crate) fn communicates() {
     with_current(|pass| pass.communicated = true);
+}
+
+/// Like [`communicates`], for a collective on `group`.
+pub(crate) fn communicates_on(group: &ProcessGroup) {
+    communicates();
+    with_current(|pass| pass.groups.push(group.clone()));
 }
 
 /// Returns a function that fails the pass that is current now, even when it no longer is.

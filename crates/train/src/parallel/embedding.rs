@@ -11,7 +11,7 @@ use burnring_group::{Payload, ProcessGroup};
 
 use super::collectives::{shared_input, sum_of_shares};
 use super::invalid;
-use super::shares::{Origin, own_share};
+use super::shares::{Origin, own_share, unadapted};
 use crate::placement::{Piece, Region, shape_of};
 
 /// An [`Embedding`] of which each rank holds some words. All ranks pass the same tokens and get the
@@ -67,7 +67,7 @@ impl ParallelEmbedding {
         let own = read(tokens).and_then(|tokens| {
             require_known(&tokens, region.whole()[0])?;
             let (rows, elsewhere) = locate(&tokens, region.ranges().remove(0), shape, &device);
-            Ok(embedding(self.weight.val(), rows).mask_fill(elsewhere.unsqueeze_dim(2), 0.0))
+            Ok(embedding(unadapted(&self.weight)?, rows).mask_fill(elsewhere.unsqueeze_dim(2), 0.0))
         });
         sum_of_shares(&self.group, own)
     }
@@ -81,7 +81,7 @@ impl ParallelEmbedding {
                 "an embedding of width {width} cannot take {shape:?}"
             )));
         }
-        Ok(linear(shared_input(&self.group, hidden), self.weight.val().transpose(), None))
+        Ok(linear(shared_input(&self.group, hidden), unadapted(&self.weight)?.transpose(), None))
     }
 
     fn cut(whole: Embedding, origin: Origin, group: &ProcessGroup) -> CommResult<Self> {

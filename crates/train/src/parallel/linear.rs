@@ -12,7 +12,7 @@ use burnring_group::ProcessGroup;
 
 use super::collectives::{shared_input, sum_of_shares};
 use super::invalid;
-use super::shares::{Origin, own_share};
+use super::shares::{Origin, own_share, unadapted};
 use crate::placement::{Piece, Region, shape_of};
 
 /// A [`Linear`] of which each rank computes some outputs, from an input that all hold alike.
@@ -69,7 +69,7 @@ impl ColumnParallelLinear {
         if shape.last() != Some(&width) {
             return Err(invalid(format_args!("a layer with {width} inputs cannot take {shape:?}")));
         }
-        Ok(linear(input, self.weight.val(), self.bias.as_ref().map(Piece::val)))
+        Ok(linear(input, unadapted(&self.weight)?, self.bias.as_ref().map(Piece::val)))
     }
 
     pub(super) fn cut(
@@ -129,7 +129,9 @@ impl RowParallelLinear {
     ) -> CommResult<Tensor<D>> {
         let (own, all) = (self.weight.region().shape()[0], self.weight.region().whole()[0]);
         let share = input.and_then(|input| match input.dims() {
-            shape if shape.last() == Some(&own) => Ok(linear(input, self.weight.val(), None)),
+            shape if shape.last() == Some(&own) => {
+                Ok(linear(input, unadapted(&self.weight)?, None))
+            }
             shape => Err(invalid(format_args!(
                 "a share of {own} of a layer's {all} inputs cannot take {shape:?}"
             ))),

@@ -53,12 +53,13 @@ pub use ring::RingAttention;
 ///
 /// # Errors
 ///
-/// The error of `forward`, or else the first failure in backward, such as a lost rank.
+/// The error of `forward`, or else the first failure in backward, such as a lost rank. An error of
+/// `forward` also aborts the groups that it has used, whose other ranks may have gone on.
 pub fn differentiate(
     forward: impl FnOnce() -> CommResult<Tensor<1>>,
 ) -> CommResult<(Tensor<1>, Gradients)> {
     let mut pass = Pass::default();
-    let loss = pass.forward(forward)?;
+    let loss = pass.try_forward(forward)?;
     let loss = pass.seal(loss);
     if !loss.is_tracked() {
         return Err(invalid("the loss depends on no tensor that requires a gradient"));

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use burn::Tensor;
-use burn::module::{Initializer, Param, ParamId};
+use burn::module::{Initializer, Module, ModuleVisitor, Param, ParamId};
 use burn::tensor::Device;
 use burnring_core::{CommResult, Rank};
 use burnring_group::ProcessGroup;
@@ -33,6 +33,25 @@ pub(super) fn own_share(
     Ok(share(len, group.rank(), ranks))
 }
 
+/// The values of `weight`, unless it has an adapter. One of the adapter's factors would be whole on
+/// every rank, with only that rank's part of its gradient.
+pub(super) fn unadapted(weight: &Piece<2>) -> CommResult<Tensor<2>> {
+    struct FindAdapter(bool);
+
+    impl ModuleVisitor for FindAdapter {
+        fn enter_module(&mut self, _name: &str, container_type: &str) {
+            self.0 |= container_type == "Reparameterization";
+        }
+    }
+
+    let mut found = FindAdapter(false);
+    weight.visit(&mut found);
+    match found.0 {
+        true => Err(invalid("a split layer cannot have LoRA or another reparameterization")),
+        false => Ok(weight.val()),
+    }
+}
+
 /// Where a share of a matrix comes from.
 #[derive(Clone, Copy)]
 pub(super) enum Origin<'a> {
@@ -46,7 +65,7 @@ impl Origin<'_> {
         let initializer = match self {
             // The values of an orthogonal matrix depend on each other.
             Self::Whole | Self::Drawn(Initializer::Orthogonal { .. }) => {
-                return Piece::cut(whole, region);
+                return Piece::cut(whole.materialize(), region);
             }
             Self::Drawn(initializer) => initializer.clone(),
         };

@@ -84,7 +84,7 @@ impl Feed<'_> {
     /// The plain schedule: one forward pass and one backward pass.
     pub(super) fn pass(&mut self, forward: impl FnOnce() -> CommResult<Loss>) -> CommResult<Tally> {
         let mut pass = Pass::default();
-        let loss = pass.forward(forward)?;
+        let loss = pass.try_forward(forward)?;
         let samples = loss.samples as f64;
         if pass.communicated() {
             if self.is_elastic {

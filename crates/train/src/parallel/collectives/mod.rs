@@ -224,7 +224,7 @@ pub fn split<const D: usize>(
 
 /// [`fan_out`] with no opening, for layers whose ranks agree by construction.
 pub(super) fn shared_input<const D: usize>(group: &ProcessGroup, tensor: Tensor<D>) -> Tensor<D> {
-    pass::communicates();
+    pass::communicates_on(group);
     let (same, group) = (plain(&tensor), group.clone());
     custom::unary(tensor, same, move |gradient| group.all_reduce(gradient, ReduceOp::Sum))
 }
@@ -236,7 +236,7 @@ pub(super) fn sum_of_shares<const D: usize>(
     group: &ProcessGroup,
     share: CommResult<Tensor<D>>,
 ) -> CommResult<Tensor<D>> {
-    pass::communicates();
+    pass::communicates_on(group);
     let own = match &share {
         Ok(tensor) => Handle::Existing(plain(tensor)),
         Err(error) => Handle::Errored(TensorError::new(error)),

@@ -36,7 +36,7 @@ impl Opening {
         tensor: &Tensor<D>,
         sizes: &[usize],
     ) -> CommResult<Self> {
-        pass::communicates();
+        pass::communicates_on(group);
         let own = Offer {
             call,
             dtype: dtype_name(tensor.dtype()).to_string(),

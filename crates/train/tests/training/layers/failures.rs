@@ -6,12 +6,12 @@ use burn::nn::LinearConfig;
 use burn::prelude::*;
 use burnring_core::{CommResult, ErrorKind};
 use burnring_group::{Communicator, ProcessGroup};
-use burnring_ir::Handle;
+use burnring_ir::{Handle, TensorError};
 use burnring_testkit::{Ranks, on_threads};
 use burnring_train::parallel::*;
 use burnring_train::{Loss, Trainer, TrainerOptions};
 
-use super::models::{Text, Whole};
+use super::models::{Split, Text, Whole};
 use super::support::*;
 use crate::fixture::{RATE, device, sgd, values};
 
@@ -130,6 +130,28 @@ fn a_trainer_names_a_rank_killed_in_backward_and_keeps_its_weights() {
 
         assert_eq!(assert_fails(step, ErrorKind::RankLost, "training step 1").ranks(), [1]);
         assert_eq!(values(trainer.model()), values(&model));
+    });
+}
+
+#[test]
+fn an_error_in_one_ranks_forward_reaches_the_ranks_that_went_on() {
+    on_threads(2, |group| {
+        let mesh = group.mesh(&[("tensor", 2)]).unwrap();
+        let split = |group| Split::from_whole(with_noise(Whole::init()), group);
+        let loss = |model: &Split, text| match model.loss(text)? {
+            _ if group.rank() == 1 => Err(TensorError::new("no luck").into()),
+            loss => CommResult::Ok(loss),
+        };
+        let (model, options) = (split(mesh.group("tensor").unwrap()), TrainerOptions::default());
+        let mut trainer = Trainer::on_mesh(&group, &mesh, model, sgd(), RATE, options).unwrap();
+        let text = Text::new(&[0], 3);
+        let step = trainer.step_on([Handle::Existing(text.clone())], |model, text| {
+            loss(model, text).map(|loss| Loss::mean(loss, 2))
+        });
+        assert_fails(step, ErrorKind::Aborted, "no luck");
+
+        let model = split(&group);
+        assert_fails(differentiate(|| loss(&model, text)), ErrorKind::Aborted, "no luck");
     });
 }
 

@@ -1,6 +1,6 @@
 //! Tensor-parallel layers against the layers that they are shares of.
 
-use burn::module::{Initializer, ModuleVisitor, Param};
+use burn::module::{Initializer, Lora, ModuleVisitor, Param};
 use burn::nn::attention::{MhaInput, MultiHeadAttentionConfig};
 use burn::nn::loss::CrossEntropyLossConfig;
 use burn::nn::{DropoutConfig, EmbeddingConfig, LinearConfig, LinearLayout};
@@ -89,6 +89,20 @@ fn cross_entropy_follows_burns_config_and_takes_large_logits() {
             differentiate(|| split.forward(logits.clone(), targets.zeros_like())).unwrap();
         assert_near(loss, Tensor::zeros([1], &device()));
         assert_near(logits.grad(&gradients).unwrap(), logits.zeros_like());
+    });
+}
+
+#[test]
+fn an_adapter_is_merged_before_the_split_and_refused_after_it() {
+    on_threads(2, |group| {
+        let (base, input) = (with_noise(LinearConfig::new(3, 4).init(&device())), noise(0, [2, 3]));
+        let adapted = with_noise(base.clone().apply_lora(Lora::new(2, 2.0)));
+        let split = ColumnParallelLinear::from_whole(adapted.clone(), &group).unwrap();
+        let output = all_gather(&group, split.forward(input.clone()).unwrap(), 1, Losses::Repeated);
+        assert_near(output.unwrap(), adapted.forward(input.clone()));
+
+        let split = ColumnParallelLinear::from_whole(base, &group).unwrap();
+        assert_fails(split.apply_lora(Lora::new(2, 2.0)).forward(input), InvalidCall, "LoRA");
     });
 }
 
