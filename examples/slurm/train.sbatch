@@ -2,7 +2,7 @@
 # Runs a training program under Slurm, and puts the job back in the queue whenever the program has
 # saved and stopped for pre-emption or for the time limit.
 #
-#   sbatch --nodes 2 --ntasks-per-node 4 --time 4:00:00 train.sbatch ./train --checkpoint runs/a
+#   sbatch -N 2 --ntasks-per-node 4 -t 4:00:00 train.sbatch ./gpt --checkpoint runs/a --resume
 #
 # The program must stop on a signal, save, exit with 75, and resume when it finds a checkpoint: see
 # docs/checkpoints.md. The ranks get SIGUSR1 180 s before the time limit. Slurm may send it up to a

@@ -12,6 +12,7 @@ use burnring_core::{CommError, CommResult, ErrorKind, Rank, warn};
 use burnring_group::ProcessGroup;
 
 use super::draft::Draft;
+use super::lock::Lock;
 use super::snapshot::Shard;
 use super::verdict::verdict;
 
@@ -37,11 +38,13 @@ impl Background {
         group: &ProcessGroup,
         draft: Draft,
         shards: Vec<(Rank, Shard)>,
+        lock: Option<Lock>,
     ) -> CommResult<Self> {
         let ((reporter, report), (deadline, deadlines)) = (mpsc::channel(), mpsc::channel());
         let draft = Arc::new(draft);
         let own = draft.clone();
         let work = move || {
+            let _until_committed = lock;
             let written = shards.into_iter().try_for_each(|(rank, shard)| own.write(rank, &shard));
             let _ = reporter.send(written.clone());
             // The next save may be hours away.

@@ -144,7 +144,8 @@ impl Checkpoints {
     ///
     /// # Errors
     ///
-    /// If a file cannot be written, or the directory holds a checkpoint of a later step.
+    /// If a file cannot be written, or the directory holds another run's checkpoint or a
+    /// later step's.
     pub fn save<M: Module>(&mut self, trainer: &mut Trainer<M>) -> CommResult<()> {
         let saved = trainer.on_replicas(|group, replica| {
             // This may be the job's last chance, so an earlier failure does not stand in its way.

@@ -38,6 +38,10 @@ impl Folder {
         Ok(None)
     }
 
+    pub(super) fn is_named_as_step(&self) -> bool {
+        self.0.file_name().and_then(|name| step_number(name.to_str()?)).is_some()
+    }
+
     pub(super) fn manifest(&self) -> PathBuf {
         self.0.join(MANIFEST)
     }
@@ -164,7 +168,7 @@ fn remove(path: &Path) -> CommResult<()> {
 /// The folders in `directory` that are named as checkpoints, the newest first.
 fn steps(directory: &Path) -> CommResult<Vec<(u64, Folder)>> {
     let step = |name: String| {
-        let updates = name.strip_prefix("step-")?.parse().ok()?;
+        let updates = step_number(&name)?;
         let folder = Folder::of_step(directory, updates);
         (step_name(updates) == name && folder.0.is_dir()).then_some((updates, folder))
     };
@@ -184,6 +188,10 @@ fn names_in(folder: &Path) -> CommResult<Vec<String>> {
 
 fn step_name(updates: u64) -> String {
     format!("step-{updates:08}")
+}
+
+fn step_number(name: &str) -> Option<u64> {
+    name.strip_prefix("step-")?.parse().ok()
 }
 
 fn shard_name(id: Hex, index: usize) -> String {

@@ -19,7 +19,7 @@ use super::shards::Shards;
 use super::snapshot::RANK_FIELD;
 use super::tensor_file::{burn_type, value_size};
 use super::verdict::agreed;
-use super::{fit, misfit};
+use super::{fit, misfit, unusable};
 use crate::Region;
 use crate::data::DataOrder;
 use crate::replica::{OptimizerState, Replica, StateScalar, StateTensor};
@@ -48,7 +48,14 @@ impl Found {
     pub(super) fn in_directory(group: &ProcessGroup, path: &Path) -> CommResult<Option<Self>> {
         let own = agreed(group, Folder::newest(path))?;
         let all = group.all_gather_object(&own.map(|(updates, _)| updates.ok_or(())))?;
-        let Some(newest) = all.iter().flatten().max() else { return Ok(None) };
+        let Some(newest) = all.iter().flatten().max() else {
+            // Whoever names one checkpoint does not mean to start afresh.
+            let named = Some(Folder(path.to_owned())).filter(Folder::is_named_as_step);
+            return agreed(
+                group,
+                named.map_or(Ok(None), |it| Err(unusable(&it.manifest(), "is missing"))),
+            );
+        };
         let finder = all.iter().position(|theirs| theirs.as_ref() == Some(newest)).unwrap_or(0);
         let folder = newest.map_or_else(|()| Folder(path.to_owned()), |n| Folder::of_step(path, n));
         Ok(Some(Self { folder, finder }))
@@ -122,9 +129,9 @@ impl Loaded {
         replica.load_optimizer_state(self.optimizer)?;
         replica.replace_model(|model| fill(model, |field| self.weights.remove(&field.name)));
         replica.schedule = self.schedule;
-        let Manifest { position, skipped_in_a_row, data, .. } = self.manifest;
+        let Manifest { run, position, skipped_in_a_row, data, .. } = self.manifest;
         let progress = &mut replica.progress;
-        (progress.position, progress.data_order) = (position, data);
+        (progress.run, progress.position, progress.data_order) = (run.0, position, data);
         (progress.losses, progress.skipped_in_a_row) = (self.losses, skipped_in_a_row);
         progress.last_step = None;
         Ok(position)

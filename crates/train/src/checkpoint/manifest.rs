@@ -39,6 +39,7 @@ pub(super) type Numbers = BTreeMap<String, Number>;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Manifest {
+    pub(super) run: Hex,
     /// Tells this save's files from those of another at the same step.
     pub(super) id: Hex,
     pub(super) shards: usize,

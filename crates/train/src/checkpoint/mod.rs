@@ -11,6 +11,7 @@ mod fields;
 mod fit;
 mod folder;
 mod load;
+mod lock;
 mod manifest;
 mod pretrained;
 mod rehearsal;

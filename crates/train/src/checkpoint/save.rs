@@ -8,6 +8,7 @@ use safetensors::Dtype;
 use super::background::Background;
 use super::draft::Draft;
 use super::folder::{Folder, sweep};
+use super::lock::Lock;
 use super::manifest::{Hex, Manifest, OPTIMIZER};
 use super::snapshot::{self, Shard};
 use super::verdict::{agreed, verdict};
@@ -23,7 +24,8 @@ impl Checkpoints {
         in_background: bool,
     ) -> CommResult<()> {
         let (updates, commits) = (replica.progress.losses.len() as u64, group.rank() == 0);
-        agreed(group, if commits { self.make_room(updates) } else { Ok(()) })?;
+        let room = commits.then(|| self.make_room(group, Hex(replica.progress.run), updates));
+        let lock = agreed(group, room.unwrap_or(Ok(None)))?;
         let id = group.broadcast_object(commits.then(Hex::random).as_ref(), 0)?;
         let (shard, manifest) = snapshot::take(group, replica, self.state.as_deref(), id)?;
         manifest.iter().for_each(warn_of_state_type);
@@ -34,7 +36,7 @@ impl Checkpoints {
         if in_background {
             let mut shards = Vec::new();
             self.hand_out(group, shard, |rank, shard| shards.push((rank, shard)))?;
-            let started = Background::start(group, draft, shards);
+            let started = Background::start(group, draft, shards, lock);
             return agreed(group, started.map(|started| self.background = Some(started)));
         }
         let mut written = Ok(());
@@ -48,29 +50,32 @@ impl Checkpoints {
         outcome.inspect_err(|_| draft.discard())
     }
 
-    /// Refuses to mix this run's checkpoints with those of one that came further, which would be
-    /// resumed and kept in their place.
-    fn make_room(&self, updates: u64) -> CommResult<()> {
-        match Folder::newest(&self.directory)? {
-            Some((None, _)) => {
-                let problem = "is itself a checkpoint. Save to the directory that holds it";
-                return Err(unusable(&self.directory, problem));
-            }
-            Some((Some(newest), folder)) if newest > updates => {
-                let problem = format!(
-                    "is ahead of this run, which has made {updates} updates. Resume from it, remove \
-                     it, or save to another directory"
-                );
-                return Err(unusable(&folder.0, problem));
-            }
-            // Only a manifest of our own is replaced.
-            Some((Some(newest), folder)) if newest == updates => {
-                Manifest::read(&folder.manifest())?;
-            }
-            _ => {}
-        }
+    /// Sees that no other save is under way, and removes what unfinished ones have left.
+    fn make_room(&self, group: &ProcessGroup, run: Hex, updates: u64) -> CommResult<Option<Lock>> {
+        Folder(self.directory.clone()).create()?;
+        // A frozen rank would keep its lock from the survivors.
+        let lock = if group.min_ranks().is_none() { Lock::on(&self.directory)? } else { None };
+        self.check_succession(run, updates)?;
         sweep(&self.directory, None);
-        Ok(())
+        Ok(lock)
+    }
+
+    /// Refuses to replace or prune another run's checkpoints, or to save behind the newest.
+    fn check_succession(&self, run: Hex, updates: u64) -> CommResult<()> {
+        let Some((newest, folder)) = Folder::newest(&self.directory)? else { return Ok(()) };
+        let Some(newest) = newest else {
+            let problem = "is itself a checkpoint. Save to the directory that holds it";
+            return Err(unusable(&self.directory, problem));
+        };
+        let problem = match Manifest::read(&folder.manifest()) {
+            Ok(manifest) if manifest.run != run => "is of another run".to_owned(),
+            _ if newest > updates => format!("is ahead of this run's {updates} updates"),
+            Err(error) if newest == updates => return Err(error),
+            // Damage to an earlier checkpoint is all the more reason to save.
+            _ => return Ok(()),
+        };
+        let advice = "Resume from it, remove it, or save to another directory";
+        Err(unusable(&folder.0, format_args!("{problem}. {advice}")))
     }
 
     /// Gives each rank's shard to `write` on the rank that stores it.

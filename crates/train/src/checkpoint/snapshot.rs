@@ -140,6 +140,7 @@ fn manifest_of<M: Module>(
     id: Hex,
 ) -> CommResult<Manifest> {
     let mut manifest = Manifest {
+        run: Hex(replica.progress.run),
         id,
         shards: indexes.len(),
         position: replica.progress.position,

@@ -10,7 +10,8 @@ use super::{Region, cut, shape_of, within};
 /// A parameter of which this rank holds only a [`Region`]. Use it in place of a `Param` in a layer
 /// that you split yourself, and checkpoints and the global norm treat it as part of the whole.
 ///
-/// It has the name that the `Param` would have.
+/// It has the name that the `Param` would have. Do not apply LoRA to it: the adapter would count
+/// as whole, and the same on all ranks.
 ///
 /// ```
 /// # use burn::{nn::LinearConfig, prelude::*};
@@ -28,7 +29,7 @@ pub struct Piece<const D: usize> {
 
 impl<const D: usize> Piece<D> {
     /// Keeps `region` of `whole`. If Burn has not initialised `whole` yet, that waits until the
-    /// piece is used, and never happens if the piece is loaded first.
+    /// piece is used, and never happens if the piece is loaded first. A LoRA adapter is merged in.
     ///
     /// # Panics
     ///
@@ -37,7 +38,7 @@ impl<const D: usize> Piece<D> {
     pub fn cut(whole: Param<Tensor<D>>, region: Region) -> Self {
         let shape = shape_of(&whole);
         assert!(shape == region.whole, "cannot cut {region} from a parameter of shape {shape:?}");
-        Self { param: cut(whole, &region), region }
+        Self { param: cut(whole.materialize(), &region), region }
     }
 
     /// Declares that `part` is `region` of a larger parameter.

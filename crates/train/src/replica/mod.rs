@@ -5,6 +5,7 @@ mod sharing;
 mod state;
 mod zero;
 
+use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
 use burn::Tensor;
@@ -39,6 +40,8 @@ pub(crate) struct Replica<M> {
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Progress {
+    /// Tells this run's checkpoints from those of another. A run that resumes takes it over.
+    pub(crate) run: u64,
     /// How many turns are finished, as the trainer counts them.
     pub(crate) turns: u64,
     /// How many steps have been taken or skipped in the present data.
@@ -77,7 +80,7 @@ impl<M: Module> Replica<M> {
             optimizer,
             schedule,
             parameters,
-            progress: Progress::default(),
+            progress: Progress { run: RandomState::new().hash_one(()), ..Progress::default() },
             owners: None,
             origin: if is_newcomer { Origin::Newcomer } else { Origin::Founder },
         }

@@ -50,6 +50,7 @@ impl<M: Module> Trainer<M> {
                            with a DistributedSampler, or run without --min-ranks";
             return Err(CommError::new(ErrorKind::InvalidCall, message));
         }
+        self.replica.progress.data_order = None;
         let mut own = (!self.is_preempted()).then(|| batches.into_iter().map(Into::into));
         self.step_in_turn(|trainer| trainer.learn(own.take().into_iter().flatten(), &mut run))
     }

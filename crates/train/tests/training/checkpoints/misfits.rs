@@ -7,6 +7,7 @@ use burn::optim::{AdamConfig, ModuleOptimizer, SgdConfig};
 use burn::prelude::*;
 use burn::tensor::DType;
 use burnring_core::ErrorKind;
+use burnring_ir::Handle;
 use burnring_testkit::on_threads;
 use burnring_train::Trainer;
 use burnring_train::checkpoint::Checkpoints;
@@ -77,7 +78,19 @@ fn each_group_of_the_optimizer_is_compared() {
         assert_eq!(resume(grouped()).unwrap(), Some(1));
         assert_says(resume(sgd()), &["momentum.velocity\"] for `output.weight`"]);
         assert_says(resume(momentum().init()), &["kept [] for `input.weight`"]);
-        let resumed = checkpoints.resume(&mut first, &mut batches(2));
+    });
+}
+
+#[test]
+fn a_position_in_the_callers_own_data_is_not_taken_for_the_samplers() {
+    let directory = saved();
+    on_threads(1, |group| {
+        let (mut trainer, mut checkpoints) = (start(&group, 1), Checkpoints::new(directory.path()));
+        checkpoints.resume_without_batches(&mut trainer).unwrap();
+        trainer.step_on([Handle::Existing(vec![4, 5])], Model::loss).unwrap();
+        checkpoints.save(&mut trainer).unwrap();
+
+        let resumed = checkpoints.resume(&mut trainer, &mut batches(4));
         assert_says(resumed, &["Use `resume_without_batches`"]);
     });
 }

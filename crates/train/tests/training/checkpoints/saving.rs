@@ -76,9 +76,12 @@ fn pruning_leaves_what_is_not_a_checkpoints_own() {
 fn a_run_that_forgot_to_resume_does_not_displace_the_earlier_one() {
     let directory = saved();
     on_threads(2, |group| {
-        let mut trainer = uninterrupted(&group, 1);
-        let saved = Checkpoints::new(directory.path()).keep(1).save(&mut trainer);
-        assert_says(saved, &["step-00000002 is ahead of this run", "Resume from it"]);
+        for steps in 1..=3 {
+            let saved =
+                Checkpoints::new(directory.path()).keep(1).save(&mut uninterrupted(&group, steps));
+            assert_says(saved, &["step-00000002 is of another run", "Resume from it"]);
+        }
+        let mut trainer = start(&group, 0);
         let inside = Checkpoints::new(step_folder(directory.path(), 2)).save(&mut trainer);
         assert_says(inside, &["is itself a checkpoint"]);
     });
@@ -119,4 +122,34 @@ fn an_export_has_what_burn_itself_stores() {
     let model = on_threads(2, |group| uninterrupted(&group, 2).into_model()).remove(0);
     assert_eq!(contents_of(&file), record_of(model));
     assert_eq!(names_in(output.path()), ["model.safetensors"]);
+}
+
+#[test]
+fn an_older_checkpoint_resumes_by_name_but_is_not_saved_behind_the_newest() {
+    let directory = tempdir().unwrap();
+    on_threads(2, |group| {
+        train(&group, Checkpoints::new(directory.path()).every(1), 0, 2).unwrap();
+        let mut trainer = start(&group, 1);
+        let mut resume = |updates| {
+            Checkpoints::new(step_folder(directory.path(), updates))
+                .resume(&mut trainer, &mut batches(3))
+        };
+        assert_says(resume(7), &["step-00000007", "manifest.json is missing"]);
+        assert_eq!(resume(1).unwrap(), Some(1));
+
+        let saved = Checkpoints::new(directory.path()).save(&mut trainer);
+        assert_says(saved, &["step-00000002 is ahead of this run's 1 updates"]);
+    });
+}
+
+#[cfg(unix)]
+#[test]
+fn a_save_does_not_start_while_another_holds_the_directory() {
+    let directory = tempdir().unwrap();
+    let other = fs::File::open(directory.path()).unwrap();
+    other.lock().unwrap();
+    on_threads(2, |group| {
+        let saved = Checkpoints::new(directory.path()).save(&mut start(&group, 0));
+        assert_says(saved, &["is being saved to by another job"]);
+    });
 }
