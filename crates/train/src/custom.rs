@@ -39,14 +39,28 @@ use crate::pass;
 pub(crate) fn operation<const D: usize>(
     inputs: Vec<DispatchTensor>,
     output: Tensor<D>,
-    backward: impl FnOnce(Tensor<D>) -> CommResult<Vec<Option<DispatchTensor>>> + Send + 'static,
+    backward: impl FnOnce(Tensor<D>) -> CommResult<Gradient> + Send + 'static,
+) -> Tensor<D> {
+    let (shape, device, dtype) = (output.shape(), output.device(), output.dtype());
+    optional_operation(inputs, output, move |gradient| {
+        backward(gradient.unwrap_or_else(|| Tensor::zeros(shape, (&device, dtype))))
+    })
+}
+
+/// One part for each input of an operation.
+type Gradient = Vec<Option<DispatchTensor>>;
+
+/// Like [`operation`], but an output that the loss does not use has no gradient, in place of zeros.
+pub(crate) fn optional_operation<const D: usize>(
+    inputs: Vec<DispatchTensor>,
+    output: Tensor<D>,
+    backward: impl FnOnce(Option<Tensor<D>>) -> CommResult<Gradient> + Send + 'static,
 ) -> Tensor<D> {
     let strategy = |input: &DispatchTensor| match input.autodiff {
         DispatchAutodiffContext::Enabled(strategy) => Some(strategy),
         DispatchAutodiffContext::Disabled => None,
     };
     let Some(strategy) = inputs.iter().find_map(strategy) else { return output };
-    let (shape, device, dtype) = (output.shape(), output.device(), output.dtype());
     let output = output.autodiff().with_gradient_checkpointing_strategy(strategy);
     let inlets: Vec<_> = inputs.iter().map(inlet).collect();
     if inlets.iter().all(Option::is_none) {
@@ -58,8 +72,7 @@ pub(crate) fn operation<const D: usize>(
     let received = Arc::new(Mutex::new(None));
     let (kept, fail) = (received.clone(), pass::reporter());
     let run = move |_: Own, gradients: &mut Gradients| {
-        let zeros = || Tensor::zeros(shape, (&device, dtype));
-        let gradient = kept.lock().take().map_or_else(zeros, Tensor::from_dispatch);
+        let gradient = kept.lock().take().map(Tensor::from_dispatch);
         let given: Vec<_> = match backward(gradient) {
             Ok(given) => {
                 given.into_iter().map(|it| it.map_or(Given::Nothing, Given::Some)).collect()

@@ -127,6 +127,12 @@ impl Reducer {
         }
     }
 
+    /// A slot that was given a contribution, although no bucket would carry it.
+    pub(crate) fn used_shard(&self) -> Option<usize> {
+        let mut slots = self.slots.iter().zip(&self.round.slots);
+        slots.position(|(slot, state)| slot.split == Split::Weight && state.landed_at.is_some())
+    }
+
     /// Sends what is left and returns the sums, or the error of a rank that has no `tally` or whose
     /// device failed.
     pub(crate) fn finish(

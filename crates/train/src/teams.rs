@@ -18,13 +18,23 @@ pub(crate) struct Teams {
     pub(crate) batch: Option<ProcessGroup>,
     pub(crate) tensor: Option<ProcessGroup>,
     pub(crate) pipeline: Option<ProcessGroup>,
+    /// The caller's own groups, in which split layers wait for each other.
+    pub(crate) of_layers: Vec<ProcessGroup>,
 }
 
 impl Teams {
     /// Plain data parallelism, in which one group is all that is needed.
     pub(crate) fn flat(whole: ProcessGroup) -> Self {
         let (averaging, data) = (whole.clone(), whole.clone());
-        Self { whole, averaging, data, batch: None, tensor: None, pipeline: None }
+        Self {
+            whole,
+            averaging,
+            data,
+            batch: None,
+            tensor: None,
+            pipeline: None,
+            of_layers: Vec::new(),
+        }
     }
 
     pub(crate) fn of(group: &ProcessGroup, mesh: &Mesh) -> CommResult<Self> {
@@ -49,7 +59,9 @@ impl Teams {
             Ok(group.expect("a rank with a colour gets a group"))
         };
         let several = |axes| along(axes).map(|group| Some(group).filter(|it| it.world_size() > 1));
+        let of_layers = ["sequence", "tensor"].into_iter().filter_map(|axis| mesh.group(axis).ok());
         Ok(Self {
+            of_layers: of_layers.filter(|group| group.world_size() > 1).cloned().collect(),
             averaging: along(&["data", "sequence"])?,
             data: along(&["data"])?,
             batch: several(&["sequence", "tensor", "pipeline"][..])?,
@@ -89,6 +101,11 @@ impl Teams {
     pub(crate) fn abort(&self, cause: &CommError) {
         let always = [&self.whole, &self.averaging, &self.data];
         let optional = [&self.batch, &self.tensor, &self.pipeline].into_iter().flatten();
-        always.into_iter().chain(optional).for_each(|group| group.abort(cause));
+        for group in always.into_iter().chain(optional).chain(&self.of_layers) {
+            // A group of all ranks learns of a lost one by itself, and can then say which.
+            if cause.kind() != ErrorKind::RankLost || group.world_size() < self.whole.world_size() {
+                group.abort(cause);
+            }
+        }
     }
 }

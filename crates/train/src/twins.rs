@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use burn::Tensor;
 use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::Module;
-use burnring_core::{CommResult, Rank, ReduceOp};
+use burnring_core::{CommError, CommResult, Rank, ReduceOp};
 use burnring_group::ProcessGroup;
 use burnring_ir::TensorError;
 
@@ -35,6 +35,10 @@ impl Twins {
         let groups =
             shared.into_iter().map(|(ranks, indices)| Ok((axis.subgroup(ranks)?, indices)));
         groups.collect::<CommResult<_>>().map(Self)
+    }
+
+    pub(crate) fn abort(&self, cause: &CommError) {
+        self.0.iter().for_each(|(group, _)| group.abort(cause));
     }
 
     /// Adds up the holders' gradients, for twins that were found among `slots`. It goes through all

@@ -23,7 +23,7 @@ pub struct Batches<B> {
     /// The trainer's line-up in which the ranks last compared their batches.
     pub(crate) compared_in: Option<u64>,
     /// This rank's places in each global batch, in that line-up.
-    places: Range<usize>,
+    pub(crate) places: Range<usize>,
     /// An epoch, and the order of its samples.
     order: Option<(u64, Vec<usize>)>,
     loader: Loader<B>,

@@ -68,7 +68,8 @@ pub(crate) struct Guise {
 
 impl Guise {
     pub(crate) fn of(tensor: &DispatchTensor) -> Self {
-        let requires_grad = Dispatch::float_is_require_grad(tensor);
+        // Burn panics if it is asked about a quantized tensor.
+        let requires_grad = tensor.dtype().is_float() && Dispatch::float_is_require_grad(tensor);
         Self { shape: tensor.shape(), autodiff: tensor.autodiff, requires_grad }
     }
 

@@ -55,8 +55,8 @@ struct Trial<'a, M> {
 }
 
 impl<M: Module> Trial<'_, M> {
-    /// By slot, the bits of the first value after two steps, where the other values and their first
-    /// gradients are scaled. Two, since Adam's first step ignores the gradient's size.
+    /// By slot, the bits of the first value after three steps, where the other values and their first
+    /// gradients are scaled. Adam shows that gradient's size only later, and Lion only beside a tiny one.
     fn first_values(&self, weights: f32, gradients: f32) -> CommResult<HashMap<usize, Vec<u8>>> {
         let Self { parameters, divided, .. } = *self;
         let mut optimizer = self.optimizer.clone();
@@ -64,7 +64,7 @@ impl<M: Module> Trial<'_, M> {
         let mut model = parameters.replace(self.model.clone(), tiny, |old, values| {
             Guise { shape: vec![2; old.shape().num_dims()].into(), ..Guise::of(&old) }.on(values)
         });
-        for (first, scale) in [(0.25, gradients), (-0.75, 1.0)] {
+        for (first, scale) in [(0.25, gradients), (-1e-4, 1.0), (-0.75, 1.0)] {
             let mut means = vec![None; parameters.slots.len()];
             divided.iter().for_each(|&slot| means[slot] = Some(self.values(slot, first, scale)));
             let means = parameters.shape_gradients(&model, means);

@@ -22,7 +22,7 @@ mod shards;
 pub(crate) use elementwise::check_elementwise;
 pub use inputs::Inputs;
 pub(crate) use rows::{Gathering, Rows, Scattering};
-pub(crate) use session::{Session, Sums, weigh_gradients};
+pub(crate) use session::{Session, Sums, begin_backward};
 pub use sharded::Sharded;
 pub(crate) use shards::current_shard;
 

@@ -10,6 +10,7 @@ use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::Module;
 use burn::tensor::{Device, Shape};
 use burnring_core::{CommError, CommResult, ErrorKind};
+use burnring_group::Payload;
 use parking_lot::Mutex;
 
 use super::shards::{Block, Layout};
@@ -19,6 +20,9 @@ use crate::custom;
 use crate::parameters::{Guise, bare, flattened, floats, map_floats};
 use crate::pass::Pass;
 use crate::replica::draw_seed;
+
+/// How many values of an output are kept, to see that backward repeats it.
+const SAMPLE_LEN: usize = 1024;
 
 /// Calls `run` on `module` with the whole weights of its shards, which are `block`.
 pub(super) fn forward<M: Module + 'static, I: Inputs, const D: usize>(
@@ -75,8 +79,12 @@ pub(super) fn forward<M: Module + 'static, I: Inputs, const D: usize>(
         ));
     }
     let count = parents.len();
-    Ok(custom::operation(parents, output.inner(), move |gradient| {
-        let mut gradients = replay.backward(gradient, run)?;
+    let sample = sample_of(&output)?;
+    Ok(custom::optional_operation(parents, output.inner(), move |gradient| {
+        let mut gradients = match gradient.is_some() || session::is_backward_collective() {
+            true => replay.backward(gradient, &sample, run)?,
+            false => Vec::new(),
+        };
         gradients.resize(count, None);
         Ok(gradients)
     }))
@@ -117,7 +125,8 @@ impl<M: Module, I: Inputs> Replay<M, I> {
     /// Hands the weights' gradients to the session, and returns those of the tracked inputs.
     fn backward<const D: usize>(
         self,
-        gradient: Tensor<D>,
+        gradient: Option<Tensor<D>>,
+        sample: &[f64],
         run: impl Fn(&M, I) -> CommResult<Tensor<D>>,
     ) -> CommResult<Vec<Option<DispatchTensor>>> {
         // `train` does not know how the original was checkpointed.
@@ -145,9 +154,15 @@ impl<M: Module, I: Inputs> Replay<M, I> {
         let output = pass.forward(|| run(&module, inputs));
         self.device.seed(next_seed);
         let output = output?;
-        let gradient = Guise { requires_grad: false, ..Guise::of(&output.clone().into_dispatch()) }
-            .on(flattened(gradient.into_dispatch()));
-        let root = pass.seal((output * Tensor::from_dispatch(gradient)).sum());
+        check_repeated(sample, &sample_of(&output)?)?;
+        let root = pass.seal(match gradient {
+            Some(gradient) => {
+                let guise =
+                    Guise { requires_grad: false, ..Guise::of(&output.clone().into_dispatch()) };
+                (output * Tensor::from_dispatch(guise.on(bare(gradient.into_dispatch())))).sum()
+            }
+            None => Tensor::zeros([1], &output.device()),
+        });
         let mut gradients = gradients_of(root, leaves);
         drop(module);
         pass.check()?;
@@ -161,6 +176,29 @@ impl<M: Module, I: Inputs> Replay<M, I> {
         };
         Ok(of_inputs.into_iter().zip(shapes).map(shaped).collect())
     }
+}
+
+/// The first values of a block's output.
+fn sample_of<const D: usize>(output: &Tensor<D>) -> CommResult<Vec<f64>> {
+    let values = bare(output.clone().into_dispatch());
+    Ok(match values.dims()[0].min(SAMPLE_LEN) {
+        0 => Vec::new(),
+        len => values.slice(0..len).into_host()?.0.iter().collect(),
+    })
+}
+
+/// Allows for other kernels' rounding of half floats. Another dropout mask is usually far beyond it.
+fn check_repeated(first: &[f64], second: &[f64]) -> CommResult<()> {
+    let size: f64 = first.iter().map(|value| value.abs()).sum();
+    let change: f64 = first.iter().zip(second).map(|(a, b)| (a - b).abs()).sum();
+    if first.len() != second.len() || change > size / 64.0 {
+        return Err(refusal(
+            "a sharded block computed something else when backward repeated it. Its closure must \
+             depend only on its inputs, and no other thread, such as a loader's, may use the \
+             device's random numbers meanwhile",
+        ));
+    }
+    Ok(())
 }
 
 fn gradients_of(root: Tensor<1>, leaves: Vec<DispatchTensor>) -> Vec<Option<Tensor<1>>> {

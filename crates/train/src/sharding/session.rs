@@ -42,6 +42,8 @@ struct Run {
     prefetched: Option<(usize, Gathering)>,
     /// What the present backward pass counts for.
     weight: f64,
+    /// Whether other ranks count on all of that pass, also where this rank's loss does not.
+    is_collective: bool,
     summing: Option<(usize, Scattering)>,
     outcome: CommResult<Sums>,
     waited: Duration,
@@ -135,6 +137,7 @@ impl Session {
             recent: [None; 2],
             prefetched: None,
             weight: 1.0,
+            is_collective: false,
             summing: None,
             outcome: Ok(Sums::new()),
             waited: Duration::ZERO,
@@ -173,9 +176,13 @@ impl Drop for Scope<'_> {
     }
 }
 
-/// Says what the gradients of the next backward pass count for.
-pub(crate) fn weigh_gradients(weight: f64) {
-    with_current(|state| state.run().weight = weight);
+/// Says what the gradients of the next backward pass count for, and whether it communicates.
+pub(crate) fn begin_backward(weight: f64, is_collective: bool) {
+    with_current(|state| (state.run().weight, state.run().is_collective) = (weight, is_collective));
+}
+
+pub(super) fn is_backward_collective() -> bool {
+    with_current(|state| state.run().is_collective).unwrap_or(false)
 }
 
 /// The number of `block` in the current session, if it is one of that session's.

@@ -77,11 +77,12 @@ impl<M: Module> Sharded<M> {
     /// Returns what `run` makes of the whole block and `inputs`.
     ///
     /// In training `run` is called again during backward, with the same random numbers, and must
-    /// then compute the same. Every tensor that needs a gradient must be among `inputs`. Others, such
+    /// then compute the same, so no other thread may draw from the device's generator. Every tensor that needs a gradient must be among `inputs`. Others, such
     /// as a mask, may also be moved into `run`.
     ///
     /// In a trainer's `step` and [`evaluate`](crate::Trainer::evaluate), each rank may call the
-    /// model's blocks as it likes. Elsewhere all ranks must make the same calls.
+    /// model's blocks as it likes, unless ranks share a batch or communicate between blocks. Those,
+    /// and elsewhere all ranks, must make the same calls.
     ///
     /// # Errors
     ///

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 
 use super::Trainer;
 use crate::Batches;
-use crate::agreement::agree;
+use crate::agreement::{Fact, agree, all_pass};
 use crate::reducer::{Reducer, Wishes};
 use crate::teams::Teams;
 
@@ -125,9 +125,12 @@ impl<M: Module> Trainer<M> {
         loop {
             if batches.compared_in != Some(self.membership.line_up) {
                 batches.divide(&self.teams.whole).map_err(|error| self.blame_newcomer(error))?;
-                if self.teams.batch.is_some() {
+                if let Some(team) = &self.teams.batch {
                     // The whole mesh has compared its batches, but only one axis divides them.
-                    batches.divide(&self.teams.data)?;
+                    all_pass(&self.teams.whole, batches.divide(&self.teams.data))?;
+                    let part =
+                        Fact::new("the part of a shared batch", format!("{:?}", batches.places));
+                    all_pass(&self.teams.whole, agree(team, &vec![part]))?;
                 }
                 batches.compared_in = Some(self.membership.line_up);
             }

@@ -242,9 +242,10 @@ impl<M: Module> Trainer<M> {
         Ok(norm)
     }
 
-    /// Releases every rank that waits for this one in the trainer's own groups.
+    /// Releases every rank that waits for this one.
     fn abort(&self, cause: &CommError) {
         self.teams.abort(cause);
+        self.ties.abort(cause);
         self.session.iter().for_each(|session| session.abort(cause));
     }
 

@@ -17,7 +17,7 @@ use crate::Loss;
 use crate::backward::{Leaf, backward};
 use crate::pass::Pass;
 use crate::reducer::{Reducer, Tally, apart, timed};
-use crate::sharding::weigh_gradients;
+use crate::sharding::begin_backward;
 
 /// Takes the gradients of one batch to the reducer, for whatever schedule computes them.
 pub(crate) struct Feed<'a> {
@@ -27,6 +27,7 @@ pub(crate) struct Feed<'a> {
     unit: f64,
     is_last_batch: bool,
     is_elastic: bool,
+    shares_layers: bool,
     pub(crate) waited: &'a mut Duration,
 }
 
@@ -46,6 +47,7 @@ impl<M: Module> Trainer<M> {
             unit: self.unit,
             is_last_batch: false,
             is_elastic: self.group.min_ranks().is_some(),
+            shares_layers: !self.teams.of_layers.is_empty(),
             waited,
         };
         let mut outcome = Ok(Tally::default());
@@ -54,12 +56,23 @@ impl<M: Module> Trainer<M> {
                 outcome.clone().and_then(|_| batches.next().map(Handle::into_result).transpose());
             let next = timed(feed.waited, || self.agree_on(own))?;
             let tally = outcome?;
-            let Some(batch) = next else { return Ok(tally) };
+            let Some(batch) = next else { return self.check_shards().map(|()| tally) };
             feed.is_last_batch = batches.peek().is_none();
             outcome = apart(run(self.model(), batch, &mut feed))?.map(|Tally { loss, samples }| {
                 Tally { loss: tally.loss + loss, samples: tally.samples + samples }
             });
         }
+    }
+
+    /// A shard's gradient counts only if it comes through its block.
+    fn check_shards(&self) -> CommResult<()> {
+        let Some(slot) = self.reducer.lock().used_shard() else { return Ok(()) };
+        let message = format!(
+            "the loss uses this rank's rows of `{}` directly. Use a sharded weight only inside its \
+             block's `forward`",
+            self.replica.parameters.stepped[slot].name
+        );
+        Err(CommError::new(ErrorKind::InvalidCall, message))
     }
 
     /// Makes sure that all ranks that work on one batch have it, or they would wait for each other.
@@ -83,6 +96,13 @@ impl<M: Module> Trainer<M> {
 impl Feed<'_> {
     /// The plain schedule: one forward pass and one backward pass.
     pub(super) fn pass(&mut self, forward: impl FnOnce() -> CommResult<Loss>) -> CommResult<Tally> {
+        // The ranks that share the batch may be waiting in a layer, so the step cannot be skipped.
+        let forward = || match forward() {
+            Err(error) if self.shares_layers && error.tensor_error().is_some() => {
+                Err(CommError::new(ErrorKind::Aborted, error))
+            }
+            outcome => outcome,
+        };
         let mut pass = Pass::default();
         let loss = pass.try_forward(forward)?;
         let samples = loss.samples as f64;
@@ -92,9 +112,11 @@ impl Feed<'_> {
                                may lose. Run without --min-ranks";
                 return Err(CommError::new(ErrorKind::InvalidCall, message));
             }
+            begin_backward(self.unit, true);
             self.backward(pass.seal(self.root(&loss)), self.unit, true, &[]);
         } else if samples > 0.0 {
             // Weighting the gradients, and not the loss, keeps half floats in their range.
+            begin_backward(samples, false);
             self.backward(pass.seal(loss.mean.clone()), samples, true, &[]);
         }
         pass.check()?;
@@ -129,7 +151,6 @@ impl Feed<'_> {
         if is_last && self.is_last_batch {
             self.reducer.lock().begin_final_pass();
         }
-        weigh_gradients(weight);
         let mut leaves = self.leaves.to_vec();
         leaves.extend((self.slots..).zip(inputs.iter().cloned()));
         let of_inputs = Arc::new(Mutex::new(vec![None; inputs.len()]));

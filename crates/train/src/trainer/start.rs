@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use super::Trainer;
 use super::elastic::Membership;
 use crate::agreement::{Fact, agree, all_pass};
+use crate::parameters::Role;
 use crate::placement::answers_for;
 use crate::reducer::Reducer;
 use crate::replica::Replica;
@@ -80,7 +81,10 @@ impl<M: Module> Trainer<M> {
         if let Some(stage) = self.options.zero {
             self.replica.divide_rows(stage, &averaging);
         }
-        all_pass(&whole, self.check_model())?;
+        let has_weights =
+            self.replica.parameters.slots.iter().any(|slot| slot.role == Role::Weight);
+        let any_has_weights = self.teams.highest(Ok(vec![has_weights.into()]))??[0] > 0.0;
+        all_pass(&whole, self.check_model(any_has_weights))?;
 
         self.replica.choose_owners(&self.teams, self.options.share_updates)?;
         self.replica.catch_up(&averaging)?;
@@ -102,12 +106,14 @@ impl<M: Module> Trainer<M> {
         Ok(())
     }
 
-    fn check_model(&self) -> CommResult<()> {
+    fn check_model(&self, any_has_weights: bool) -> CommResult<()> {
         let Replica { parameters, optimizer, .. } = &self.replica;
         let refusal = |message| Err(CommError::new(ErrorKind::InvalidCall, message));
-        if self.teams.pipeline.is_none() {
+        // One stage of a pipeline may have nothing to train.
+        if !any_has_weights {
             parameters.check()?;
-        } else if Session::is_needed(self.model()) {
+        }
+        if self.teams.pipeline.is_some() && Session::is_needed(self.model()) {
             return refusal(
                 "the stages of a pipeline cannot have sharded blocks. Use `TrainerOptions::zero`",
             );

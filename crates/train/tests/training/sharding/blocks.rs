@@ -1,9 +1,13 @@
 //! What a sharded block may contain and take.
 
-use burn::module::Param;
+use std::sync::Mutex;
+
+use burn::module::{Lora, Param, QLora, Quantizer};
 use burn::nn::{BatchNorm, BatchNormConfig, Embedding, Linear};
+use burn::optim::AdamWConfig;
 use burn::prelude::*;
 use burn::tensor::DType;
+use burn::tensor::quantization::{Calibration, QuantScheme, QuantStore};
 use burnring_core::CommResult;
 use burnring_group::ProcessGroup;
 use burnring_ir::Handle;
@@ -158,6 +162,46 @@ fn gradients_pass_through_a_frozen_block_on_a_device_that_checkpoints() {
         });
 
         assert_close(&values(&model.map(|it| it.gather().unwrap())), &expected, 2e-6);
+    });
+}
+
+#[test]
+fn adapters_on_quantized_weights_are_trained() {
+    let adapted = || {
+        let scheme = QuantScheme::default().with_store(QuantStore::Native);
+        layer(0)
+            .apply_qlora(QLora::new(Lora::new(2, 1.0), Quantizer::new(Calibration::MinMax, scheme)))
+    };
+    // The adapter is random, so all start from one.
+    let start = Mutex::new(adapted());
+    let copy = || start.lock().unwrap().valid().train();
+    let alone = train_alone(2, copy(), |layer, batch| terms_of(layer.forward(rows(batch.samples))));
+    let expected = values(&alone);
+    assert_ne!(expected, values(&copy()));
+    on_threads(2, |group| {
+        let block = train(&group, Sharded::new(&group, copy()).unwrap(), |block, batch| {
+            block.forward(rows(batch.samples), Linear::forward).map(terms_of)
+        });
+
+        assert_close(&values(&block.gather().unwrap()), &expected, 2e-6);
+    });
+}
+
+/// AdamW would decay a weight that got a gradient of zeros.
+#[test]
+fn a_block_whose_output_no_loss_uses_is_left_alone() {
+    on_threads(2, |group| {
+        let model = [0, 1].map(|seed| Sharded::new(&group, layer(seed)).unwrap());
+        let mut trainer = trainer(&group, model, AdamWConfig::new().init());
+        step(&mut trainer, [rows(0..2)], |[body, logged], data| {
+            let hidden = body.forward(data, Linear::forward).unwrap();
+            logged.forward(hidden.clone(), Linear::forward).unwrap();
+            terms_of(hidden)
+        });
+
+        let [body, logged] = trainer.into_model().map(|block| values(&block.gather().unwrap()));
+        assert_ne!(body, values(&layer(0)));
+        assert_eq!(logged, values(&layer(1)));
     });
 }
 

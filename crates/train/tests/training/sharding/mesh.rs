@@ -7,8 +7,9 @@ use burnring_group::{Mesh, ProcessGroup};
 use burnring_ir::{Handle, TensorError};
 use burnring_testkit::on_threads;
 use burnring_train::parallel::{ColumnParallelLinear, Losses, RowParallelLinear, all_reduce};
+use burnring_train::pipeline::Pipeline;
 use burnring_train::sharding::{Sharded, Zero};
-use burnring_train::{Loss, Trainer, TrainerOptions};
+use burnring_train::{Batches, Loss, Trainer, TrainerOptions};
 
 use super::refusals::assert_refused;
 use super::strategies::*;
@@ -115,13 +116,68 @@ fn what_goes_wrong_on_one_rank_reaches_the_whole_mesh() {
 
         let error = trainer.step_on((!is_odd).then(good), forward).unwrap_err();
         assert!(error.to_string().contains("some of them have more than others"), "{error}");
+    });
+}
 
-        let error = start().unwrap().step_on([good()], |pair, data| {
-            let loss = forward(pair, data)?;
-            // Its peer along the tensor axis needs nothing more of this rank in backward.
-            if is_odd { Err(CommError::new(ErrorKind::Backend, "out of ink")) } else { Ok(loss) }
-        });
-        assert!(error.unwrap_err().to_string().contains("out of ink"));
+/// The failing rank stays alive, and its peer is already waiting in the first layer.
+#[test]
+fn a_forward_that_fails_on_one_rank_releases_the_others() {
+    on_threads(4, |group| {
+        for error in
+            [CommError::new(ErrorKind::Backend, "no ink"), TensorError::new("no ink").into()]
+        {
+            let (mesh, options) = (data_by_tensor(&group), TrainerOptions::default());
+            let mut trainer =
+                Trainer::on_mesh(&group, &mesh, pair(&mesh), sgd(), RATE, options).unwrap();
+            let outcome =
+                trainer.step_on([Handle::Existing(rows(0..2))], |pair, data| match group.rank() {
+                    3 => Err(error.clone()),
+                    _ => through(pair, data).map(terms_of).map(loss),
+                });
+
+            let error = outcome.unwrap_err();
+            assert!(error.to_string().contains("no ink"), "{error}");
+            group.barrier().unwrap();
+        }
+    });
+}
+
+/// Both stages hold the one layer, so it is tied.
+#[test]
+fn zero_combines_with_a_pipeline() {
+    let (mut model, mut optimizer) = (layer(0), momentum());
+    for _ in 0..2 {
+        let loss = || terms_of(model.forward(model.forward(rows(0..5)).tanh()).tanh()).mean();
+        let (gradients, _) = clipped_gradients(&model, loss, Some(0.01));
+        model = optimizer.step(RATE, model, gradients);
+    }
+    let expected = values(&model);
+    on_threads(4, |group| {
+        let mesh = group.mesh(&[("data", 2), ("pipeline", 2)]).unwrap();
+        let pipeline = Pipeline::new(mesh.group("pipeline").unwrap(), &device()).unwrap();
+        let options = TrainerOptions::default().zero(Zero::Gradients).clip_norm(0.01);
+        let start =
+            |model| Trainer::on_mesh(&group, &mesh, model, momentum(), RATE, options.clone());
+        assert_refused(start(layer(0).no_grad()), ErrorKind::InvalidCall, "requires a gradient");
+
+        let mut trainer = start(layer(0)).unwrap();
+        let mut step = |batches: &mut Batches<Vec<usize>>| {
+            let stage = |layer: &Linear, own: &Vec<usize>, input: Option<Tensor<2>>| {
+                CommResult::Ok(layer.forward(input.unwrap_or_else(|| data_of(own))).tanh())
+            };
+            let finish = |_: &Linear, _: Vec<usize>, output| CommResult::Ok(loss(terms_of(output)));
+            trainer.step_pipelined(&pipeline, batches, |own| vec![own], stage, finish)
+        };
+        let unlike = numbers(5, 5).share(if group.rank() == 3 { 4 } else { 1 });
+        assert_refused(
+            step(&mut unlike.training(0)),
+            ErrorKind::Mismatch,
+            "part of a shared batch",
+        );
+        let mut batches = numbers(5, 5).training(0).epochs(2);
+        while step(&mut batches).unwrap().is_some() {}
+
+        assert_close(&values(trainer.model()), &expected, 2e-6);
     });
 }
 

@@ -1,7 +1,9 @@
 //! What cannot be divided is refused on every rank, with its cause.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use burn::grad_clipping::{GradientClipping, GradientClippingConfig};
-use burn::module::{Param, ParamGroup};
+use burn::module::{ModuleVisitor, Param, ParamGroup};
 use burn::nn::Linear;
 use burn::optim::*;
 use burn::prelude::*;
@@ -40,6 +42,7 @@ fn only_element_wise_optimizers_are_divided() {
             MuonConfig::new().init(),
             LambConfig::new().init(),
             AdafactorConfig::new().init(),
+            LionConfig::new().init().with_grad_clipping(GradientClipping::Norm(1.0)),
             AdamConfig::new().with_grad_clipping(by_norm()).init(),
             SgdConfig::new().with_gradient_clipping(by_norm()).init(),
         ] {
@@ -133,6 +136,35 @@ fn a_block_refuses_gradients_that_would_get_lost() {
             output.map(|output| loss(output.flatten(0, 1)))
         });
         assert_refused(outcome, ErrorKind::InvalidCall, "Pass it as one of the inputs");
+    });
+}
+
+#[test]
+fn a_block_that_does_not_repeat_itself_and_a_loss_on_a_shard_are_refused() {
+    struct Penalty(Tensor<1>);
+
+    impl ModuleVisitor for Penalty {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            self.0 = self.0.clone() + param.val().square().sum();
+        }
+    }
+
+    on_threads(1, |group| {
+        for (is_fickle, words) in [(true, "computed something else"), (false, "`weight` directly")]
+        {
+            let mut trainer = trainer(&group, Sharded::new(&group, layer(0)).unwrap(), sgd());
+            let outcome = trainer.step_on([Handle::Existing(())], |block, ()| -> CommResult<_> {
+                let calls = AtomicUsize::new(0);
+                let output = block.forward((), move |layer, ()| {
+                    let first = calls.fetch_add(is_fickle.into(), Ordering::Relaxed);
+                    layer.forward(rows(first..first + 2))
+                })?;
+                let mut penalty = Penalty(output.sum());
+                block.visit(&mut penalty);
+                Ok(loss(penalty.0))
+            });
+            assert_refused(outcome, ErrorKind::InvalidCall, words);
+        }
     });
 }
 
