@@ -110,6 +110,10 @@ impl<'a, 'f, const D: usize> Run<'a, 'f, D> {
                 Action::Forward(number) => self.forward(number, &mut forward)?,
                 Action::Backward(number) => self.backward(number)?,
             }
+            // Ranks with other parts of this stage's layers would wait for the passes left out.
+            if let (Err(cause), true) = (&self.outcome, self.feed.shares_layers) {
+                return Err(CommError::new(ErrorKind::Aborted, cause));
+            }
         }
         timed(self.feed.waited, || self.sent.into_iter().try_for_each(Departure::wait))?;
         Ok(self.outcome)

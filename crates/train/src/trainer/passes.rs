@@ -27,7 +27,7 @@ pub(crate) struct Feed<'a> {
     unit: f64,
     is_last_batch: bool,
     is_elastic: bool,
-    shares_layers: bool,
+    pub(crate) shares_layers: bool,
     pub(crate) waited: &'a mut Duration,
 }
 

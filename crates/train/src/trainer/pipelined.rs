@@ -61,7 +61,8 @@ impl<M: Module> Trainer<M> {
     /// # Errors
     ///
     /// Also if the stages differ in their number of micro-batches. If a closure returns the error
-    /// of a tensor, all ranks skip the step. Any other error ends training on all of them.
+    /// of a tensor, all ranks skip the step, unless the mesh also has a `"tensor"` or `"sequence"`
+    /// axis. Any other error ends training on all of them.
     pub fn step_pipelined<B: Send + 'static, Micro, const D: usize>(
         &mut self,
         pipeline: &Pipeline,

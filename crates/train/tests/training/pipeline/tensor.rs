@@ -1,8 +1,9 @@
 //! Stages whose layers communicate in forward and backward, while several passes are under way.
 
 use burn::prelude::*;
+use burnring_core::CommResult;
 use burnring_group::ProcessGroup;
-use burnring_ir::Handle;
+use burnring_ir::{Handle, TensorError};
 use burnring_testkit::on_threads;
 use burnring_train::parallel::{ColumnParallelLinear, RowParallelLinear};
 use burnring_train::pipeline::Pipeline;
@@ -28,6 +29,11 @@ impl Share {
         let pairs = std::mem::take(&mut ends.layers).chunks(2).map(pair).collect();
         Self { ends, pairs }
     }
+
+    fn hidden(&self, text: &Text, input: Option<Tensor<2>>) -> CommResult<Tensor<2>> {
+        let (column, row) = self.pairs.iter().flatten().next().unwrap();
+        Ok(row.forward(column.forward(self.ends.hidden(text, input)?)?.tanh())?.tanh())
+    }
 }
 
 #[test]
@@ -47,11 +53,7 @@ fn tensor_parallel_stages_give_the_gradient_of_one_process() {
                 &pipeline,
                 [Handle::Existing(texts.clone())],
                 |texts| texts,
-                |model, text, input| {
-                    let (column, row) = model.pairs[pipeline.stage()].as_ref().unwrap();
-                    let input = model.ends.hidden(text, input)?;
-                    Ok(row.forward(column.forward(input)?.tanh())?.tanh())
-                },
+                Share::hidden,
                 |model, text, hidden| model.ends.loss(text, hidden),
             );
             texts.remove(padded);
@@ -59,4 +61,32 @@ fn tensor_parallel_stages_give_the_gradient_of_one_process() {
             assert_close(&values(trainer.model()), &values(&share(reference.model.clone())), 2e-6);
         }
     });
+}
+
+#[test]
+fn a_tensor_that_fails_on_one_rank_of_a_stage_ends_training_and_leaves_none_waiting() {
+    for culprit in [0, 3] {
+        on_threads(4, |group| {
+            let mesh = group.mesh(&[("pipeline", 2), ("tensor", 2)]).unwrap();
+            let pipeline = Pipeline::new(mesh.group("pipeline").unwrap(), &device()).unwrap();
+            let model = Share::of(Lm::whole(4), &pipeline, mesh.group("tensor").unwrap());
+            let options = TrainerOptions::default();
+            let mut trainer = Trainer::on_mesh(&group, &mesh, model, sgd(), RATE, options).unwrap();
+
+            let step = trainer.step_pipelined_on(
+                &pipeline,
+                [Handle::Existing(Text::several(4, 0))],
+                |texts| texts,
+                |model, text, input| match group.rank() == culprit && text.padding == 1 {
+                    true => Err(TensorError::new("out of memory").into()),
+                    false => model.hidden(text, input),
+                },
+                |model, text, hidden| model.ends.loss(text, hidden),
+            );
+            let error = step.unwrap_err().to_string();
+            assert!(error.contains("out of memory"), "{error}");
+            // No rank may learn of the failure from another's exit.
+            group.barrier().unwrap();
+        });
+    }
 }
