@@ -54,10 +54,11 @@ fn draw<B>(batches: &mut dyn DataLoaderIterator<B>) -> Option<Result<Drawn<B>, D
     Some(batch.map(|batch| Drawn { batch, samples, is_last: progress.is_completed() }))
 }
 
-/// A loader tells its batch size only by giving a batch. If that fails, so will the first epoch.
+/// A loader tells its batch size only by giving batches, and with workers the one short batch may come
+/// first. If they fail, so will the first epoch.
 fn batch_size<B>(loader: &dyn DataLoader<B>) -> usize {
-    let first = draw(&mut *loader.iter());
-    first.and_then(Result::ok).map_or(1, |first| first.samples)
+    let mut batches = loader.iter();
+    (0..2).filter_map(|_| Some(draw(&mut *batches)?.ok()?.samples)).max().unwrap_or(1)
 }
 
 /// The samples of `rank`. The first ranks take one batch more if the batches do not divide.

@@ -1,7 +1,10 @@
 //! The ranks learn, measure and save what one process would.
 
 use std::path::Path;
+use std::time::Duration;
 
+use burn::data::dataloader::DataLoaderBuilder;
+use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::InMemDataset;
 use burn::prelude::*;
 use burn::train::{Learner, SequenceOutput};
@@ -115,6 +118,31 @@ fn a_shuffling_loader_with_workers_gives_each_sample_once() {
             let together = accuracies();
             training(folder.path(), batches(0..25)).launch(idle());
             assert_close(&together, &accuracies(), 1e-9);
+        }
+    });
+}
+
+#[test]
+fn the_ranks_see_the_batches_of_one_process_though_the_short_one_is_ready_first() {
+    struct SlowIfFull;
+
+    impl Batcher<usize, Vec<usize>> for SlowIfFull {
+        fn batch(&self, items: Vec<usize>, _: &Device) -> Vec<usize> {
+            std::thread::sleep(Duration::from_millis(if items.len() == BATCH { 100 } else { 0 }));
+            items
+        }
+    }
+
+    on_threads(2, |group| {
+        let folder = tempdir().unwrap();
+        let builder = DataLoaderBuilder::new(SlowIfFull).set_device(Device::flex());
+        let loader =
+            builder.batch_size(BATCH).num_workers(4).build(InMemDataset::new((0..10).collect()));
+        training(folder.path(), loader).num_epochs(1).launch_on(&group, learner(0)).unwrap();
+        if group.rank() == 0 {
+            let log =
+                std::fs::read_to_string(folder.path().join("train/epoch-1/Accuracy.log")).unwrap();
+            assert_eq!(log.lines().filter(|line| line.ends_with(",3")).count(), 3, "{log}");
         }
     });
 }
