@@ -18,7 +18,8 @@ mod pipeline;
 mod record;
 mod tensor;
 
-use std::path::PathBuf;
+use std::fs;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
@@ -36,6 +37,7 @@ const USUAL_TEXT: &str = include_str!("../../../LICENSE-APACHE");
 
 fn run(flags: &Flags) -> Result<()> {
     let group = &ProcessGroup::from_env()?;
+    on_every_rank(group, flags.checkpoint.as_deref().map_or(Ok(()), make_room))?;
     let folder = &on_every_rank(group, Folder::open(&find_model(group, flags)?))?;
     let request = on_every_rank(group, request(folder, flags))?;
     let is_tuning = flags.parallel.contains(&Mode::Fsdp);
@@ -59,6 +61,14 @@ fn run(flags: &Flags) -> Result<()> {
             record.write(path)?;
         }
     }
+    Ok(())
+}
+
+/// Finds out before the fine-tuning whether its result can be saved, and would replace none.
+fn make_room(folder: &Path) -> Result<()> {
+    let entries = fs::create_dir_all(folder).and_then(|()| fs::read_dir(folder));
+    let mut entries = entries.with_context(|| format!("cannot make {folder:?}"))?;
+    ensure!(entries.next().is_none(), "--checkpoint {folder:?} is not empty");
     Ok(())
 }
 
@@ -86,9 +96,7 @@ fn request<'a>(folder: &'a Folder, flags: &Flags) -> Result<Request<'a>> {
 /// The tokens to fine-tune on.
 fn corpus(folder: &Folder, flags: &Flags) -> Result<Vec<u32>> {
     let text = match &flags.data {
-        Some(path) => {
-            std::fs::read_to_string(path).with_context(|| format!("cannot read {path:?}"))?
-        }
+        Some(path) => fs::read_to_string(path).with_context(|| format!("cannot read {path:?}"))?,
         // Its margins would be half of the tokens.
         None => Vec::from_iter(USUAL_TEXT.split_whitespace()).join(" "),
     };
