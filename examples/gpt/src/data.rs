@@ -64,7 +64,9 @@ pub(crate) struct Batch {
 impl Batch {
     /// Divides the sequences into at most `count` batches.
     pub(crate) fn split(self, count: usize) -> Vec<Self> {
-        let pieces = self.inputs.chunk(count, 0).into_iter().zip(self.targets.chunk(count, 0));
+        // Burn's `chunk` panics on some sizes, such as 16 rows in 12 chunks.
+        let size = self.inputs.dims()[0].div_ceil(count);
+        let pieces = self.inputs.split(size, 0).into_iter().zip(self.targets.split(size, 0));
         pieces.map(|(inputs, targets)| Self { inputs, targets }).collect()
     }
 }

@@ -46,7 +46,7 @@ impl<M: Module> Trainer<M> {
     /// while let Some(step) = trainer.step_pipelined(
     ///     &pipeline,
     ///     &mut batches,
-    ///     |batch| batch.chunk(4, 0),
+    ///     |batch| batch.split(2, 0),
     ///     |layers, x, input| {
     ///         let input = input.unwrap_or_else(|| x.clone());
     ///         Ok(layers.iter().flatten().fold(input, |hidden, layer| layer.forward(hidden)))

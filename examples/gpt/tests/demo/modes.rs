@@ -58,6 +58,16 @@ fn a_run_that_each_mode_saves_on_two_ranks_resumes_in_the_next_on_three() {
     }
 }
 
+#[test]
+fn a_pipeline_takes_a_batch_that_its_micro_batches_do_not_divide() {
+    let folder = tempfile::tempdir().unwrap();
+    for batch in ["10", "11"] {
+        let flags = |mode| ["--batch", batch, "--sample", "0", "--parallel", mode];
+        let alone = train(folder.path(), 1, 1, &flags("ddp")).summary().losses;
+        assert_follows(&train(folder.path(), 2, 1, &flags("pipeline")), &alone, batch);
+    }
+}
+
 #[cfg(unix)]
 #[test]
 fn a_pipeline_that_a_signal_stops_resumes_where_it_was() {
