@@ -8,6 +8,7 @@ use crate::call::Terms;
 /// A rank's coordinate on an axis is its rank in that axis's group.
 #[derive(Clone, Debug)]
 pub struct Mesh {
+    whole: ProcessGroup,
     axes: Vec<(String, ProcessGroup)>,
 }
 
@@ -41,11 +42,16 @@ impl ProcessGroup {
             let ranks: Vec<Rank> = (0..size).map(|index| first + index * stride).collect();
             groups.push((name.to_owned(), self.subgroup(&ranks)?));
         }
-        Ok(Mesh { axes: groups })
+        Ok(Mesh { whole: self.clone(), axes: groups })
     }
 }
 
 impl Mesh {
+    /// The group that was laid out.
+    pub fn whole(&self) -> &ProcessGroup {
+        &self.whole
+    }
+
     /// The ranks that differ from this one only on `axis`.
     pub fn group(&self, axis: &str) -> CommResult<&ProcessGroup> {
         self.axes().find(|(name, _)| *name == axis).map(|(_, group)| group).ok_or_else(|| {
