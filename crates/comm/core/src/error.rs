@@ -49,6 +49,8 @@ pub enum ErrorKind {
     Aborted,
     /// This rank is not among those that may go on after a failure, or they are too few.
     NoQuorum,
+    /// A file could not be read or written, or is damaged.
+    Storage,
 }
 
 impl CommError {

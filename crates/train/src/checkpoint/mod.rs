@@ -33,7 +33,7 @@ pub use pretrained::{Pretrained, Source};
 
 /// An error about a file or a folder. It reads as "`path` `problem`".
 fn unusable(path: &Path, problem: impl Display) -> CommError {
-    CommError::new(ErrorKind::Backend, format!("{} {problem}", path.display()))
+    CommError::new(ErrorKind::Storage, format!("{} {problem}", path.display()))
 }
 
 fn unreadable(path: &Path, error: std::io::Error) -> CommError {
