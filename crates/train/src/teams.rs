@@ -37,7 +37,7 @@ impl Teams {
         }
     }
 
-    pub(crate) fn of(group: &ProcessGroup, mesh: &Mesh) -> CommResult<Self> {
+    pub(crate) fn of(mesh: &Mesh) -> CommResult<Self> {
         if let Some((name, _)) = mesh.axes().find(|(name, _)| !AXES.contains(name)) {
             let message = format!(
                 "the mesh has an axis {name:?}, but an axis's name gives its role and must be one \
@@ -45,13 +45,7 @@ impl Teams {
             );
             return Err(CommError::new(ErrorKind::InvalidCall, message));
         }
-        let cells: usize = mesh.axes().map(|(_, axis)| axis.world_size()).product();
-        let mut members = mesh.axes().flat_map(|(_, axis)| axis.job_ranks());
-        if cells != group.world_size() || !members.all(|rank| group.job_ranks().contains(rank)) {
-            let message = "the mesh was made from another group than the one that is to train";
-            return Err(CommError::new(ErrorKind::InvalidCall, message));
-        }
-        let whole = group.duplicate()?;
+        let whole = mesh.whole().duplicate()?;
         let along = |axes: &[&str]| -> CommResult<ProcessGroup> {
             let others = mesh.axes().filter(|(name, _)| !axes.contains(name));
             let colour = others.fold(0, |at, (_, group)| at * group.world_size() + group.rank());

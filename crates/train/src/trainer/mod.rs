@@ -97,7 +97,7 @@ impl<M: Module> Trainer<M> {
         Self::start(group, None, replica, options).map_err(|error| error.context(UNSTARTED))
     }
 
-    /// Starts training a model that is split over a `mesh` of `group`. Every rank must call it.
+    /// Starts training a model that is split over a `mesh`. Every rank must call it.
     ///
     /// An axis's name gives its role, and any of them may be left out:
     ///
@@ -119,16 +119,14 @@ impl<M: Module> Trainer<M> {
     /// let mesh = group.mesh(&[("data", 2), ("tensor", 2)])?;
     /// let (model, optimizer) = (split_model(mesh.group("tensor")?), AdamConfig::new().init());
     /// let options = TrainerOptions::default();
-    /// let trainer = Trainer::on_mesh(&group, &mesh, model, optimizer, 1e-3, options)?;
+    /// let trainer = Trainer::on_mesh(&mesh, model, optimizer, 1e-3, options)?;
     /// # Ok::<(), burnring_core::CommError>(())
     /// ```
     ///
     /// # Errors
     ///
-    /// As [`new`](Self::new) fails, for an axis of another name or another group's mesh, and
-    /// in an elastic job.
+    /// As [`new`](Self::new) fails, for an axis of another name, and in an elastic job.
     pub fn on_mesh(
-        group: &ProcessGroup,
         mesh: &Mesh,
         model: M,
         optimizer: impl Into<ModuleOptimizer>,
@@ -136,7 +134,8 @@ impl<M: Module> Trainer<M> {
         options: TrainerOptions,
     ) -> CommResult<Self> {
         let replica = Replica::new(model, optimizer.into(), schedule.into(), false);
-        Self::start(group, Some(mesh), replica, options).map_err(|error| error.context(UNSTARTED))
+        Self::start(mesh.whole(), Some(mesh), replica, options)
+            .map_err(|error| error.context(UNSTARTED))
     }
 
     /// Learns from the next of `batches` on all ranks together. Every rank must call it. `forward`

@@ -41,7 +41,7 @@ impl<M: Module> Trainer<M> {
     /// let own = pipeline.layers(6);
     /// let layers: Vec<Option<Linear>> =
     ///     (0..6).map(|i| own.contains(&i).then(|| LinearConfig::new(1, 1).init(&device))).collect();
-    /// let mut trainer = Trainer::on_mesh(&group, &mesh, layers, optimizer, 0.01, options)?;
+    /// let mut trainer = Trainer::on_mesh(&mesh, layers, optimizer, 0.01, options)?;
     ///
     /// while let Some(step) = trainer.step_pipelined(
     ///     &pipeline,

@@ -70,7 +70,7 @@ impl<M: Module> Trainer<M> {
     /// [`settle`](Self::settle) for ranks that stay, and so may each hold only a part of the state.
     fn settle_for_good(&mut self, mesh: Option<&Mesh>, settings: &Vec<Fact>) -> CommResult<()> {
         self.teams = match mesh {
-            Some(mesh) => Teams::of(&self.group, mesh)?,
+            Some(mesh) => Teams::of(mesh)?,
             None => Teams::flat(self.group.duplicate()?),
         };
         let Teams { whole, averaging, .. } = &self.teams;

@@ -24,7 +24,7 @@ impl Mode for Pipelined {
         let mesh = group.mesh(&[("pipeline", group.world_size())])?;
         let pipeline = Pipeline::new(mesh.group("pipeline")?, &whole.bytes.weight.device())?;
         let model = Stage::of(whole, &pipeline);
-        Ok((Self(pipeline), Trainer::on_mesh(group, &mesh, model, optimizer, schedule, options)?))
+        Ok((Self(pipeline), Trainer::on_mesh(&mesh, model, optimizer, schedule, options)?))
     }
 
     fn step(

@@ -19,7 +19,7 @@ impl Mode for Ring {
         let Recipe { whole, optimizer, schedule, options } = recipe;
         let mesh = group.mesh(&[("sequence", group.world_size())])?;
         let attention = RingAttention::new(mesh.group("sequence")?.clone()).causal(true);
-        Ok((Self(attention), Trainer::on_mesh(group, &mesh, whole, optimizer, schedule, options)?))
+        Ok((Self(attention), Trainer::on_mesh(&mesh, whole, optimizer, schedule, options)?))
     }
 
     fn step(

@@ -31,7 +31,7 @@ impl Mode for TensorParallel {
         let tensor = mesh.group("tensor")?;
         let cross_entropy = ParallelCrossEntropy::new(&CrossEntropyLossConfig::new(), tensor)?;
         let model = Share::of(whole, tensor)?;
-        let trainer = Trainer::on_mesh(group, &mesh, model, optimizer, schedule, options)?;
+        let trainer = Trainer::on_mesh(&mesh, model, optimizer, schedule, options)?;
         Ok((Self { group: tensor.clone(), cross_entropy }, trainer))
     }
 

@@ -8,7 +8,7 @@ use burn::nn::Linear;
 use burn::optim::{AdamConfig, GradientsParams};
 use burn::prelude::*;
 use burnring_core::CommResult;
-use burnring_group::{Mesh, ProcessGroup};
+use burnring_group::Mesh;
 use burnring_testkit::on_threads;
 use burnring_train::checkpoint::{Checkpoints, Pretrained, export};
 use burnring_train::parallel::{ColumnParallelLinear, RowParallelLinear};
@@ -36,7 +36,6 @@ enum Strategy {
 
 /// A part of the run, from one checkpoint to the next. It returns all losses so far.
 struct Leg {
-    group: ProcessGroup,
     mesh: Mesh,
     checkpoints: Checkpoints,
     positions: Range<u64>,
@@ -50,8 +49,7 @@ impl Leg {
         mut step: impl FnMut(&mut Trainer<Layers<A, B>>, &mut Batches<Vec<usize>>) -> Stepped,
     ) -> CommResult<Vec<f64>> {
         let (model, optimizer) = (Layers { first, second }, AdamConfig::new().init());
-        let mut trainer =
-            Trainer::on_mesh(&self.group, &self.mesh, model, optimizer, 0.05, self.options)?;
+        let mut trainer = Trainer::on_mesh(&self.mesh, model, optimizer, 0.05, self.options)?;
         let mut batches = batches(self.positions.end);
         self.checkpoints.resume(&mut trainer, &mut batches)?;
         assert_eq!(batches.position(), self.positions.start);
@@ -140,7 +138,6 @@ fn run_leg(directory: &Path, layout: Layout, positions: Range<u64>) -> Vec<Vec<f
     on_threads(data * other, |group| {
         let leg = Leg {
             mesh: group.mesh(&[("data", data), (axis, other)]).unwrap(),
-            group,
             checkpoints: Checkpoints::new(directory).gathered(data == 2),
             positions: positions.clone(),
             options: TrainerOptions::default(),

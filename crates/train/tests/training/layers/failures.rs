@@ -122,8 +122,7 @@ fn a_trainer_names_a_rank_killed_in_backward_and_keeps_its_weights() {
         let ring =
             doomed(mesh.group("sequence").unwrap().clone(), die, (group.rank() == 1).then_some(6));
         let (model, options) = (with_noise(Whole::init()), TrainerOptions::default());
-        let mut trainer =
-            Trainer::on_mesh(&group, &mesh, model.clone(), sgd(), RATE, options).unwrap();
+        let mut trainer = Trainer::on_mesh(&mesh, model.clone(), sgd(), RATE, options).unwrap();
         let own = Handle::Existing(Text::new(&[1], 6).held_by(&ring));
         let step = trainer
             .step_on([own], |model, own| CommResult::Ok(Loss::mean(model.loss_on(&ring, own)?, 2)));
@@ -143,7 +142,7 @@ fn an_error_in_one_ranks_forward_reaches_the_ranks_that_went_on() {
             loss => CommResult::Ok(loss),
         };
         let (model, options) = (split(mesh.group("tensor").unwrap()), TrainerOptions::default());
-        let mut trainer = Trainer::on_mesh(&group, &mesh, model, sgd(), RATE, options).unwrap();
+        let mut trainer = Trainer::on_mesh(&mesh, model, sgd(), RATE, options).unwrap();
         let text = Text::new(&[0], 3);
         let step = trainer.step_on([Handle::Existing(text.clone())], |model, text| {
             loss(model, text).map(|loss| Loss::mean(loss, 2))

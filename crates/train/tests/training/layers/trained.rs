@@ -19,13 +19,13 @@ const MAX_NORM: f64 = 0.5;
 ///
 /// Each step is a length, and the sequences of each coordinate along the data axis.
 fn train<M: Module>(
-    (group, mesh): (&ProcessGroup, &Mesh),
+    mesh: &Mesh,
     model: M,
     steps: &[(usize, &[&[usize]])],
     loss: impl Fn(&M, Text) -> CommResult<Loss>,
 ) -> (M, Whole) {
     let options = TrainerOptions::default().bucket_bytes(1).clip_norm(MAX_NORM);
-    let mut trainer = Trainer::on_mesh(group, mesh, model, sgd(), RATE, options).unwrap();
+    let mut trainer = Trainer::on_mesh(mesh, model, sgd(), RATE, options).unwrap();
     let mut whole = with_noise(Whole::init());
     for &(len, sequences) in steps {
         let own = Text::new(sequences[mesh.group("data").map_or(0, ProcessGroup::rank)], len);
@@ -66,7 +66,7 @@ fn data_by_tensor_follows_one_process_with_clipping() {
         let steps: [(_, &[&[_]]); 2] = [(5, &[&[0], &[1, 2, 3]]), (3, &[&[4, 5], &[6]])];
         let loss =
             |model: &Split, text: Text| Ok(Loss::mean(model.loss(text.clone())?, text.counted()));
-        let (model, whole) = train((&group, &mesh), split(with_noise(Whole::init())), &steps, loss);
+        let (model, whole) = train(&mesh, split(with_noise(Whole::init())), &steps, loss);
         assert_weights_near(&model, &split(whole));
     });
 }
@@ -78,8 +78,7 @@ fn ranks_of_a_ring_may_count_unequal_numbers_of_tokens_or_none() {
         let (ring, short) = (ring_of(&mesh), group.world_size() + 1);
         assert_eq!(Text::new(&[0], short).held_by(&ring).counted() == 0, group.rank() == 1);
         let steps: [(_, &[&[_]]); 2] = [(7, &[&[1, 2]]), (short, &[&[0]])];
-        let (model, whole) =
-            train((&group, &mesh), with_noise(Whole::init()), &steps, loss_on(&ring));
+        let (model, whole) = train(&mesh, with_noise(Whole::init()), &steps, loss_on(&ring));
         assert_weights_near(&model, &whole);
     });
 }
@@ -89,8 +88,7 @@ fn data_by_sequence_follows_one_process() {
     on_threads(4, |group| {
         let mesh = group.mesh(&[("data", 2), ("sequence", 2)]).unwrap();
         let (ring, model) = (ring_of(&mesh), with_noise(Whole::init()));
-        let (model, whole) =
-            train((&group, &mesh), model, &[(5, &[&[0], &[1, 2]])], loss_on(&ring));
+        let (model, whole) = train(&mesh, model, &[(5, &[&[0], &[1, 2]])], loss_on(&ring));
         assert_weights_near(&model, &whole);
     });
 }
@@ -106,7 +104,7 @@ fn sequence_by_tensor_follows_one_process() {
             Ok(Loss::mean(model.loss_on(&ring, own.clone())?, own.counted()))
         };
         let model = split(with_noise(Whole::init()));
-        let (model, whole) = train((&group, &mesh), model, &[(5, &[&[0, 1]])], loss);
+        let (model, whole) = train(&mesh, model, &[(5, &[&[0, 1]])], loss);
         assert_weights_near(&model, &split(whole));
     });
 }

@@ -109,7 +109,7 @@ impl Stage {
         let mesh = mesh.unwrap();
         let pipeline = Pipeline::new(mesh.group("pipeline").unwrap(), &device()).unwrap();
         let (model, options) = (whole.part(&pipeline), options.bucket_bytes(1));
-        let trainer = Trainer::on_mesh(group, &mesh, model, optimizer, RATE, options).unwrap();
+        let trainer = Trainer::on_mesh(&mesh, model, optimizer, RATE, options).unwrap();
         Self { pipeline, trainer }
     }
 

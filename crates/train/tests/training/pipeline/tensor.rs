@@ -43,7 +43,7 @@ fn tensor_parallel_stages_give_the_gradient_of_one_process() {
         let pipeline = Pipeline::new(mesh.group("pipeline").unwrap(), &device()).unwrap();
         let share = |whole| Share::of(whole, &pipeline, mesh.group("tensor").unwrap());
         let (model, options) = (share(Lm::whole(4)), TrainerOptions::default());
-        let mut trainer = Trainer::on_mesh(&group, &mesh, model, sgd(), RATE, options).unwrap();
+        let mut trainer = Trainer::on_mesh(&mesh, model, sgd(), RATE, options).unwrap();
         let mut reference = Reference { model: Lm::whole(4), optimizer: sgd() };
 
         for padded in 0..3 {
@@ -71,7 +71,7 @@ fn a_tensor_that_fails_on_one_rank_of_a_stage_ends_training_and_leaves_none_wait
             let pipeline = Pipeline::new(mesh.group("pipeline").unwrap(), &device()).unwrap();
             let model = Share::of(Lm::whole(4), &pipeline, mesh.group("tensor").unwrap());
             let options = TrainerOptions::default();
-            let mut trainer = Trainer::on_mesh(&group, &mesh, model, sgd(), RATE, options).unwrap();
+            let mut trainer = Trainer::on_mesh(&mesh, model, sgd(), RATE, options).unwrap();
 
             let step = trainer.step_pipelined_on(
                 &pipeline,

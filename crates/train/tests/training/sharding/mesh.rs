@@ -74,15 +74,14 @@ fn every_strategy_combines_with_tensor_parallelism_under_one_norm() {
         let last = || layer(2 + group.rank());
         for zero in [None, Some(Zero::OptimizerState), Some(Zero::Gradients)] {
             let options = zero.into_iter().fold(options.clone(), TrainerOptions::zero);
-            let trainer =
-                Trainer::on_mesh(&group, &mesh, (pair(&mesh), last()), momentum(), RATE, options);
+            let trainer = Trainer::on_mesh(&mesh, (pair(&mesh), last()), momentum(), RATE, options);
             let history = history(trainer.unwrap(), |(pair, last), data| {
                 Ok(last.forward(through(pair, data)?))
             });
             assert_close(&history, &expected, 2e-6);
         }
         let model = (Sharded::new(mesh.group("data").unwrap(), pair(&mesh)).unwrap(), last());
-        let trainer = Trainer::on_mesh(&group, &mesh, model, momentum(), RATE, options).unwrap();
+        let trainer = Trainer::on_mesh(&mesh, model, momentum(), RATE, options).unwrap();
         let history = history(trainer, |(pair, last), data| {
             Ok(last.forward(pair.try_forward(data, through)?))
         });
@@ -94,8 +93,7 @@ fn every_strategy_combines_with_tensor_parallelism_under_one_norm() {
 fn what_goes_wrong_on_one_rank_reaches_the_whole_mesh() {
     on_threads(4, |group| {
         let (mesh, is_odd) = (data_by_tensor(&group), group.rank() == 3);
-        let start =
-            || Trainer::on_mesh(&group, &mesh, pair(&mesh), sgd(), RATE, TrainerOptions::default());
+        let start = || Trainer::on_mesh(&mesh, pair(&mesh), sgd(), RATE, TrainerOptions::default());
         let forward = |pair: &Pair, data| through(pair, data).map(terms_of).map(loss);
         let good = || Handle::Existing(rows(0..2));
 
@@ -127,8 +125,7 @@ fn a_forward_that_fails_on_one_rank_releases_the_others() {
             [CommError::new(ErrorKind::Backend, "no ink"), TensorError::new("no ink").into()]
         {
             let (mesh, options) = (data_by_tensor(&group), TrainerOptions::default());
-            let mut trainer =
-                Trainer::on_mesh(&group, &mesh, pair(&mesh), sgd(), RATE, options).unwrap();
+            let mut trainer = Trainer::on_mesh(&mesh, pair(&mesh), sgd(), RATE, options).unwrap();
             let outcome =
                 trainer.step_on([Handle::Existing(rows(0..2))], |pair, data| match group.rank() {
                     3 => Err(error.clone()),
@@ -156,8 +153,7 @@ fn zero_combines_with_a_pipeline() {
         let mesh = group.mesh(&[("data", 2), ("pipeline", 2)]).unwrap();
         let pipeline = Pipeline::new(mesh.group("pipeline").unwrap(), &device()).unwrap();
         let options = TrainerOptions::default().zero(Zero::Gradients).clip_norm(0.01);
-        let start =
-            |model| Trainer::on_mesh(&group, &mesh, model, momentum(), RATE, options.clone());
+        let start = |model| Trainer::on_mesh(&mesh, model, momentum(), RATE, options.clone());
         assert_refused(start(layer(0).no_grad()), ErrorKind::InvalidCall, "requires a gradient");
 
         let mut trainer = start(layer(0)).unwrap();
@@ -184,18 +180,14 @@ fn zero_combines_with_a_pipeline() {
 #[test]
 fn a_mesh_with_an_unknown_axis_or_a_difference_in_one_group_is_refused() {
     on_threads(4, |group| {
-        let start = |mesh, model| {
-            Trainer::on_mesh(&group, mesh, model, sgd(), RATE, TrainerOptions::default())
-        };
+        let start =
+            |mesh, model| Trainer::on_mesh(mesh, model, sgd(), RATE, TrainerOptions::default());
         let unknown = group.mesh(&[("dp", 4)]).unwrap();
         assert_refused(start(&unknown, layer(0)), ErrorKind::InvalidCall, "axis \"dp\"");
 
         let mesh = data_by_tensor(&group);
         let model = if group.rank() == 3 { Linear { bias: None, ..layer(0) } } else { layer(0) };
         assert_refused(start(&mesh, model), ErrorKind::Mismatch, "`bias`");
-
-        let half = mesh.group("tensor").unwrap().mesh(&[("data", 2)]).unwrap();
-        assert_refused(start(&half, layer(0)), ErrorKind::InvalidCall, "another group");
     });
 }
 

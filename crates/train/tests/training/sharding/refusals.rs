@@ -176,11 +176,7 @@ fn an_elastic_job_refuses_whatever_a_lost_rank_would_take_with_it() {
         let sharded = Sharded::new(&group, layer(0)).unwrap();
         assert_refused(Trainer::new(&group, sharded, sgd(), RATE), kind, words);
         let (mesh, options) = (group.mesh(&[("data", 2)]).unwrap(), TrainerOptions::default());
-        assert_refused(
-            Trainer::on_mesh(&group, &mesh, layer(0), sgd(), RATE, options),
-            kind,
-            words,
-        );
+        assert_refused(Trainer::on_mesh(&mesh, layer(0), sgd(), RATE, options), kind, words);
 
         let mut trainer = trainer(&group, layer(0), sgd());
         let outcome = trainer.step(&mut numbers(4, 2).training(0), |layer, _| {
