@@ -36,7 +36,8 @@ from_conda_forge() {
 }
 
 from_conda_forge "$torch" pytorch-cpu=2.14
-# NCCL's header and library, the newer C++ runtime that it was built with, and CUDA's assembler.
-from_conda_forge "$nccl" nccl=2.32 libgcc libstdcxx cuda-nvcc-tools=13.2 --no-deps
+# NCCL's header and library, the newer C++ runtime that it was built with, and CUDA's assembler
+# in whichever version goes with that build of NCCL.
+from_conda_forge "$nccl" nccl=2.32 libgcc libstdcxx cuda-nvcc-tools --no-deps
 # mypy reads PyTorch's sources, so it needs as new a Python.
 from_conda_forge "$linters" ruff=0.16 mypy=1.20 python=3.13

@@ -20,12 +20,14 @@ use super::{Options, random, run_all};
 const IN_GRAPHS: [&str; 3] = ["Custom", "Distributed::AllReduce", "Distributed::SyncCollective"];
 
 /// What Burn's router has no way to issue.
-const NEVER_ISSUED: [&str; 11] = [
+const NEVER_ISSUED: [&str; 12] = [
     // It composes these from other operations, and cases check the result.
     "Float::IsInf",
     "Float::IsNan",
     "Module::CtcLoss",
     "Module::CtcLossBackward",
+    // It panics on this. `Router` issues it itself, and a case checks the result.
+    "NumericFloat::Powi",
     // It has no quantized operations.
     "Float::Dequantize",
     "Float::Quantize",
