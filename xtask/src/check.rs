@@ -32,6 +32,9 @@ pub(crate) fn test(options: &TestOptions) -> Result<ExitCode> {
     let mut command = cargo("test --no-fail-fast");
     command.args(arguments);
     command.args(&options.cargo_arguments).env("BURNRING_TEST_SKIP_LOG", skip_log.path());
+    // With wgpu compiled in, Burn's default device is a GPU, whose driver may crash a process that
+    // exits while it works. The tests of GPUs open theirs by name.
+    command.env("BURN_DEVICE", "flex");
     if options.no_skips {
         command.env("BURNRING_TEST_NO_SKIPS", "1");
     }
