@@ -63,11 +63,20 @@ pub mod nccl {
 }
 
 /// For authors of transports, backends and device memory.
+///
+/// | You have | Implement | Register it with |
+/// |---|---|---|
+/// | A way to move bytes between two ranks | [`Transport`](extend::Transport) and [`Link`](extend::Link) | [`register_transport`](extend::register_transport) |
+/// | A library of whole collectives | [`Backend`], or [`Library`](extend::Library) if it lacks some | [`register_backend`](extend::register_backend) |
+/// | Memory on a device | [`DeviceMemory`](extend::DeviceMemory) and [`DeviceBuffer`] | [`register_device_memory`](extend::register_device_memory) |
+///
+/// The repository has a guide, `docs/writing-a-backend.md`, and a crate to copy,
+/// `examples/custom-backend`. The suites in `testkit::conformance` check the result.
 pub mod extend {
     pub use burnring_core::{
         AnyTensor, Backend, Bootstrap, Call, Composed, DeviceBuffer, DeviceMemory, Interest,
         Lender, Library, Link, LinkCost, PIECE_LEN, RawSocket, Reduction, Transport, Wakeup,
-        register_device_memory, wait_for,
+        device_memory_for, register_device_memory, through_host, wait_for,
     };
     pub use burnring_group::{register_backend, register_transport};
 }

@@ -13,7 +13,8 @@ use crate::{
 /// call at a time, that roots are in range, and that lists of blocks have one block for each rank,
 /// of the length that its peer has. Blocks may be empty, and may differ in length.
 ///
-/// Each method blocks until it is done. Any error ends the group, on all ranks.
+/// Each method blocks until it is done, is [aborted](Self::abort), or has made no progress for
+/// [`Call::timeout`]. Any error ends the group, on all ranks.
 pub trait Backend: Send + Sync {
     /// This process's rank in the group.
     fn rank(&self) -> Rank;
@@ -133,7 +134,11 @@ pub trait Backend: Send + Sync {
     }
 
     /// [`all_reduce`](Self::all_reduce) for a buffer that may be on a device. Unless this is
-    /// overridden, the buffer goes through host memory in pieces.
+    /// overridden, the buffer goes [`through_host`].
+    ///
+    /// An override downcasts the buffer, and sends any other kind through the host. The ranks of one
+    /// call may have different kinds, so either both ways exchange the same pieces, or the ranks first
+    /// agree on one way over [`Bootstrap::native`](crate::Bootstrap::native).
     ///
     /// An error with a [`tensor_error`](CommError::tensor_error) leaves the group usable. It says that
     /// this rank's device failed, and that the rank has nonetheless done all that the others wait for.

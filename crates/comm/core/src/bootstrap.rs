@@ -7,6 +7,9 @@ use crate::{Backend, CommResult, Rank, WorldSize};
 
 /// What a transport or a backend knows while it connects: who the ranks are, and how to reach them
 /// before it has connections of its own.
+///
+/// burnring implements this and passes it to each opener. Ranks are those of the job for a transport,
+/// and those of the group for a backend.
 pub trait Bootstrap: Send + Sync {
     /// This process's rank.
     fn rank(&self) -> Rank;
@@ -48,7 +51,8 @@ pub trait Bootstrap: Send + Sync {
     }
 
     /// Fails once a backend's group has failed, or one of its ranks has died or frozen. An opener that
-    /// waits for other ranks looks at this meanwhile.
+    /// waits for other ranks looks at this meanwhile. For a transport it never fails:
+    /// [`Store::get_from`] is the wait that ends when a peer is lost.
     fn check(&self) -> CommResult<()> {
         Ok(())
     }
@@ -83,6 +87,7 @@ pub trait StoreEntries: Send + Sync {
 
 impl Store {
     /// Creates a view of all of `entries`.
+    #[doc(hidden)]
     pub fn new(entries: Arc<dyn StoreEntries>) -> Self {
         Self { entries, prefix: String::new() }
     }

@@ -20,11 +20,15 @@ use crate::{Call, CommResult};
 pub type AnyTensor = Box<dyn Any + Send>;
 
 /// Packs tensors into one buffer on the device where they live.
+///
+/// Register it with [`register_device_memory`]. For Burn, a device is a `burn::Device` and a tensor
+/// is a `burn::Tensor<1>`. Another framework chooses its own types, and calls [`device_memory_for`].
 pub trait DeviceMemory: Send + Sync {
     /// Whether this handles the tensors of `device`, such as a `burn::Device`.
     fn handles(&self, device: &dyn Any) -> bool;
 
-    /// Lays `tensors`, which have one dtype and device, end to end in one buffer.
+    /// Lays `tensors` end to end in one buffer. There is at least one, and all have one dtype and
+    /// device. Writing to the buffer must not change a clone of any of them.
     fn pack(&self, tensors: Vec<AnyTensor>) -> Result<Box<dyn DeviceBuffer>, TensorError>;
 
     /// Why nothing that is read from the device can be trusted any more, if that is so.

@@ -23,14 +23,16 @@ pub trait Transport: Send {
 
 /// A reliable, ordered stream of bytes to and from one peer. No method blocks.
 ///
-/// A call that can move no byte now returns [`io::ErrorKind::WouldBlock`]. Once the peer has gone
-/// and all that it sent has been read, reading returns another error, such as `UnexpectedEof`.
+/// The methods behave like those of the standard library on a non-blocking socket. A call that can
+/// move no byte now returns [`io::ErrorKind::WouldBlock`]. Any other error ends the link, and so does
+/// a result of no bytes. Reading reports the peer's end only after all that the peer sent.
+///
 /// What `send` accepted must arrive with no further call, even if the link is dropped at once.
 pub trait Link: Send {
-    /// Takes the first bytes of `parts`, at least one, and returns how many it took.
+    /// Takes the first bytes of `parts`, and returns how many it took. The first part is never empty.
     fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize>;
 
-    /// Shows the next bytes from the peer, at least one, without using them up.
+    /// Shows the next bytes from the peer without using them up.
     ///
     /// `wanted` is how many the caller could use now. More or fewer may be shown.
     fn peek(&mut self, wanted: usize) -> io::Result<&[u8]>;
@@ -38,7 +40,7 @@ pub trait Link: Send {
     /// Uses up the first `count` of the bytes that [`peek`](Self::peek) last showed.
     fn consume(&mut self, count: usize);
 
-    /// Moves the next bytes from the peer, at least one, to `into`, and returns how many it moved.
+    /// Moves the next bytes from the peer to `into`, and returns how many it moved.
     ///
     /// Override this where the bytes can skip the buffer that `peek` shows.
     fn recv(&mut self, into: &mut [u8]) -> io::Result<usize> {
@@ -49,7 +51,8 @@ pub trait Link: Send {
         Ok(count)
     }
 
-    /// Says how to sleep until the link can do something of `interest`.
+    /// Says how to sleep until the link can do something of `interest`. A link with a buffer of its own
+    /// returns [`Wakeup::Now`] while that holds bytes to read.
     fn before_sleep(&mut self, interest: Interest) -> Wakeup {
         let _ = interest;
         Wakeup::Poll

@@ -57,7 +57,10 @@ pub(super) fn connect(
         }
         let store = job.store().scoped(format_args!("choice of {name}"));
         let reached = mutual(&store, "reaches", rank, &remaining, |peer| transport.reaches(peer))?;
-        let mut links = transport.connect(&reached)?;
+        let mut links = transport.connect(&reached).map_err(|error| match name {
+            "shm" | "tcp" => error,
+            _ => error.context(format_args!("connecting rank {rank} over the {name} transport")),
+        })?;
         let agreed = mutual(&store, "has", rank, &reached, |peer| links.contains_key(&peer))?;
         if !agreed.is_empty() {
             tracing::info!(target: "burnring", rank, "using {name} to reach {}", RankList(&agreed));
