@@ -9,18 +9,24 @@
 //!
 //! Each check panics if it fails, and says what was wrong.
 
+mod buckets;
 mod collectives;
 mod concurrency;
+mod device_memory;
 mod disagreement;
+mod endings;
 mod messages;
+mod pattern;
+#[doc(hidden)]
 pub mod reference;
 #[cfg(feature = "burn")]
 mod tensors;
 
-use burnring_core::{ErrorKind, ReduceOp};
+use burnring_core::{ErrorKind, ReduceOp, WorldSize};
 use burnring_group::{ProcessGroup, Settings};
 
 use crate::Ranks;
+pub use device_memory::check_device_memory;
 #[cfg(feature = "burn")]
 pub use tensors::{check_device, check_tensors};
 
@@ -29,16 +35,24 @@ const SIZES: [usize; 5] = [1, 2, 3, 5, 11];
 
 /// Runs the whole suite on the transport `name`, with threads as ranks.
 pub fn check_transport(name: &str) {
-    check_all(name, Settings::transport, |group| {
-        let uses =
-            |rank| group.transport_to(rank).is_some_and(|used| used.eq_ignore_ascii_case(name));
-        (0..group.world_size()).any(uses)
-    });
+    check_all(
+        name,
+        |count| ranks(count, Settings::transport, name),
+        |group| {
+            let uses =
+                |rank| group.transport_to(rank).is_some_and(|used| used.eq_ignore_ascii_case(name));
+            (0..group.world_size()).any(uses)
+        },
+    );
 }
 
-/// Runs the whole suite on the backend `name`, with threads as ranks.
+/// Runs the whole suite on the backend `name`, with threads as ranks. It also checks that a call which
+/// waits for an absent rank ends on an abort, and on its timeout.
 pub fn check_backend(name: &str) {
-    check_all(name, Settings::backend, |group| group.backend_name().eq_ignore_ascii_case(name));
+    let ranks = |count| ranks(count, Settings::backend, name);
+    endings::abort(&ranks(2));
+    endings::timeout(&ranks(2));
+    check_all(name, ranks, |group| group.backend_name().eq_ignore_ascii_case(name));
 }
 
 /// Runs the checks that leave a group whole. All its ranks call this, under any launcher, which is
@@ -58,15 +72,16 @@ pub fn check_group(group: &ProcessGroup) {
     disagreement::errored_input(group);
 }
 
+fn ranks(count: WorldSize, choose: fn(Settings, String) -> Settings, name: &str) -> Ranks {
+    let name = name.to_owned();
+    Ranks::new(count).configure(move |_, settings| choose(settings, name.clone()))
+}
+
 fn check_all(
     name: &str,
-    choose: fn(Settings, String) -> Settings,
+    ranks: impl Fn(WorldSize) -> Ranks,
     is_in_use: impl Fn(&ProcessGroup) -> bool + Sync,
 ) {
-    let ranks = |count| {
-        let name = name.to_owned();
-        Ranks::new(count).configure(move |_, settings| choose(settings, name.clone()))
-    };
     let mut used = false;
     for size in SIZES {
         let uses = ranks(size).on_threads(|group| {

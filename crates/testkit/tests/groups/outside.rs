@@ -1,8 +1,9 @@
-//! A transport and a backend as an outside author would write them, with public names only.
+//! Transports and backends with only the required methods, and ones that the suite must refuse.
 
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, IoSlice};
-use std::sync::{Arc, Condvar, LazyLock, Mutex};
+use std::sync::{Arc, Condvar, LazyLock, Mutex, OnceLock};
+use std::time::Duration;
 
 use burnring_core::{
     Backend, Bootstrap, Call, CommError, CommResult, ErrorKind, Link, Rank, ReduceOp, Reduction,
@@ -81,7 +82,7 @@ fn a_transport_of_three_methods_gets_every_collective() {
     assert!(matches!(routes[0][1].as_deref(), Some("shm" | "tcp")));
 }
 
-/// Has only the required methods, and waits until it is aborted for a rank that never comes.
+/// Has only the required methods, and does not notice by itself that a rank has gone.
 struct Mailboxes {
     bootstrap: Arc<dyn Bootstrap>,
     office: Arc<Office>,
@@ -138,7 +139,13 @@ impl Backend for Mailboxes {
         Ok(())
     }
 
-    fn all_to_all(&self, _: &Call, inputs: &[&[u8]], outputs: &mut [&mut [u8]]) -> CommResult<()> {
+    fn all_to_all(
+        &self,
+        call: &Call,
+        inputs: &[&[u8]],
+        outputs: &mut [&mut [u8]],
+    ) -> CommResult<()> {
+        let patience = call.timeout.unwrap_or(Duration::MAX);
         let mut boxes = self.office.boxes.lock().unwrap();
         for (to, input) in inputs.iter().enumerate() {
             boxes.entry((self.rank(), to)).or_default().push_back(input.to_vec());
@@ -147,9 +154,13 @@ impl Backend for Mailboxes {
         for (from, output) in outputs.iter_mut().enumerate() {
             let letter = loop {
                 self.aborted.lock().unwrap().clone().map_or(Ok(()), Err)?;
-                match boxes.entry((from, self.rank())).or_default().pop_front() {
-                    Some(letter) => break letter,
-                    None => boxes = self.office.news.wait(boxes).unwrap(),
+                if let Some(letter) = boxes.entry((from, self.rank())).or_default().pop_front() {
+                    break letter;
+                }
+                let waited;
+                (boxes, waited) = self.office.news.wait_timeout(boxes, patience).unwrap();
+                if waited.timed_out() {
+                    return Err(CommError::new(ErrorKind::Timeout, "no letter came"));
                 }
             };
             output.copy_from_slice(&letter);
@@ -179,6 +190,73 @@ fn a_backend_that_fails_on_one_rank_is_aborted_on_the_others() {
         assert!(error.to_string().contains("failed on rank 1: the mail van broke down"), "{error}");
         spare.barrier().unwrap();
     });
+}
+
+/// Never finishes a call, and has no deadline.
+struct Stuck {
+    group: Arc<dyn Bootstrap>,
+    heeds_abort: bool,
+    aborted: OnceLock<CommError>,
+}
+
+impl Stuck {
+    fn check(name: &str, heeds_abort: bool) {
+        let open =
+            move |group| Ok(Box::new(Self { group, heeds_abort, aborted: OnceLock::new() }) as _);
+        register_backend(name, open).unwrap();
+        check_backend(name);
+    }
+}
+
+impl Backend for Stuck {
+    fn rank(&self) -> Rank {
+        self.group.rank()
+    }
+
+    fn world_size(&self) -> usize {
+        self.group.world_size()
+    }
+
+    fn abort(&self, cause: &CommError) {
+        if self.heeds_abort {
+            self.aborted.get_or_init(|| cause.clone());
+        }
+    }
+
+    fn all_reduce(&self, call: &Call, _: &mut [u8], _: Reduction) -> CommResult<()> {
+        self.all_to_all(call, &[], &mut [])
+    }
+
+    fn all_to_all(&self, _: &Call, _: &[&[u8]], _: &mut [&mut [u8]]) -> CommResult<()> {
+        Err(self.aborted.wait().clone())
+    }
+}
+
+#[test]
+#[should_panic(expected = "when the backend is aborted must fail, but did not return")]
+fn a_backend_that_ignores_an_abort_does_not_pass() {
+    Stuck::check("deaf", false);
+}
+
+#[test]
+#[should_panic(expected = "past its timeout must fail, but did not return")]
+fn a_backend_with_no_deadline_does_not_pass() {
+    Stuck::check("patient", true);
+}
+
+#[test]
+#[should_panic(expected = "connecting rank 0 over the broken transport: no cable")]
+fn an_error_from_connecting_names_the_transport() {
+    struct Broken;
+
+    impl Transport for Broken {
+        fn connect(&mut self, _: &[Rank]) -> CommResult<HashMap<Rank, Box<dyn Link>>> {
+            Err(CommError::new(ErrorKind::Startup, "no cable"))
+        }
+    }
+
+    register_transport("broken", |_| Ok(Box::new(Broken))).unwrap();
+    check_transport("broken");
 }
 
 #[test]

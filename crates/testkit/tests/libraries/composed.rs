@@ -37,7 +37,8 @@ impl Library for Post {
         MAX_LEN
     }
 
-    fn exchange(&self, _: &Call, inputs: &[&[u8]], outputs: &mut [&mut [u8]]) -> CommResult<()> {
+    fn exchange(&self, call: &Call, inputs: &[&[u8]], outputs: &mut [&mut [u8]]) -> CommResult<()> {
+        let patience = call.timeout.unwrap_or(Duration::MAX);
         let mut mail = MAIL.lock().unwrap();
         for (peer, input) in inputs.iter().enumerate().filter(|(_, input)| !input.is_empty()) {
             assert!(peer != self.rank && input.len() <= MAX_LEN);
@@ -49,9 +50,14 @@ impl Library for Post {
                 if self.aborted.load(Ordering::SeqCst) {
                     return Err(CommError::new(ErrorKind::Aborted, "the post has closed"));
                 }
-                match mail.entry((self.group, peer, self.rank)).or_default().pop_front() {
-                    Some(letter) => break letter,
-                    None => mail = NEWS.wait(mail).unwrap(),
+                let letters = mail.entry((self.group, peer, self.rank)).or_default();
+                if let Some(letter) = letters.pop_front() {
+                    break letter;
+                }
+                let waited;
+                (mail, waited) = NEWS.wait_timeout(mail, patience).unwrap();
+                if waited.timed_out() {
+                    return Err(CommError::new(ErrorKind::Timeout, "no letter came"));
                 }
             };
             output.copy_from_slice(&letter);
