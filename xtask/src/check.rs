@@ -4,12 +4,18 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::cargo::{cargo, read, run};
 use crate::features::Selection;
+use crate::outside::Outside;
+
+const OUTSIDE: &[Outside] =
+    &[Outside { folder: "examples/custom-backend", shares_lock: true, builds_here: cfg!(unix) }];
+
+const TEST: &str = "test --no-fail-fast";
 
 #[derive(clap::Args)]
 pub(crate) struct TestOptions {
@@ -17,7 +23,7 @@ pub(crate) struct TestOptions {
     #[arg(long)]
     no_skips: bool,
 
-    /// Passed on to `cargo test`, such as part of a test's name
+    /// Passed on to `cargo test`, such as part of a test's name. Only the workspace is then tested
     #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
     cargo_arguments: Vec<OsString>,
 }
@@ -29,19 +35,26 @@ pub(crate) fn test(options: &TestOptions) -> Result<ExitCode> {
     if let Some(linked) = missing.first().filter(|_| options.no_skips) {
         bail!("skips are forbidden, and {} needs: {}", linked.feature, linked.how_to_install);
     }
-    let mut command = cargo("test --no-fail-fast");
-    command.args(arguments);
-    command.args(&options.cargo_arguments).env("BURNRING_TEST_SKIP_LOG", skip_log.path());
-    // With wgpu compiled in, Burn's default device is a GPU, whose driver may crash a process that
-    // exits while it works. The tests of GPUs open theirs by name.
-    command.env("BURN_DEVICE", "flex");
-    if options.no_skips {
-        command.env("BURNRING_TEST_NO_SKIPS", "1");
+    let run_tests = |command: &mut Command| {
+        command.env("BURNRING_TEST_SKIP_LOG", skip_log.path());
+        // With wgpu compiled in, Burn's default device is a GPU, whose driver may crash a process that
+        // exits while it works. The tests of GPUs open theirs by name.
+        command.env("BURN_DEVICE", "flex");
+        if options.no_skips {
+            command.env("BURNRING_TEST_NO_SKIPS", "1");
+        }
+        run(command)
+    };
+    let mut outcome = run_tests(cargo(TEST).args(arguments).args(&options.cargo_arguments));
+    let mut log: String = missing.iter().map(|linked| linked.skipped() + "\n").collect();
+    for outside in OUTSIDE.iter().filter(|_| options.cargo_arguments.is_empty()) {
+        match outside.builds_here {
+            true => outcome = outcome.and(run_tests(&mut outside.cargo(TEST)?)),
+            false => log += &(outside.skipped() + "\n"),
+        }
     }
-    let outcome = run(&mut command);
 
-    let mut log = std::fs::read_to_string(skip_log.path())?;
-    log.extend(missing.iter().map(|linked| linked.skipped() + "\n"));
+    log += &std::fs::read_to_string(skip_log.path())?;
     let skips: BTreeSet<&str> = log.lines().collect();
     skips.iter().for_each(|skip| println!("{skip}"));
     outcome?;
@@ -64,6 +77,7 @@ pub(crate) fn lint() -> Result<ExitCode> {
         ensure!(extra.is_empty(), "{package} with no features must not need {extra:?}");
     }
     type_check_cuda()?;
+    OUTSIDE.iter().try_for_each(Outside::lint)?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -12,6 +12,7 @@ mod demo;
 mod example;
 mod features;
 mod hosts;
+mod outside;
 mod python;
 mod test_gpu;
 

@@ -4,7 +4,6 @@ mod collectives;
 mod failures;
 mod losses;
 mod moves;
-mod outside;
 mod queues;
 mod support;
 mod workers;
