@@ -6,7 +6,7 @@ use burn_std::Element;
 use burnring_core::{CommResult, Rank, ReduceOp};
 
 use crate::ProcessGroup;
-use crate::call::{Operation, Reducer, Terms, even_shares, split, split_mut};
+use crate::call::{Operation, PerRank, Reducer, Terms, even_shares, split, split_mut};
 use crate::payload::{Layout, bytes_of, with_bytes_of};
 
 impl ProcessGroup {
@@ -153,7 +153,7 @@ impl ProcessGroup {
                 )
             })?;
             require_len(operation, "output", output.len(), Some(input.len()))?;
-            let counts = vec![input.len() / size; size];
+            let counts = PerRank::from_elem(input.len() / size, size);
             exchange(
                 operation,
                 Terms::of(Layout::of_slice::<E>(&len)),
@@ -260,7 +260,7 @@ fn pieces<'a, E: Element>(
     (whole, whole_len): (&str, usize),
     counts: Option<&[usize]>,
     root: Option<Rank>,
-) -> CommResult<(Terms<'a>, Vec<usize>)> {
+) -> CommResult<(Terms<'a>, PerRank<usize>)> {
     root.map_or(Ok(()), |root| operation.require_root(root))?;
     let mut terms = Terms::of(Layout::of_slice::<E>(piece_len)).root(root);
     if let Some(counts) = counts {
@@ -269,9 +269,10 @@ fn pieces<'a, E: Element>(
         terms = terms.any_rows().detail(format!("counts {counts:?}"));
     }
     if root.is_some_and(|root| root != operation.rank()) {
-        return Ok((terms, Vec::new()));
+        return Ok((terms, PerRank::new()));
     }
-    let counts = counts.map_or_else(|| vec![piece_len[0]; operation.size()], <[usize]>::to_vec);
+    let equal = || PerRank::from_elem(piece_len[0], operation.size());
+    let counts = counts.map_or_else(equal, PerRank::from_slice);
     require_counts(operation, whole, whole_len, &counts)?;
     Ok((terms, counts))
 }

@@ -1,6 +1,10 @@
 //! Cutting buffers into one block for each rank.
 
 use burnring_core::{Backend, Call, CommError, CommResult, ErrorKind, WorldSize};
+use smallvec::SmallVec;
+
+/// One item for each rank, which in a small group needs no allocation.
+pub(crate) type PerRank<T> = SmallVec<[T; 8]>;
 
 /// The longest description of a call.
 const MAX_REPORT_LEN: u64 = 1 << 20;
@@ -11,7 +15,7 @@ pub(crate) fn even_shares(total: usize, size: WorldSize) -> impl Iterator<Item =
 }
 
 /// `lens` add up to no more than `bytes` has.
-pub(crate) fn split(mut bytes: &[u8], lens: impl IntoIterator<Item = usize>) -> Vec<&[u8]> {
+pub(crate) fn split(mut bytes: &[u8], lens: impl IntoIterator<Item = usize>) -> PerRank<&[u8]> {
     lens.into_iter().map(|len| bytes.split_off(..len).unwrap_or_default()).collect()
 }
 
@@ -19,7 +23,7 @@ pub(crate) fn split(mut bytes: &[u8], lens: impl IntoIterator<Item = usize>) -> 
 pub(crate) fn split_mut(
     mut bytes: &mut [u8],
     lens: impl IntoIterator<Item = usize>,
-) -> Vec<&mut [u8]> {
+) -> PerRank<&mut [u8]> {
     lens.into_iter().map(|len| bytes.split_off_mut(..len).unwrap_or_default()).collect()
 }
 

@@ -20,7 +20,7 @@ use std::time::Duration;
 use burnring_core::{Backend, Call, CommError, CommResult, ErrorKind, Rank, WorldSize};
 use burnring_trace::{Flight, Ticket, Track};
 
-pub(crate) use blocks::{all_gather_bytes, even_shares, split, split_mut};
+pub(crate) use blocks::{PerRank, all_gather_bytes, even_shares, split, split_mut};
 pub(crate) use reducer::Reducer;
 pub(crate) use terms::{Offer, Terms, brief, hash, place};
 pub(crate) use verdict::Faults;

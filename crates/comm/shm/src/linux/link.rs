@@ -167,7 +167,9 @@ impl Link for SharedLink {
 
 impl Lender for SharedLink {
     fn lend(&mut self, head: &[u8], tail: &[u8]) -> io::Result<Option<u64>> {
-        if head.len() > LENDING_HEAD_LEN || !(MIN_LOAN_LEN..=MAX_TAIL_LEN).contains(&tail.len()) {
+        let fits =
+            head.len() <= LENDING_HEAD_LEN && (MIN_LOAN_LEN..=MAX_TAIL_LEN).contains(&tail.len());
+        if !fits || !self.rings.copier.favours_loans() {
             return Ok(None);
         }
         let Some((file, offset)) = region::find(tail) else { return Ok(None) };
@@ -182,6 +184,7 @@ impl Lender for SharedLink {
             Some((buffer, offer)) if self.rings.is_freed(offer) => {
                 let mut padded = [0; HEAD_LEN];
                 padded[..head.len()].copy_from_slice(head);
+                self.rings.copier.count(tail.len());
                 let tail = Tail::Lent { buffer, offset, len: tail.len() };
                 self.last_loan = Some(self.rings.write(&padded, head.len(), tail));
                 self.wake_peer();

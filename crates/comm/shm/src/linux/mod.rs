@@ -1,3 +1,4 @@
+mod copier;
 mod doorbell;
 mod handover;
 mod link;

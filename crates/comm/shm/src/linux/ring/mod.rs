@@ -15,6 +15,7 @@ mod model;
 use std::io;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
+use super::copier::Copier;
 use memory::{LINE, Word};
 pub(super) use memory::{Mapped, Memory, Shape};
 
@@ -58,6 +59,7 @@ pub(super) struct Rings<M> {
     ends: Box<[u64]>,
     read: Count,
     reported: Count,
+    pub(super) copier: Copier,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -72,7 +74,7 @@ impl<M: Memory> Rings<M> {
         let (shape, side) = (memory.shape(), usize::from(first));
         let [written, freed, read, reported] = [Count::default(); 4];
         let ends = vec![0; shape.slots].into();
-        Self { memory, shape, side, written, freed, ends, read, reported }
+        Self { memory, shape, side, written, freed, ends, read, reported, copier: Copier::new() }
     }
 
     /// Whether a packet can be written now, and if so how many bytes of `wanted` fit in its tail.
@@ -117,8 +119,8 @@ impl<M: Memory> Rings<M> {
             let start = self.shape.offset(self.written.bytes);
             // SAFETY: there is room, so the reader has reported that it is done with these bytes, and
             // it does not come back to them before it has seen the stamp that `write` stores.
-            unsafe { self.memory.bytes_mut(self.side, start..start + tail.len()) }
-                .copy_from_slice(tail);
+            let place = unsafe { self.memory.bytes_mut(self.side, start..start + tail.len()) };
+            self.copier.copy(place, tail);
             self.written.bytes += tail.len().next_multiple_of(LINE) as u64;
         }
         self.write(head, head_len, Tail::Copied { len: tail.len() });
