@@ -11,7 +11,7 @@ use std::time::Instant;
 use super::MAX_RING_LEN;
 
 /// For shorter copies, the latency of main memory outweighs any gain.
-const MIN_STREAMED_LEN: usize = 4 << 10;
+pub(super) const MIN_STREAMED_LEN: usize = 4 << 10;
 const BYTES_BEFORE_TRIALS: usize = 1 << 20;
 const BYTES_BETWEEN_TRIALS: usize = 8 << 20;
 /// How often a trial times each way. The fastest counts, since interrupts only ever add time.

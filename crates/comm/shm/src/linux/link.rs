@@ -133,6 +133,7 @@ impl Link for SharedLink {
         let (Tail::Copied { len } | Tail::Lent { len, .. }) = tail else { return };
         if *read >= *head_len + len {
             self.reading = None;
+            self.rings.prepare_next_packet();
             self.spoiled |= matches!(tail, Tail::Lent { .. }) && self.rings.was_recalled();
             if self.rings.release(tail) {
                 self.wake_peer();

@@ -21,6 +21,9 @@ pub(crate) trait Memory {
     fn take(&self, queue: usize, word: Word) -> u64;
     fn fence(order: Ordering);
 
+    /// Hints that this end will soon write a slot, and these bytes.
+    fn prefetch(&self, _queue: usize, _slot: usize, _bytes: Range<usize>) {}
+
     /// # Safety
     ///
     /// Neither end writes these bytes while the result lives.
@@ -143,6 +146,15 @@ impl Memory for Mapped {
     }
 
     #[inline]
+    fn prefetch(&self, queue: usize, slot: usize, bytes: Range<usize>) {
+        prefetch_to_write(self.word(queue, Word::Slot(slot, 0)).as_ptr().cast());
+        let bytes = self.place(queue, bytes);
+        for offset in (0..bytes.len()).step_by(LINE) {
+            prefetch_to_write(bytes.cast::<u8>().wrapping_add(offset));
+        }
+    }
+
+    #[inline]
     unsafe fn bytes(&self, queue: usize, range: Range<usize>) -> &[u8] {
         // SAFETY: `place` lies inside the mapping, and the caller rules out writers.
         unsafe { &*self.place(queue, range) }
@@ -152,5 +164,19 @@ impl Memory for Mapped {
     unsafe fn bytes_mut(&mut self, queue: usize, range: Range<usize>) -> &mut [u8] {
         // SAFETY: `place` lies inside the mapping, and the caller rules out other users.
         unsafe { &mut *self.place(queue, range) }
+    }
+}
+
+#[inline(always)]
+fn prefetch_to_write(line: *const u8) {
+    cfg_select! {
+        target_arch = "x86_64" => {
+            use std::arch::asm;
+            // SAFETY: it changes no memory, register or flag, and never faults.
+            unsafe { asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags)) }
+        }
+        _ => {
+            let _ = line;
+        }
     }
 }

@@ -15,7 +15,7 @@ mod model;
 use std::io;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-use super::copier::Copier;
+use super::copier::{Copier, MIN_STREAMED_LEN};
 use memory::{LINE, Word};
 pub(super) use memory::{Mapped, Memory, Shape};
 
@@ -60,6 +60,8 @@ pub(super) struct Rings<M> {
     read: Count,
     reported: Count,
     pub(super) copier: Copier,
+    /// The length of the last tail that was written, if it was short.
+    last_short_len: Option<usize>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -74,7 +76,18 @@ impl<M: Memory> Rings<M> {
         let (shape, side) = (memory.shape(), usize::from(first));
         let [written, freed, read, reported] = [Count::default(); 4];
         let ends = vec![0; shape.slots].into();
-        Self { memory, shape, side, written, freed, ends, read, reported, copier: Copier::new() }
+        Self {
+            memory,
+            shape,
+            side,
+            written,
+            freed,
+            ends,
+            read,
+            reported,
+            copier: Copier::new(),
+            last_short_len: None,
+        }
     }
 
     /// Whether a packet can be written now, and if so how many bytes of `wanted` fit in its tail.
@@ -123,6 +136,7 @@ impl<M: Memory> Rings<M> {
             self.copier.copy(place, tail);
             self.written.bytes += tail.len().next_multiple_of(LINE) as u64;
         }
+        self.last_short_len = Some(tail.len()).filter(|len| *len < MIN_STREAMED_LEN);
         self.write(head, head_len, Tail::Copied { len: tail.len() });
     }
 
@@ -149,6 +163,17 @@ impl<M: Memory> Rings<M> {
         self.ends[slot] = self.written.bytes;
         self.written.packets += 1;
         number
+    }
+
+    /// Starts to take the lines of the next packet from the peer's cache, guessing that it will be as
+    /// long as the last. Called when a packet has been read, that runs beside the caller's own work.
+    #[inline]
+    pub(super) fn prepare_next_packet(&mut self) {
+        if let Some(len) = self.last_short_len.take() {
+            let start = self.shape.offset(self.written.bytes);
+            let bytes = start..self.shape.capacity.min(start + len);
+            self.memory.prefetch(self.side, self.shape.slot(self.written.packets), bytes);
+        }
     }
 
     /// The next packet, which stays the next until [`release`](Self::release).
