@@ -24,10 +24,10 @@ struct Origin {
 
 impl TensorError {
     /// The most bytes of a cause that are kept. The limit lets any error fit in one frame.
-    pub const MAX_CAUSE_LEN: usize = 4096;
+    const MAX_CAUSE_LEN: usize = 4096;
     const MAX_LABEL_LEN: usize = 256;
 
-    /// Creates an error with this root cause.
+    /// Creates an error with this root cause, of which the first 4 KiB are kept.
     pub fn new(cause: impl fmt::Display) -> Self {
         let origin = Origin {
             cause: shortened(cause, Self::MAX_CAUSE_LEN),
@@ -106,7 +106,7 @@ impl TensorError {
         &self.origin.cause
     }
 
-    /// The rank where the failure arose, numbered as in the job's first group.
+    /// The rank where the failure arose, numbered as in the whole job.
     pub fn rank(&self) -> Option<usize> {
         self.origin.rank
     }

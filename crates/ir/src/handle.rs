@@ -1,7 +1,7 @@
 use crate::TensorError;
 
 /// A value that exists, is still to come, or was lost to a failure.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Handle<H> {
     /// Nothing has written the value yet.
     #[default]
@@ -13,7 +13,7 @@ pub enum Handle<H> {
 }
 
 impl<H> Handle<H> {
-    /// Returns the value, or the error that took its place.
+    /// Returns the value, or the error that took its place. `NotInit` is an error too.
     pub fn into_result(self) -> Result<H, TensorError> {
         match self {
             Self::NotInit => Err(TensorError::new("the value was read before it was written")),
@@ -54,6 +54,7 @@ impl<H> Handle<H> {
     }
 }
 
+/// An `Err` becomes `Errored`, through [`TensorError::from_error`].
 impl<H, E: std::error::Error + 'static> From<Result<H, E>> for Handle<H> {
     fn from(result: Result<H, E>) -> Self {
         match result {

@@ -8,6 +8,7 @@ use rustix::process::{Pid, Signal};
 use tempfile::TempDir;
 
 use super::Job;
+use super::pid_file::PidFile;
 
 pub(super) struct Crew<'a> {
     job: &'a Job,
@@ -18,8 +19,7 @@ pub(super) struct Crew<'a> {
     /// Where replacements say that they were admitted. There is none if none may be started.
     receipts: Option<TempDir>,
     may_replace: bool,
-    /// What the pid file holds.
-    published: String,
+    pid_file: Option<PidFile<'a>>,
 }
 
 struct Process {
@@ -40,10 +40,8 @@ impl<'a> Crew<'a> {
     pub(super) fn new(job: &'a Job) -> Result<Self> {
         let receipts = (job.max_restarts() > 0).then(|| TempDir::with_prefix("burnring-"));
         let receipts = receipts.transpose().context("cannot make a folder in TMPDIR")?;
-        let (running, published) = Default::default();
-        let crew =
-            Self { job, running, finished: 0, restarts: 0, receipts, may_replace: true, published };
-        crew.write_pid_file().map(|()| crew)
+        let (running, pid_file) = (HashMap::new(), job.pid_file().map(PidFile::new).transpose()?);
+        Ok(Self { job, running, finished: 0, restarts: 0, receipts, may_replace: true, pid_file })
     }
 
     /// Where ranks leave the job's hosts, so that a replacement can do without node 0.
@@ -129,37 +127,8 @@ impl<'a> Crew<'a> {
 
     /// Brings the pid file up to date.
     pub(super) fn publish(&mut self) -> Result<()> {
-        let mut all: Vec<_> =
-            self.running.iter().map(|(pid, it)| (it.rank, pid.as_raw_nonzero())).collect();
-        all.sort_unstable();
-        let text: String = all.iter().map(|(rank, pid)| format!("{rank} {pid}\n")).collect();
-        if text == self.published {
-            return Ok(());
-        }
-        self.published = text;
-        self.write_pid_file()
-    }
-
-    /// By renaming, so that a reader never sees half a list.
-    fn write_pid_file(&self) -> Result<()> {
-        let Some(path) = self.job.pid_file() else { return Ok(()) };
-        let write = || -> Result<()> {
-            let is_special = path.symlink_metadata().is_ok_and(|found| !found.is_file());
-            anyhow::ensure!(!is_special, "it is not a plain file");
-            let folder = std::path::absolute(path)?.with_file_name("");
-            let draft = tempfile::NamedTempFile::new_in(folder)?;
-            std::fs::write(&draft, &self.published)?;
-            Ok(draft.persist(path).map(drop)?)
-        };
-        write().with_context(|| format!("cannot write the pid file {path:?}"))
-    }
-}
-
-/// Ids that outlive their processes could come to mean others.
-impl Drop for Crew<'_> {
-    fn drop(&mut self) {
-        self.published.clear();
-        let _ = self.write_pid_file();
+        let all = self.running.iter().map(|(pid, process)| (process.rank, *pid));
+        self.pid_file.as_mut().map_or(Ok(()), |file| file.update(all))
     }
 }
 

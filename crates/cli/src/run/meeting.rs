@@ -5,17 +5,10 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use burnring_control::Resolved;
+use burnring_control::{DEFAULT_PORT, QUIET_PORTS, Resolved};
 use burnring_tcp::Address;
 
 use super::Options;
-
-/// torchrun's default, for hosts that must agree on a port without being told one.
-const DEFAULT_PORT: u16 = 29_500;
-
-/// Below the ports that systems give to outgoing connections, one of which could take a port
-/// between the launcher finding it free and rank 0 listening on it.
-const QUIET_PORTS: RangeInclusive<u16> = 20_000..=29_399;
 
 pub(super) struct Meeting {
     pub(super) node: usize,

@@ -4,6 +4,7 @@
 //! in two (`guard`), and its second half starts the ranks and decides when they end (`supervisor`).
 
 mod cores;
+mod invitation;
 mod job;
 mod meeting;
 mod options;
@@ -17,6 +18,8 @@ mod guard;
 mod outcome;
 #[cfg(unix)]
 mod output;
+#[cfg(unix)]
+mod pid_file;
 #[cfg(unix)]
 mod processes;
 #[cfg(unix)]

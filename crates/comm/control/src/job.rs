@@ -13,6 +13,7 @@ use tokio::sync::oneshot;
 
 use crate::mesh::Mesh;
 use crate::rendezvous::{self, Connected, Layout, Whereabouts, random_job_id, startup};
+use crate::runtime::block_on;
 use crate::settings::invalid;
 use crate::{Observer, Place, Reception, Resolved, system};
 
@@ -133,13 +134,10 @@ impl Job {
         let (stay, leave) = oneshot::channel();
         let (report, outcome) = mpsc::channel();
         let serving = serve(settings.clone(), whereabouts, observer, report.clone(), leave);
-        let run = move || match tokio::runtime::Builder::new_current_thread().enable_all().build() {
-            Ok(runtime) => {
-                runtime.block_on(serving);
-                // A lookup of a name may still be waiting for its server.
-                runtime.shutdown_background();
+        let run = move || {
+            if let Err(error) = block_on(serving) {
+                drop(report.send(Err(error)));
             }
-            Err(error) => drop(report.send(Err(no_thread(error)))),
         };
         let thread = thread::Builder::new().name("burnring-control".to_owned());
         let thread = thread.spawn(run).map_err(no_thread)?;
@@ -161,12 +159,9 @@ async fn serve(
     observer: Arc<dyn Observer>,
     report: mpsc::Sender<CommResult<Formed>>,
     leave: oneshot::Receiver<()>,
-) {
+) -> CommResult<()> {
     let Connected { layout, endpoint, addresses, local_address, streams } =
-        match settings.unless_cancelled(rendezvous::connect(&settings, whereabouts)).await {
-            Ok(connected) => connected,
-            Err(error) => return drop(report.send(Err(error))),
-        };
+        settings.unless_cancelled(rendezvous::connect(&settings, whereabouts)).await?;
     let mesh = Mesh::new(&settings, layout.heartbeat_timeout, Some(endpoint.clone()), observer);
     let mut connections = mesh.attach(streams);
     let transport =
@@ -185,6 +180,7 @@ async fn serve(
     mesh.leave();
     while connections.join_next().await.is_some() {}
     endpoint.flush(LINK_FLUSH_TIMEOUT);
+    Ok(())
 }
 
 fn no_thread(cause: impl fmt::Display) -> CommError {

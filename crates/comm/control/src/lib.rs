@@ -12,15 +12,15 @@ mod job;
 mod launcher;
 mod mesh;
 mod rendezvous;
+mod runtime;
 mod settings;
 mod system;
 
-pub use burnring_tcp::{Interface, interface_address, interfaces};
-pub use cancel::Interest;
+pub use cancel::CancelOnDrop;
 pub use door::{Door, Guest, Invitation, Visit};
 pub use job::Job;
 pub use mesh::{Departure, Liveness, MAX_NOTICE_BYTES, Observer};
-pub use rendezvous::{Place, Reception};
+pub use rendezvous::{DEFAULT_PORT, Place, QUIET_PORTS, Reception};
 pub use settings::{MAX_WORLD_SIZE, Resolved, Settings, read_token_file, trace_dir};
 pub use system::reserve_descriptors;
 

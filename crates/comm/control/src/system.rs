@@ -14,10 +14,7 @@ pub(crate) fn host_identity() -> String {
 }
 
 pub(crate) fn host_name() -> String {
-    #[cfg(unix)]
-    return rustix::system::uname().nodename().to_string_lossy().into_owned();
-    #[cfg(not(unix))]
-    return std::env::var("COMPUTERNAME").unwrap_or_default();
+    gethostname::gethostname().to_string_lossy().into_owned()
 }
 
 /// A process that this one descends from.

@@ -9,11 +9,12 @@ use crate::Rank;
 /// The result of anything that involves other ranks.
 pub type CommResult<T> = Result<T, CommError>;
 
-/// A failure to communicate. Its text says what was attempted, what went wrong and what to do next.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+/// Why a call of burnring failed. Its text says what was attempted, what went wrong and what to do
+/// next, and may change between releases: go by its [`kind`](Self::kind).
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CommError(Arc<Details>);
 
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 struct Details {
     kind: ErrorKind,
     message: String,
@@ -22,35 +23,44 @@ struct Details {
 }
 
 /// The kinds of [`CommError`] that a program may want to tell apart.
+///
+/// A collective that fails with `InvalidCall`, `Mismatch` or `ErroredInput` leaves its group usable.
+/// One that fails with `RankLost`, `Timeout`, `Backend` or `Aborted` has ended it, on all ranks.
+// Ranks send a kind as its place in this list, so new ones go last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// A setting or an environment variable is missing or has a value that cannot be used.
+    /// An option or an environment variable is missing or cannot be used, or it asks for a library
+    /// or a device that is not there.
     InvalidSetting,
     /// The ranks could not meet or connect.
     Startup,
-    /// The call makes no sense, such as a root outside the group. The group is still usable.
+    /// The call makes no sense on this rank, such as one with a root outside the group.
     InvalidCall,
-    /// The ranks made different calls. The group is still usable.
+    /// The ranks made different calls, or what arrived does not fit the type that was asked for.
     Mismatch,
-    /// An input was `Errored`: see [`CommError::tensor_error`]. The group is still usable.
+    /// An input was `Errored`, or its device failed: see [`CommError::tensor_error`].
     ErroredInput,
-    /// A rank died, froze or left.
+    /// A rank died, left, froze or was cut off.
     RankLost,
-    /// A living rank did not answer in time.
+    /// A living rank did not make its call, or set its key in the store, in time.
     Timeout,
-    /// A stated limit was passed, or memory could not be had.
+    /// A stated limit was passed, or memory or a thread could not be had.
     Limit,
     /// A peer sent bytes that the protocol does not allow.
     Protocol,
-    /// A backend, a transport or a device failed.
+    /// A backend, a transport or Burn failed, or a device could not be opened.
     Backend,
-    /// The group was aborted.
+    /// A member ended the group: it called `abort` or `shrink`, or panicked in a call.
     Aborted,
-    /// This rank is not among those that may go on after a failure, or they are too few.
+    /// This rank may not go on after a failure, because others might be going on without it. It
+    /// should exit, and can join an elastic job again.
     NoQuorum,
     /// A file could not be read or written, or is damaged.
     Storage,
+    /// The ranks that go on after a failure cannot train: they are fewer than `min_ranks` and no more
+    /// came, or all are newcomers. The job is over, and can start again from a checkpoint.
+    TooFewRanks,
 }
 
 impl CommError {
@@ -60,7 +70,7 @@ impl CommError {
         Self(Arc::new(Details { kind, message, ranks: Vec::new(), tensor_error: None }))
     }
 
-    /// Records the ranks that the error is about.
+    /// Records the [`ranks`](Self::ranks) that the error is about, in place of any earlier ones.
     #[must_use]
     pub fn about(mut self, ranks: impl IntoIterator<Item = Rank>) -> Self {
         Arc::make_mut(&mut self.0).ranks = ranks.into_iter().collect();
@@ -92,6 +102,7 @@ impl CommError {
     }
 }
 
+/// The result has the kind [`ErrorKind::ErroredInput`].
 impl From<TensorError> for CommError {
     fn from(error: TensorError) -> Self {
         Self(Arc::new(Details {
@@ -119,49 +130,5 @@ impl fmt::Debug for CommError {
 impl std::error::Error for CommError {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
         self.tensor_error().map(|error| error as _)
-    }
-}
-
-/// Shows ranks the way messages name them: `rank 2`, or `ranks 0-3, 7`.
-#[derive(Clone, Copy, Debug)]
-pub struct RankList<'a>(pub &'a [Rank]);
-
-impl fmt::Display for RankList<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut separator = match self.0.len() {
-            0 => return f.write_str("no rank"),
-            1 => "rank ",
-            _ => "ranks ",
-        };
-        for run in self.0.chunk_by(|a, b| a.checked_add(1) == Some(*b)) {
-            write!(f, "{separator}{}", run[0])?;
-            if let [_, .., last] = run {
-                write!(f, "-{last}")?;
-            }
-            separator = ", ";
-        }
-        Ok(())
-    }
-}
-
-/// Tells the user of something that did not stop the job but should not pass unseen.
-///
-/// The warning goes through `tracing`, or to standard error where the program set no subscriber.
-pub fn warn(message: impl fmt::Display) {
-    if tracing::dispatcher::has_been_set() {
-        tracing::warn!(target: "burnring", "{message}");
-    } else {
-        eprintln!("burnring: warning: {message}");
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn runs_of_ranks_are_joined() {
-        assert_eq!(RankList(&[2]).to_string(), "rank 2");
-        assert_eq!(RankList(&[0, 1, 2, 3, 7, 9, 10]).to_string(), "ranks 0-3, 7, 9-10");
     }
 }

@@ -10,8 +10,10 @@ mod error;
 mod kernels;
 mod library;
 pub mod plan;
+mod rank_list;
 mod reduction;
 mod transport;
+mod warning;
 pub mod wire;
 
 pub use backend::{Backend, Call};
@@ -20,10 +22,12 @@ pub use device::{
     AnyTensor, DeviceBuffer, DeviceMemory, PIECE_LEN, device_memory_for, register_device_memory,
     through_host,
 };
-pub use error::{CommError, CommResult, ErrorKind, RankList, warn};
+pub use error::{CommError, CommResult, ErrorKind};
 pub use library::{Composed, Library, wait_for};
+pub use rank_list::RankList;
 pub use reduction::{ReduceOp, Reduction, dtype_name};
 pub use transport::{Interest, Lender, Link, LinkCost, RawSocket, Transport, Wakeup};
+pub use warning::warn;
 
 /// A process's number within a group, from 0.
 pub type Rank = usize;

@@ -1,93 +1,25 @@
-//! How a process joins a job, and how the members of a group find each other.
+//! How the members of a group find each other.
 
-use std::fmt;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, RwLock, mpsc};
-use std::time::Duration;
+use std::sync::{Arc, RwLock};
 
 use burn_std::DType;
-use burnring_control::{Door, Interest, Job, Resolved, Settings};
+use burnring_control::Resolved;
 use burnring_core::{
-    Backend, Bootstrap, Call, CommError, CommResult, ErrorKind, LinkCost, Rank, ReduceOp,
-    Reduction, WorldSize,
+    Backend, Bootstrap, Call, CommResult, ErrorKind, LinkCost, ReduceOp, Reduction,
 };
 use burnring_trace::Track;
 
+use crate::ProcessGroup;
 use crate::background::Lease;
-use crate::call::{Member, Site, Terms, hash};
+use crate::call::{Member, Site, Terms};
+use crate::hash::hash;
 use crate::native::Native;
 use crate::node::{Node, View, WHOLE_JOB};
 use crate::registry::Opener;
 use crate::scope::Scope;
-use crate::{BackendType, ProcessGroup};
 
 impl ProcessGroup {
-    /// Joins a job of `world_size` ranks, which meet at rank 0's `master_addr` and `master_port`.
-    ///
-    /// The other [`Settings`] come from the environment. Any executor can run the future, and
-    /// dropping it gives up the wait and frees the port.
-    pub async fn new(
-        backend_type: BackendType,
-        rank: Rank,
-        world_size: WorldSize,
-        master_addr: &str,
-        master_port: u16,
-    ) -> CommResult<Self> {
-        let settings = Settings::new().rank(rank).world_size(world_size);
-        let mut settings = settings.master_addr(master_addr).master_port(master_port);
-        if backend_type != BackendType::Custom {
-            settings = settings.backend(backend_type);
-        } else if BackendType::named(&Resolved::new(&settings)?.backend) != backend_type {
-            let message =
-                "BackendType::Custom needs a registered backend's name in BURNRING_BACKEND";
-            return Err(CommError::new(ErrorKind::InvalidSetting, message));
-        }
-        let (sender, receiver) = tokio::sync::oneshot::channel();
-        let (mut settings, (running, ended)) = (Resolved::new(&settings)?, mpsc::channel());
-        let _joining = Joining { interest: Some(settings.cancellable()), ended };
-        let join = move || {
-            let outcome = Self::join(settings);
-            drop(running);
-            drop(sender.send(outcome));
-        };
-        let failed = |cause: &dyn fmt::Display| {
-            CommError::new(
-                ErrorKind::Startup,
-                format!("the thread that joins the job failed: {cause}"),
-            )
-        };
-        std::thread::Builder::new()
-            .name("burnring-join".into())
-            .spawn(join)
-            .map_err(|error| failed(&error))?;
-        receiver.await.map_err(|_| failed(&"it panicked"))?
-    }
-
-    /// Joins the job that a launcher describes in the environment. With no launcher, this process is
-    /// a group of one. With `BURNRING_JOIN=1` it waits until a running job [grows](Self::grow).
-    pub fn from_env() -> CommResult<Self> {
-        Self::with_settings(&Settings::new())
-    }
-
-    /// Joins a job, with the environment filling in what `settings` leave open.
-    pub fn with_settings(settings: &Settings) -> CommResult<Self> {
-        Self::join(Resolved::new(settings)?)
-    }
-
-    fn join(settings: Resolved) -> CommResult<Self> {
-        if settings.join_running {
-            return Self::join_running(&settings);
-        }
-        #[cfg(feature = "mpi")]
-        let settings = introduced_by_mpi(settings)?;
-        let node = Node::start(settings, Job::join)?;
-        if node.settings.min_ranks.is_some() {
-            let door = Door::open(&node.settings, node.job.local_address())?;
-            node.keep_open(Arc::new(door));
-        }
-        Self::of_job(node)
-    }
-
     pub(crate) fn of_job(node: Arc<Node>) -> CommResult<Self> {
         let (rank, size) = (node.job.rank(), node.job.world_size());
         Self::form(
@@ -152,31 +84,6 @@ impl ProcessGroup {
             operation.round(&terms, |backend, call| backend.all_reduce(call, &mut any_socket, any))
         });
         result.map(|()| if any_socket == [0] { LinkCost::MEMORY } else { LinkCost::SOCKET })
-    }
-}
-
-/// Otherwise MPI starts only after the ranks have met, since it would wait for one that wants no MPI.
-#[cfg(feature = "mpi")]
-fn introduced_by_mpi(mut settings: Resolved) -> CommResult<Resolved> {
-    let Resolved { world_size, connect_timeout, .. } = settings;
-    let library = crate::registry::library(&settings.backend);
-    if library == Some(crate::DistributedBackend::MPI) && settings.lacks_master() {
-        settings.find_master(|card| burnring_mpi::swap_cards(card, world_size, connect_timeout))?;
-    }
-    Ok(settings)
-}
-
-/// Stops the thread that joins a job, so that a retry finds the master port free.
-struct Joining {
-    interest: Option<Interest>,
-    ended: mpsc::Receiver<()>,
-}
-
-impl Drop for Joining {
-    fn drop(&mut self) {
-        self.interest = None;
-        // A thread that takes longer is past the rendezvous, and no longer holds the port.
-        let _ = self.ended.recv_timeout(Duration::from_secs(1));
     }
 }
 

@@ -6,10 +6,10 @@ use burnring_core::{Backend, Bootstrap, CommError, CommResult, ErrorKind, Rank, 
 use burnring_trace::Flight;
 
 use crate::BackendType;
-use crate::api::Offspring;
 use crate::background::{Lease, Pending, Turnstile, catching};
 use crate::call::{Member, Operation, Site, brief};
 use crate::node::Node;
+use crate::offspring::Offspring;
 
 /// The ranks of a job, or some of them, and the collectives between them.
 ///

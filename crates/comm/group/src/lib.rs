@@ -15,11 +15,14 @@ mod forming;
 #[cfg(test)]
 mod fuzz;
 mod group;
+mod hash;
+mod joining;
 mod libraries;
 #[doc(hidden)]
 pub mod logic;
 mod native;
 mod node;
+mod offspring;
 mod payload;
 mod registry;
 mod scope;

@@ -60,7 +60,7 @@ const COMPILED_IN: &[Entry] = &[
 
 impl DistributedBackend {
     /// Every library.
-    pub const ALL: [Self; 3] = [Self::MPI, Self::NCCL, Self::Gloo];
+    pub const ALL: &[Self] = &[Self::MPI, Self::NCCL, Self::Gloo];
 
     /// Whether this build has the library's feature.
     pub fn is_compiled_in(self) -> bool {

@@ -53,7 +53,7 @@ pub(crate) fn backend(name: &str) -> CommResult<Option<Opener<dyn Backend>>> {
 
 /// The built-in library that `name` stands for, unless a registration has taken its place.
 pub(crate) fn library(name: &str) -> Option<DistributedBackend> {
-    let mut all = DistributedBackend::ALL.into_iter();
+    let mut all = DistributedBackend::ALL.iter().copied();
     let library = all.find(|library| BackendType::from(*library) == BackendType::named(name));
     library.filter(|_| !BACKENDS.openers.lock().contains_key(name))
 }

@@ -8,7 +8,7 @@ use burnring_control::Departure;
 use burnring_core::wire::{LinkError, Links};
 use burnring_core::{CommError, CommResult, Rank};
 
-use crate::call::hash;
+use crate::hash::hash;
 pub(crate) use crate::logic::Watch;
 use crate::logic::{self, Failure, Roster, Verdict, Witness};
 use crate::node::{Health, Idler, Node, Notice, Question, View};
@@ -47,6 +47,11 @@ impl Scope {
     /// Fails if the group has, or if one of `needed` (ranks of the job) has gone.
     pub(crate) fn check_before(&self, needed: &[Rank]) -> CommResult<()> {
         logic::before_start(self, needed).map_or(Ok(()), |verdict| Err(self.enforce(None, verdict)))
+    }
+
+    /// The wait of one send or receive.
+    pub(crate) fn message_watch(&self) -> Watch {
+        Watch::new(None, Some(self.node.settings.timeout))
     }
 
     /// Calls `advance` on this thread until it has a result, or cannot get one.

@@ -19,7 +19,7 @@ use sha2::{Digest, Sha256};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 /// The version of all that ranks say to each other. Ranks of one job must have the same.
-pub const PROTOCOL_VERSION: u16 = 1;
+const PROTOCOL_VERSION: u16 = 1;
 
 const MAGIC: &[u8; 8] = b"burnring";
 const PREAMBLE: usize = MAGIC.len() + 2;

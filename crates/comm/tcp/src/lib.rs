@@ -17,7 +17,7 @@ mod transport;
 pub use address::Address;
 pub use dial::{Miss, Patience, dial, dial_once};
 pub use endpoint::Endpoint;
-pub use handshake::{Call, Credentials, JobId, Key, PROTOCOL_VERSION, Purpose};
+pub use handshake::{Call, Credentials, JobId, Key, Purpose};
 pub use interface::{Interface, interface_address, interfaces, is_local};
 pub use listener::{Acceptor, Listener};
 pub use transport::TcpTransport;

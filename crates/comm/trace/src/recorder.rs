@@ -108,7 +108,7 @@ impl Recorder {
             rank: identity.rank,
             world_size: identity.world_size,
             host: identity.host,
-            host_name: host_name(),
+            host_name: gethostname::gethostname().to_string_lossy().into_owned(),
             pid: std::process::id(),
             reason,
             taken_ns: scale(taken),
@@ -120,13 +120,6 @@ impl Recorder {
         log.write_into(&mut dump, scale);
         dump
     }
-}
-
-fn host_name() -> String {
-    #[cfg(unix)]
-    return rustix::system::uname().nodename().to_string_lossy().into_owned();
-    #[cfg(not(unix))]
-    return std::env::var("COMPUTERNAME").unwrap_or_default();
 }
 
 /// Allows a burst of dumps, and from then on one in each [`Self::PERIOD`].

@@ -68,7 +68,7 @@ fn a_name_that_nothing_has_is_refused_before_any_waiting() {
             "{error}"
         );
     }
-    for library in DistributedBackend::ALL.into_iter().filter(|it| !it.is_compiled_in()) {
+    for &library in DistributedBackend::ALL.iter().filter(|it| !it.is_compiled_in()) {
         let error = ProcessGroup::with_settings(&absent_peers().backend(library)).unwrap_err();
         let feature = format!("turn on the feature `{}`", BackendType::from(library));
         assert!(error.to_string().contains(&feature), "{error}");

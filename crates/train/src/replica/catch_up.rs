@@ -36,7 +36,7 @@ impl<M: Module> Replica<M> {
             Origin::Newcomer => {
                 let message = "every rank that had the state of training was lost before this one \
                                got it. Start the job anew";
-                Err(CommError::new(ErrorKind::NoQuorum, message))
+                Err(CommError::new(ErrorKind::TooFewRanks, message))
             }
             Origin::Job if all.iter().all(|standing| *standing == best) => Ok(()),
             origin => self.copy_from(group, leader, origin == Origin::Founder || own < best),

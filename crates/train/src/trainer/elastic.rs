@@ -174,7 +174,7 @@ impl<M: Module> Trainer<M> {
                         "{shortage}, and too few joined within {limit:?}. Lower --min-ranks, or \
                          give them longer with BURNRING_CONNECT_TIMEOUT"
                     );
-                    return Err(CommError::new(ErrorKind::NoQuorum, message));
+                    return Err(CommError::new(ErrorKind::TooFewRanks, message));
                 }
                 [_, true, _] => {
                     self.membership.newcomers_wait = true;

@@ -1,7 +1,7 @@
 use std::io::{ErrorKind, Write};
 use std::net::TcpStream;
 
-use super::{Invitation, Message};
+use super::protocol::{Invitation, Message};
 use crate::frame;
 
 /// A newcomer that has answered this rank's call. Dropping it sends it to knock again.

@@ -8,10 +8,12 @@ use burnring_tcp::{Address, Miss, Purpose, dial_once};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep};
 
+use super::cannot_run;
 use super::hosts::noted_hosts;
-use super::{BEAT, Invitation, Kit, Message, block_on, cannot_run, credentials, hear, say};
+use super::protocol::{BEAT, Invitation, Kit, Message, credentials, hear, say};
 use crate::Resolved;
 use crate::rendezvous::{Venue, startup};
+use crate::runtime::block_on;
 
 /// How long a first knock waits for an answer. The next may reach a rank that is not frozen.
 const FIRST_KNOCK: Duration = Duration::from_millis(500);

@@ -153,7 +153,6 @@ fn complete_torch_style(env: &Environment, launch: &mut Launch) -> CommResult<()
     let name = present.first().map(|(_, name)| *name);
     let in_pod = env.has("KUBERNETES_SERVICE_HOST").then_some("Kubernetes");
     launch.launcher = name.or(in_pod).or(launch.launcher);
-    launch.id = env.get("BURNRING_JOB_ID");
     let agent_store = env.get("TORCHELASTIC_USE_AGENT_STORE");
     if name != Some("burnring run") && agent_store.is_some_and(|it| it.eq_ignore_ascii_case("true"))
     {

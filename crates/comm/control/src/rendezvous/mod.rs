@@ -24,6 +24,7 @@ use tokio::net::TcpStream;
 pub use meeting::fuzz_rendezvous_stream;
 pub use place::{Place, Reception};
 pub(crate) use registration::{Layout, random_job_id};
+pub use venue::{DEFAULT_PORT, QUIET_PORTS};
 pub(crate) use venue::{Venue, is_this_host};
 
 use crate::Resolved;

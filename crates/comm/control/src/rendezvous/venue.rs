@@ -14,11 +14,12 @@ use crate::settings::invalid;
 const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 const EVERY_INTERFACE: IpAddr = IpAddr::V6(Ipv6Addr::UNSPECIFIED);
 
-/// The same as PyTorch's.
-const DEFAULT_PORT: u16 = 29500;
+/// Where ranks meet that have been told no port. It is PyTorch's too.
+pub const DEFAULT_PORT: u16 = 29500;
 
-/// Where ports that follow from a launch's id lie: below those that systems hand out themselves.
-const DERIVED_PORTS: std::ops::RangeInclusive<u16> = 20000..=29399;
+/// Where a meeting port is picked. These lie below the ports that systems give to outgoing
+/// connections, one of which could take it just before rank 0 listens.
+pub const QUIET_PORTS: std::ops::RangeInclusive<u16> = 20000..=29399;
 const DERIVED_PORT_COUNT: usize = 8;
 
 /// Where rank 0 receives the others.
@@ -198,7 +199,7 @@ fn digest(text: &str) -> JobId {
 
 /// Ports that every rank of a launch can work out, and that another launch is unlikely to share.
 fn derived_ports(id: &JobId, settings: &Resolved) -> Vec<u16> {
-    let range = settings.port_range.clone().unwrap_or(DERIVED_PORTS);
+    let range = settings.port_range.clone().unwrap_or(QUIET_PORTS);
     let offset = usize::from(u16::from_le_bytes([id[0], id[1]])) % range.len();
     range.clone().cycle().skip(offset).take(DERIVED_PORT_COUNT.min(range.len())).collect()
 }

@@ -1,5 +1,6 @@
 mod environment;
 mod introduction;
+mod parse;
 mod resolved;
 mod token;
 mod trace_dir;
@@ -31,13 +32,14 @@ pub struct Settings {
     local_rank: Option<usize>,
     master_addr: Option<String>,
     master_port: Option<u16>,
+    job_id: Option<String>,
     backend: Option<String>,
     transport: Option<String>,
     algorithm: Option<String>,
     token: Option<Token>,
     token_file: Option<PathBuf>,
     insecure: Option<bool>,
-    interface: Option<String>,
+    ifname: Option<String>,
     advertise_addr: Option<String>,
     port_range: Option<RangeInclusive<u16>>,
     connect_timeout: Option<Duration>,
@@ -76,17 +78,25 @@ impl Settings {
     }
 
     /// The port at which the ranks meet. `MASTER_PORT`; by default 29500, or one that follows from
-    /// the launcher's name for the job.
+    /// the job's [id](Self::job_id) and the launcher's name for it.
     pub fn master_port(self, port: u16) -> Self {
         Self { master_port: Some(port), ..self }
     }
 
-    /// The backend that runs collectives. `BURNRING_BACKEND`; by default `native`.
+    /// A name for the job, which is no secret. Processes with different ones never meet, even at one
+    /// port. `BURNRING_JOB_ID`; by default none.
+    pub fn job_id(self, id: impl Into<String>) -> Self {
+        Self { job_id: Some(id.into()), ..self }
+    }
+
+    /// The backend that runs collectives: a name, a `BackendType` or a `DistributedBackend`.
+    /// `BURNRING_BACKEND`; by default `native`.
     pub fn backend(self, backend: impl ToString) -> Self {
         Self { backend: Some(backend.to_string()), ..self }
     }
 
-    /// The transport of the native backend. `BURNRING_TRANSPORT`; by default `auto`.
+    /// What connects the ranks: `tcp`, `shm` or a registered name. `BURNRING_TRANSPORT`; by default
+    /// `auto`, which is shared memory within a host and TCP between hosts.
     pub fn transport(self, transport: impl Into<String>) -> Self {
         Self { transport: Some(transport.into()), ..self }
     }
@@ -115,8 +125,9 @@ impl Settings {
 
     /// The network interface that a job on several hosts listens on: a name such as `eth0` or a
     /// subnet such as `10.1.0.0/16`. `BURNRING_IFNAME`; by default the one that leads to rank 0.
-    pub fn interface(self, name_or_subnet: impl Into<String>) -> Self {
-        Self { interface: Some(name_or_subnet.into()), ..self }
+    #[doc(alias = "interface")]
+    pub fn ifname(self, name_or_subnet: impl Into<String>) -> Self {
+        Self { ifname: Some(name_or_subnet.into()), ..self }
     }
 
     /// The name or IP address at which other hosts reach this rank, where that is not the address

@@ -7,14 +7,11 @@ use burnring_core::plan::Algorithm;
 use burnring_core::{CommResult, Rank, WorldSize};
 use burnring_tcp::{Address, Key, interface_address};
 
-use super::{Environment, Settings, invalid, read_token_file, trace_dir};
+use super::{Environment, Settings, invalid, parse, read_token_file, trace_dir};
 use crate::launcher::Launch;
 
 /// The most ranks that a job can have.
 pub const MAX_WORLD_SIZE: usize = 1024;
-
-/// Longer timeouts are cut to this, so that adding one to the present time cannot overflow.
-const TEN_YEARS: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
 /// [`Settings`], completed from the environment and checked.
 #[derive(Clone, Debug)]
@@ -44,7 +41,7 @@ pub struct Resolved {
     pub launcher: Option<&'static str>,
     /// Whether all ranks are on this host, if the launcher says.
     pub(crate) one_host: Option<bool>,
-    /// What tells this launch from others, if the launcher has such a thing.
+    /// What tells this launch from others: the job's id and the launcher's, as far as there are any.
     pub(crate) launch_id: Option<String>,
     pub(crate) master_host: Option<String>,
     /// `None` if there is none, or if the launcher itself listens there.
@@ -65,7 +62,7 @@ pub struct Resolved {
     pub join_receipt: Option<PathBuf>,
     /// The file in which a launcher's ranks leave the job's hosts for their replacements.
     pub(crate) hosts_file: Option<PathBuf>,
-    pub(crate) interest: Option<tokio::sync::watch::Receiver<()>>,
+    pub(crate) cancel: Option<tokio::sync::watch::Receiver<()>>,
 }
 
 impl Resolved {
@@ -73,7 +70,7 @@ impl Resolved {
     pub fn new(settings: &Settings) -> CommResult<Self> {
         let env = &settings.environment;
         let join_running =
-            setting(env, "BURNRING_JOIN", &settings.join_running, parse_flag)? == Some(true);
+            setting(env, "BURNRING_JOIN", &settings.join_running, parse::flag)? == Some(true);
         let mut launch = Launch::detect(env, settings.rank.is_some() || join_running)?;
         let launcher = launch.launcher;
         let (rank, world_size) = match place(settings, &launch) {
@@ -91,14 +88,14 @@ impl Resolved {
         let given_master = setting(env, "MASTER_ADDR", &settings.master_addr, Address::split)?;
         let (master_host, port_in_address) = given_master.unzip();
         let given_port = settings.master_port.or(port_in_address.flatten());
-        let mut master_port = setting(env, "MASTER_PORT", &given_port, parse_port)?;
+        let mut master_port = setting(env, "MASTER_PORT", &given_port, parse::port)?;
         master_port = master_port.or(launch.master_port);
         let mut launch_id = launch.id.filter(|_| settings.rank.is_none() || master_port.is_none());
         if let Some(port) = master_port.take_if(|port| Some(*port) == launch.agent_port) {
             launch_id = Some(format!("torchrun at {port}"));
         }
 
-        let min_ranks = setting(env, "BURNRING_MIN_RANKS", &settings.min_ranks, parse_count)?;
+        let min_ranks = setting(env, "BURNRING_MIN_RANKS", &settings.min_ranks, parse::count)?;
         if let Some(least) = min_ranks.filter(|least| *least > world_size && !join_running) {
             return Err(invalid(format!(
                 "BURNRING_MIN_RANKS is {least}, but the job starts with a world of {world_size}"
@@ -109,16 +106,17 @@ impl Resolved {
         }
 
         let token = token(settings)?;
-        let insecure = setting(env, "BURNRING_INSECURE", &settings.insecure, parse_flag)?;
+        let insecure = setting(env, "BURNRING_INSECURE", &settings.insecure, parse::flag)?;
         let text = |name, given| setting(env, name, given, |text| Ok(text.to_owned()));
+        let job_id = text("BURNRING_JOB_ID", &settings.job_id)?;
         let name = |variable, given, default: &str| {
             text(variable, given).map(|name| name.as_deref().unwrap_or(default).to_lowercase())
         };
         let seconds = |name, given: Option<Duration>, default| {
-            let parsed = setting(env, name, &given.map(|it| it.as_secs_f64()), parse_seconds);
+            let parsed = setting(env, name, &given.map(|it| it.as_secs_f64()), parse::seconds);
             parsed.map(|parsed| parsed.unwrap_or(Duration::from_secs(default)))
         };
-        let interface = text("BURNRING_IFNAME", &settings.interface)?;
+        let interface = text("BURNRING_IFNAME", &settings.ifname)?;
         let ports = settings.port_range.as_ref().map(|it| format!("{}-{}", it.start(), it.end()));
         let advertised = &settings.advertise_addr;
         Ok(Self {
@@ -127,7 +125,7 @@ impl Resolved {
             local_rank: settings.local_rank.or(launch.local_rank),
             backend: name("BURNRING_BACKEND", &settings.backend, "native")?,
             transport: name("BURNRING_TRANSPORT", &settings.transport, "auto")?,
-            algorithm: setting(env, "BURNRING_ALGORITHM", &settings.algorithm, parse_algorithm)?
+            algorithm: setting(env, "BURNRING_ALGORITHM", &settings.algorithm, parse::algorithm)?
                 .flatten(),
             connect_timeout: seconds("BURNRING_CONNECT_TIMEOUT", settings.connect_timeout, 300)?,
             timeout: seconds("BURNRING_TIMEOUT", settings.timeout, 1800)?,
@@ -139,17 +137,17 @@ impl Resolved {
             trace_dir: trace_dir(settings),
             launcher,
             one_host: launch.one_host,
-            launch_id,
+            launch_id: job_id.into_iter().chain(launch_id).reduce(|id, more| id + " " + &more),
             master_host: master_host.or(launch.master_host),
             master_port,
             key: Key::new(token.as_deref().unwrap_or_default()),
             may_span_hosts: token.is_some() || insecure == Some(true),
             interface: interface.as_deref().map(interface_address).transpose()?,
-            advertised_host: setting(env, "BURNRING_ADVERTISE_ADDR", advertised, parse_host)?,
-            port_range: setting(env, "BURNRING_PORT_RANGE", &ports, parse_port_range)?,
+            advertised_host: setting(env, "BURNRING_ADVERTISE_ADDR", advertised, parse::host)?,
+            port_range: setting(env, "BURNRING_PORT_RANGE", &ports, parse::port_range)?,
             min_ranks,
             join_running,
-            interest: None,
+            cancel: None,
             hosts_file: env.get("BURNRING_HOSTS_FILE").map(PathBuf::from),
             join_receipt: env.get("BURNRING_JOIN_RECEIPT").map(PathBuf::from),
         })
@@ -210,55 +208,5 @@ fn token(settings: &Settings) -> CommResult<Option<String>> {
             }
             (token, _) => Ok(token),
         },
-    }
-}
-
-fn parse_count(text: &str) -> Result<usize, &'static str> {
-    text.parse().ok().filter(|count| *count != 0).ok_or("expected a whole number, 1 or more")
-}
-
-fn parse_port(text: &str) -> Result<u16, &'static str> {
-    text.trim().parse().ok().filter(|port| *port != 0).ok_or("expected a port from 1 to 65535")
-}
-
-fn parse_port_range(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
-    let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
-    match (parse_port(first), parse_port(last)) {
-        (Ok(first), Ok(last)) if first <= last => Ok(first..=last),
-        _ => Err("expected a first and a last port, such as 30000-30099"),
-    }
-}
-
-fn parse_host(text: &str) -> Result<String, &'static str> {
-    match Address::split(text)? {
-        (host, None) => Ok(host),
-        _ => Err("expected a host without a port; BURNRING_PORT_RANGE chooses the port"),
-    }
-}
-
-fn parse_algorithm(text: &str) -> Result<Option<Algorithm>, &'static str> {
-    let named = Algorithm::ALL.into_iter().find(|it| text.eq_ignore_ascii_case(it.name()));
-    match named {
-        None if !text.eq_ignore_ascii_case("auto") => {
-            Err("expected auto, riding, direct, ring or hosts")
-        }
-        named => Ok(named),
-    }
-}
-
-fn parse_flag(text: &str) -> Result<bool, &'static str> {
-    match text.to_lowercase().as_str() {
-        "1" | "true" | "yes" | "on" => Ok(true),
-        "0" | "false" | "no" | "off" => Ok(false),
-        _ => Err("expected 1 or 0"),
-    }
-}
-
-fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
-    match text.strip_suffix('s').unwrap_or(text).trim_end().parse::<f64>() {
-        Ok(seconds) if seconds >= 0.001 => {
-            Ok(Duration::from_secs_f64(seconds.min(TEN_YEARS.as_secs_f64())))
-        }
-        _ => Err("expected a number of seconds above 0, such as 30 or 0.5"),
     }
 }

@@ -56,7 +56,7 @@ enum Stage {
 
 impl Execution {
     /// Creates an executor whose bodies move `segment_len` bytes at a time: a multiple of 8, up to
-    /// [`MAX_FRAME_LEN`](super::MAX_FRAME_LEN).
+    /// a frame's 1 MiB.
     pub fn new(members: Arc<[Rank]>, segment_len: usize, start: Start) -> Self {
         Self {
             context: Context { members, start, poster: Poster::default() },

@@ -1,7 +1,7 @@
 use std::io;
 
 /// The most bytes that follow one header.
-pub const MAX_FRAME_LEN: usize = 1 << 20;
+pub(super) const MAX_FRAME_LEN: usize = 1 << 20;
 
 pub(super) const HEADER_LEN: usize = 32;
 

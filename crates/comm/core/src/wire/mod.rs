@@ -21,6 +21,6 @@ mod window;
 
 pub use blocks::Blocks;
 pub use execution::{Execution, Outcome, Start};
-pub use frame::{MAX_FRAME_LEN, Stream};
+pub use frame::Stream;
 pub use links::{LinkError, Links};
 pub use message::{Line, Receiving, Sending};

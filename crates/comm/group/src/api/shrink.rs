@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use burnring_core::{Bootstrap, CommError, CommResult, ErrorKind, Rank};
 
 use crate::ProcessGroup;
-use crate::call::{Site, hash, place};
+use crate::call::Site;
+use crate::hash::hash;
 use crate::logic::{Agreement, Witness, on_shrink};
 use crate::node::Notice;
 use crate::scope::Scope;
@@ -30,17 +31,15 @@ impl ProcessGroup {
     #[track_caller]
     pub fn shrink(&self) -> CommResult<ProcessGroup> {
         let (site, old) = (Site::here("shrink"), &*self.member.scope);
-        let in_call =
-            |error: CommError| error.context(format_args!("shrink at {}", place(site.location)));
         if old.health.shrunk.swap(true, Ordering::SeqCst) {
             let message = "this group was shrunk before; go on with what that call returned";
-            return Err(in_call(CommError::new(ErrorKind::InvalidCall, message)));
+            return Err(site.blame(CommError::new(ErrorKind::InvalidCall, message)));
         }
         old.fail(on_shrink(old));
         let survivors = self.node().pace.while_blocked(|| agree(old)).map_err(|error| {
             old.node.job.resign(&old.members);
             old.node.door.get().inspect(|door| door.close());
-            in_call(error)
+            site.blame(error)
         })?;
 
         let members = survivors.iter().map(|rank| old.members[*rank]).collect();

@@ -1,18 +1,12 @@
 //! Groups made from a group. They share its connections, and each has its own order of calls.
 
-use std::collections::HashMap;
-
 use burnring_core::{CommError, CommResult, ErrorKind, Rank};
-use parking_lot::Mutex;
 
 use super::{moves, objects};
 use crate::ProcessGroup;
-use crate::call::{Site, hash};
+use crate::call::Site;
+use crate::offspring::Child;
 use crate::scope::Scope;
-
-/// How many subgroups a group has had on each set of ranks. All members count alike, so they give a
-/// subgroup the same id without asking anyone.
-pub(crate) type Offspring = Mutex<HashMap<Vec<Rank>, u64>>;
 
 impl ProcessGroup {
     /// Makes a group of `ranks`, numbered in that order. Only they call it, and they wait for each
@@ -43,15 +37,9 @@ impl ProcessGroup {
         };
 
         let parent = &self.member.scope;
-        let count = *self
-            .offspring
-            .lock()
-            .entry(sorted.clone())
-            .and_modify(|count| *count += 1)
-            .or_default();
+        let id = self.offspring.next_id(parent.id, Child::Subgroup(sorted));
         let members = ranks.iter().map(|rank| parent.members[*rank]).collect();
-        let scope =
-            Scope::new(parent.node.clone(), hash(&(parent.id, sorted, count)), members, rank);
+        let scope = Scope::new(parent.node.clone(), id, members, rank);
         Self::form(scope, self.lease.clone(), site).map_err(|error| match error.kind() {
             ErrorKind::Timeout => {
                 error.context(format_args!("each of {ranks:?} must list those ranks"))

@@ -7,7 +7,7 @@ use burnring_core::{Bootstrap, CommError, CommResult, ErrorKind, Rank, RankList,
 use burnring_trace::Progress;
 
 use crate::ProcessGroup;
-use crate::call::hash;
+use crate::hash::hash;
 use crate::node::{Node, recording};
 
 const LIMIT: Duration = Duration::from_secs(5);

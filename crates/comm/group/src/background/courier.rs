@@ -62,7 +62,7 @@ impl Courier {
             }
             state.1 = true;
         }
-        let watch = Watch::new(None, Some(node.settings.timeout));
+        let watch = scope.message_watch();
         state.0.push(Errand { delivery, scope: scope.clone(), peer, watch, _in_flight: in_flight });
         desk.bell.notify_one();
         node.monitor.sleepers.wake_all();

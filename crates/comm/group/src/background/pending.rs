@@ -1,8 +1,6 @@
-use std::cell::OnceCell;
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
@@ -20,7 +18,7 @@ use crate::ProcessGroup;
 #[must_use = "the call runs anyway, but its result and its error are lost"]
 pub struct Pending<T> {
     slot: Arc<Slot<T>>,
-    result: OnceCell<CommResult<T>>,
+    result: OnceLock<CommResult<T>>,
     /// A collective's place in its group's order.
     ticket: Option<u64>,
     // Last, since dropping it may wait for calls that `slot` going away has withdrawn.
@@ -40,7 +38,7 @@ impl<T> Pending<T> {
     pub(crate) fn new(group: &ProcessGroup, start: impl FnOnce(Promise<T>) -> Option<u64>) -> Self {
         let slot = Arc::new(Slot { state: Mutex::new((None, None)), filled: Condvar::new() });
         let ticket = start(Promise(slot.clone()));
-        Self { slot, result: OnceCell::new(), ticket, group: group.clone() }
+        Self { slot, result: OnceLock::new(), ticket, group: group.clone() }
     }
 
     /// Blocks until the call is done, and works on it meanwhile.
@@ -136,9 +134,7 @@ impl<T> Promise<T> {
 
 /// Turns a panic in a user's `Payload`, on a thread that is not the user's, into the call's error.
 pub(crate) fn catching<T>(work: impl FnOnce() -> T) -> CommResult<T> {
-    catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str);
-        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
-        CommError::new(ErrorKind::Aborted, format!("a call in the background panicked: {text}"))
+    TensorError::catching(|| Ok(work())).map_err(|panic| {
+        CommError::new(ErrorKind::Aborted, format!("a call in the background panicked: {panic}"))
     })
 }

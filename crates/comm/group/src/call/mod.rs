@@ -7,12 +7,12 @@
 
 mod blocks;
 mod reducer;
+mod site;
 mod terms;
 mod verdict;
 
 use std::cell::Cell;
 use std::ops::Deref;
-use std::panic::Location;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::Duration;
@@ -20,9 +20,10 @@ use std::time::Duration;
 use burnring_core::{Backend, Call, CommError, CommResult, ErrorKind, Rank, WorldSize};
 use burnring_trace::{Flight, Ticket, Track};
 
-pub(crate) use blocks::{PerRank, all_gather_bytes, even_shares, split, split_mut};
+pub(crate) use blocks::{PerRank, even_shares, split, split_mut};
 pub(crate) use reducer::Reducer;
-pub(crate) use terms::{Offer, Terms, brief, hash, place};
+pub(crate) use site::Site;
+pub(crate) use terms::{Offer, Terms, brief};
 pub(crate) use verdict::Faults;
 use verdict::Report;
 
@@ -38,20 +39,6 @@ pub(crate) struct Member {
     pub(crate) calls: AtomicU64,
     /// Counts the receives from any rank.
     pub(crate) next_sender: AtomicUsize,
-}
-
-/// What was called, and where.
-#[derive(Clone, Copy)]
-pub(crate) struct Site {
-    pub(crate) name: &'static str,
-    pub(crate) location: &'static Location<'static>,
-}
-
-impl Site {
-    #[track_caller]
-    pub(crate) fn here(name: &'static str) -> Self {
-        Self { name, location: Location::caller() }
-    }
 }
 
 /// One call, made of one or more rounds on the backend. Its maker holds the group's turn.
@@ -99,10 +86,9 @@ impl Member {
         self.calls.store(number, Ordering::Relaxed);
         let mut operation = self.operation(site, number);
         operation.ticket.set(flight.ticket());
-        let Site { name, location } = site;
         let result = body(&mut operation).map_err(|error| match operation.explained.get() {
             true => error,
-            false => error.context(format_args!("{name} #{number} at {}", place(location))),
+            false => error.context(format_args!("{} #{number} at {}", site.name, site.place())),
         });
         flight.end(result.as_ref().err().or(operation.fault.take().as_ref()));
         (result, operation.refusal.take().map(|reason| Refusal { site, reason }))
@@ -223,7 +209,7 @@ impl Operation<'_> {
 
     fn explain(&self, terms: &Terms) -> CommResult<Faults> {
         let own = Report::new(self.site, terms).encode();
-        let reports = all_gather_bytes(&self.member.native, &self.call(EXPLAINING), &own);
+        let reports = verdict::exchange(&self.member.native, &self.call(EXPLAINING), &own);
         let reports = reports.and_then(|reports| Report::decode_all(&reports));
         let reports = reports.map_err(|error| self.member.scope.fail(error))?;
         let call = format_args!("{} #{}", self.site.name, self.number);

@@ -1,6 +1,5 @@
 use std::borrow::Cow;
 use std::fmt;
-use std::panic::Location;
 
 use burn_std::DType;
 use burnring_core::{Rank, ReduceOp};
@@ -9,6 +8,7 @@ use burnring_trace::Arguments;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::hash::hash;
 use crate::payload::{Input, Layout};
 
 /// What the ranks must agree on in one round of a call, beside the call's name.
@@ -116,18 +116,6 @@ impl<'a> Terms<'a> {
             if self.rows_may_differ { 0 } else { *byte_len },
         ))
     }
-}
-
-/// The same on every system, and made without allocating unless the value is long.
-pub(crate) fn hash(value: &impl Serialize) -> u64 {
-    match postcard::to_slice(value, &mut [0; 128]) {
-        Ok(bytes) => xxh3_64(bytes),
-        Err(_) => xxh3_64(&postcard::to_stdvec(value).unwrap_or_default()),
-    }
-}
-
-pub(crate) fn place(location: &Location) -> String {
-    format!("{}:{}", location.file(), location.line())
 }
 
 /// Cuts text that is to be sent to other ranks down to a length that always fits.

@@ -2,13 +2,15 @@
 
 use std::fmt::{self, Write};
 
-use burnring_core::{CommError, CommResult, ErrorKind, Rank, RankList};
+use burnring_core::{Backend, Call, CommError, CommResult, ErrorKind, Rank, RankList};
 use burnring_ir::TensorError;
 use serde::{Deserialize, Serialize};
 
-use super::{Offer, Site, Terms, place};
+use super::{Offer, Site, Terms};
 use crate::payload::Layout;
 
+/// The longest description of a call.
+const MAX_REPORT_LEN: u64 = 1 << 20;
 /// The most different calls that one message shows.
 const MAX_SHOWN: usize = 6;
 
@@ -30,7 +32,7 @@ pub(crate) struct Faults {
 
 impl<'a> Report<'a> {
     pub(super) fn new(site: Site, terms: &Terms<'a>) -> Self {
-        Self { name: site.name.to_owned(), place: place(site.location), terms: terms.clone() }
+        Self { name: site.name.to_owned(), place: site.place(), terms: terms.clone() }
     }
 
     pub(super) fn encode(&self) -> Vec<u8> {
@@ -85,6 +87,28 @@ impl<'a> Report<'a> {
         let arguments: Vec<_> = arguments.into_iter().flatten().collect();
         format!("called {name}({}) at {place}", arguments.join(", "))
     }
+}
+
+/// Gathers each rank's encoded report, of a length that only it knows.
+pub(super) fn exchange(backend: &dyn Backend, call: &Call, own: &[u8]) -> CommResult<Vec<Vec<u8>>> {
+    let mut lens = vec![[0; 8]; backend.world_size()];
+    let mut blocks: Vec<_> = lens.iter_mut().map(|len| &mut len[..]).collect();
+    backend.all_gather(call, &(own.len() as u64).to_le_bytes(), &mut blocks)?;
+
+    let room = |(rank, len): (usize, [u8; 8])| match u64::from_le_bytes(len) {
+        len @ ..=MAX_REPORT_LEN => Ok(vec![0; len as usize]),
+        len => {
+            let message = format!("rank {rank} needs {len} bytes to describe its call");
+            Err(CommError::new(ErrorKind::Limit, message).about([rank]))
+        }
+    };
+    let mut all = lens.into_iter().enumerate().map(room).collect::<CommResult<Vec<_>>>()?;
+    backend.all_gather(
+        call,
+        own,
+        &mut all.iter_mut().map(Vec::as_mut_slice).collect::<Vec<_>>(),
+    )?;
+    Ok(all)
 }
 
 /// Returns the errored inputs, or the error for calls that differ.

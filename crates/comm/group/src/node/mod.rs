@@ -5,6 +5,7 @@ mod connect;
 mod cores;
 mod idle;
 mod monitor;
+mod neighbours;
 pub(crate) mod recording;
 mod sleep;
 
@@ -65,7 +66,7 @@ impl Node {
         tracing::info!(target: "burnring", rank, world_size, host = job.host_of(rank), "joined the job");
         let scribe = recording::start(monitor.recorder.clone(), &job, &settings);
 
-        let local_rank = cores::local_rank(&*job, settings.local_rank)?;
+        let local_rank = neighbours::local_rank(&*job, settings.local_rank)?;
         let pace = Pace::new(cores::each_rank_has_one(&*job)?);
         let (routes, links) =
             connect::connect(&job, local_rank, &settings.transport, open_transport)
@@ -96,7 +97,7 @@ impl Node {
 
     /// The ranks of the job that run on this host.
     pub(crate) fn neighbours(&self) -> impl Iterator<Item = Rank> {
-        cores::neighbours(&*self.job)
+        neighbours::neighbours(&*self.job)
     }
 }
 

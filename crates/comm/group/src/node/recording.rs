@@ -7,7 +7,7 @@ use burnring_control::{Job, Resolved};
 use burnring_core::{Bootstrap, Rank};
 use burnring_trace::{Identity, Progress, Recorder, Scribe};
 
-use crate::call::hash;
+use crate::hash::hash;
 
 /// What a question starts with that asks for a dump. The request's id follows.
 const DUMP: &[u8] = b"dump recent calls";

@@ -1,5 +1,6 @@
 //! Times collectives as nccl-tests does, and checks what they return.
 
+mod case;
 mod collective;
 mod options;
 mod report;
@@ -14,7 +15,7 @@ use burnring_group::ProcessGroup;
 use crate::memory;
 use crate::size::Size;
 use crate::timing::{median, seconds_per_call};
-use collective::Case;
+use case::Case;
 pub use collective::Collective;
 pub use options::{BenchOptions, parse_dtype};
 pub use report::{BenchReport, Measurement};

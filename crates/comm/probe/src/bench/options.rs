@@ -1,7 +1,8 @@
 use burn_std::DType;
 use burnring_core::{CommError, CommResult, ErrorKind, Rank, ReduceOp, Reduction, WorldSize};
 
-use super::collective::{Case, Collective};
+use super::Collective;
+use super::case::Case;
 
 const DTYPES: [DType; 12] = {
     use DType::*;

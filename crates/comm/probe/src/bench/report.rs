@@ -5,7 +5,7 @@ use burnring_core::{CommResult, WorldSize};
 use burnring_group::ProcessGroup;
 use serde::Serialize;
 
-use super::collective::Case;
+use super::case::Case;
 use super::{BenchOptions, Collective};
 use crate::size::Size;
 

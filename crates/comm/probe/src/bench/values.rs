@@ -7,7 +7,7 @@ use burn_std::{DType, Element};
 use burnring_core::{Rank, ReduceOp};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::collective::Case;
+use super::case::Case;
 
 /// Values repeat after this many elements. It is prime, so a block in the wrong place shows.
 const PERIOD: usize = 1021;

@@ -35,7 +35,7 @@ pub(super) fn libraries() -> Vec<Library> {
         let path = file_of(library, &files).map(|path| path.display().to_string());
         Library { name: library.to_string(), path, compiled_in, version: version.ok(), problem }
     };
-    DistributedBackend::ALL.map(describe).into()
+    DistributedBackend::ALL.iter().copied().map(describe).collect()
 }
 
 fn library_folders() -> Vec<PathBuf> {
@@ -82,7 +82,7 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let files = ["libmpi_cxx.so", "libnccl.so.2", "libgloo.a"].map(|it| root.path().join(it));
         files.iter().for_each(|file| std::fs::write(file, "").unwrap());
-        let found = DistributedBackend::ALL.map(|library| file_of(library, &files));
+        let found = Vec::from_iter(DistributedBackend::ALL.iter().map(|it| file_of(*it, &files)));
         assert_eq!(found, [None, Some(&files[1]), None]);
     }
 }

@@ -13,8 +13,8 @@ use crate::size::Size;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Machine {
-    /// The host's name, where the system tells.
-    pub name: Option<String>,
+    /// The host's name.
+    pub name: String,
     /// The operating system and the processor's architecture.
     pub system: String,
     /// The cores that this process may use. A launcher may have bound it to a few.
@@ -56,12 +56,11 @@ pub struct Address {
 impl Machine {
     /// Looks at this host. It needs no group, and sends nothing.
     pub fn inspect() -> Self {
-        let name = std::fs::read_to_string("/proc/sys/kernel/hostname").ok();
         let launcher = Resolved::new(&Settings::new()).map_or(Some("unknown"), |it| it.launcher);
         #[cfg(feature = "vulkan")]
         let vulkan = burnring_vulkan::inventory();
         Self {
-            name: name.map(|name| name.trim().to_owned()),
+            name: gethostname::gethostname().to_string_lossy().into_owned(),
             system: format!("{} {}", std::env::consts::OS, std::env::consts::ARCH),
             cores: std::thread::available_parallelism().map_or(1, usize::from),
             available_memory_bytes: memory::available(),
@@ -92,7 +91,7 @@ fn addresses() -> Vec<Address> {
 
 impl fmt::Display for Machine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Host {} ({})", self.name.as_deref().unwrap_or("of unknown name"), self.system)?;
+        write!(f, "Host {} ({})", self.name, self.system)?;
         let mut line = |label: &str, value: &dyn fmt::Display| write!(f, "\n  {label:<15}{value}");
         line("usable cores", &self.cores)?;
         if let Some(bytes) = self.available_memory_bytes {

@@ -1,7 +1,7 @@
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use burnring_control::{Interest, Invitation, Job, Reception, Resolved};
+use burnring_control::{CancelOnDrop, Invitation, Job, Reception, Resolved};
 use burnring_core::{CommError, CommResult, ErrorKind};
 
 use crate::ProcessGroup;
@@ -20,7 +20,7 @@ pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(2);
 pub(super) struct Attempt {
     outcome: Receiver<CommResult<ProcessGroup>>,
     patience: Duration,
-    _interest: Interest,
+    _cancel: CancelOnDrop,
 }
 
 impl Attempt {
@@ -34,7 +34,7 @@ impl Attempt {
         // Nothing is known of how long another library takes to start.
         let patience =
             if settings.backend == "native" { meeting } else { settings.connect_timeout };
-        let _interest = settings.cancellable();
+        let _cancel = settings.cancellable();
         let (report, outcome) = mpsc::channel();
         let form = move || {
             let node = Node::start(settings, |settings, observer| {
@@ -43,7 +43,7 @@ impl Attempt {
             drop(report.send(node.and_then(ProcessGroup::of_job)));
         };
         match std::thread::Builder::new().name("burnring-grow".to_owned()).spawn(form) {
-            Ok(_) => Ok(Self { outcome, patience, _interest }),
+            Ok(_) => Ok(Self { outcome, patience, _cancel }),
             Err(error) => Err(failed(format!("cannot start a thread: {error}"))),
         }
     }

@@ -15,7 +15,7 @@ use burnring_core::{Bootstrap, CommError, CommResult, ErrorKind, warn};
 
 use super::{moves, objects};
 use crate::ProcessGroup;
-use crate::call::hash;
+use crate::offspring::Child;
 use crate::scope::Scope;
 use attempt::Attempt;
 
@@ -57,9 +57,7 @@ impl ProcessGroup {
         // Newcomers are called only when all members are here, so that none waits for a slow one.
         self.call("grow", moves::barrier)?;
         let old = &self.member.scope;
-        // No rank is among the members twice, so no subgroup has this key.
-        let count = *self.offspring.lock().entry(vec![0, 0]).and_modify(|it| *it += 1).or_default();
-        let id = hash(&(old.id, "grow", count));
+        let id = self.offspring.next_id(old.id, Child::Ballot);
         let talks = Scope::new(old.node.clone(), id, old.members.clone(), old.rank);
 
         let door = self.node().door.get();

@@ -2,10 +2,9 @@ use burnring_control::Departure;
 use burnring_core::wire::{LinkError, Links, Receiving};
 use burnring_core::{CommResult, Rank};
 
-use super::{Channel, about};
+use super::Channel;
 use crate::call::Site;
 use crate::logic::LAST_WORDS;
-use crate::scope::Watch;
 use crate::{Payload, ProcessGroup};
 
 impl ProcessGroup {
@@ -15,7 +14,7 @@ impl ProcessGroup {
     #[track_caller]
     pub fn recv_from_any<T: Payload>(&self, tag: u64) -> CommResult<(Rank, T)> {
         let (site, channel) = (Site::here("recv_from_any"), Channel::Tag(tag));
-        let from = self.next_sender(channel).map_err(|error| about(site, error))?;
+        let from = self.next_sender(channel).map_err(|error| site.blame(error))?;
         Ok((from, self.receive(site, channel, None, from)?))
     }
 
@@ -30,14 +29,14 @@ impl ProcessGroup {
             .map(|rank| Ok((rank, self.line(rank, channel)?)))
             .collect::<CommResult<Vec<_>>>()?;
         loop {
-            let watch = || Watch::new(None, Some(scope.node.settings.timeout));
             let mut links = scope.node.links.lock();
             let mut receives: Vec<_> = lines
                 .iter()
                 .map(|(rank, line)| (*rank, Receiving::new(*line, &mut links)))
                 .collect();
             drop(links);
-            let found = scope.drive(watch(), |links| Ok(first_label(&mut receives, links)));
+            let found =
+                scope.drive(scope.message_watch(), |links| Ok(first_label(&mut receives, links)));
             let mut links = scope.node.links.lock();
             receives.iter_mut().for_each(|(_, receiving)| receiving.finish(&mut links));
             drop(links);
@@ -54,7 +53,7 @@ impl ProcessGroup {
                 [(_, Departure::Left)]
             );
             if lines.is_empty() || !left {
-                return Err(scope.link_failed(ended, &watch()));
+                return Err(scope.link_failed(ended, &scope.message_watch()));
             }
         }
     }

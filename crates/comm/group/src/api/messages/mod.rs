@@ -1,13 +1,13 @@
 //! Messages between two ranks. They always use the native transports, and wait for no collective.
 
 mod any_rank;
+mod background;
 mod transfers;
 
 use std::ops::Deref;
-use std::sync::Arc;
 
 use burn_std::{Element, TensorData};
-use burnring_core::wire::{Line, LinkError, Links, Receiving};
+use burnring_core::wire::{Line, Receiving};
 use burnring_core::{CommError, CommResult, ErrorKind, Rank};
 use burnring_trace::dump::Message;
 use burnring_trace::{Flight, Tensor, Track};
@@ -15,11 +15,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::objects;
-use crate::background::{Courier, Delivery, Promise, catching};
-use crate::call::{Site, place};
+use crate::call::Site;
 use crate::payload::{Layout, bytes_of, give, take, with_bytes_of};
-use crate::scope::Watch;
-use crate::{Payload, Pending, ProcessGroup};
+use crate::{Payload, ProcessGroup};
 use transfers::{Incoming, Outgoing, Parcel};
 
 /// What keeps a message apart from others between the same two ranks.
@@ -70,7 +68,7 @@ impl ProcessGroup {
                 None,
                 Some((from, Some((E::dtype(), bytes)))),
             )? {
-                Some(Err(error)) => Err(about(site, error.passed_on().into())),
+                Some(Err(error)) => Err(site.blame(error.passed_on().into())),
                 _ => Ok(()),
             }
         })
@@ -88,32 +86,6 @@ impl ProcessGroup {
         objects::decode(&self.recv_from::<Vec<u8>>(from, tag)?, from)
     }
 
-    /// [`send_to`](Self::send_to) without blocking.
-    #[track_caller]
-    #[doc(alias = "isend")]
-    pub fn send_to_async<T: Payload>(&self, value: T, to: Rank, tag: u64) -> Pending<()> {
-        let (site, parcel) = (Site::here("send_to"), Parcel::Owned(take(value, self.job_rank()).0));
-        let message = Message { to: Some(to), from: None, tag: Some(tag) };
-        let flight = record(self.member.track.clone(), site, message, parcel.recorded());
-        let line = self.line_to(to, Channel::Tag(tag));
-        self.in_background(site, flight, line, |line, flight, promise, links| {
-            Box::new(Sent { outgoing: Outgoing::new(line, parcel, links), site, flight, promise })
-        })
-    }
-
-    /// [`recv_from`](Self::recv_from) without blocking.
-    #[track_caller]
-    #[doc(alias = "irecv")]
-    pub fn recv_from_async<T: Payload>(&self, from: Rank, tag: u64) -> Pending<T> {
-        let site = Site::here("recv_from");
-        let message = Message { to: None, from: Some(from), tag: Some(tag) };
-        let flight = record(self.member.track.clone(), site, message, None);
-        let line = self.line(from, Channel::Tag(tag));
-        self.in_background(site, flight, line, |line, flight, promise, links| {
-            Box::new(Received { incoming: Incoming::new(line, None, links), site, flight, promise })
-        })
-    }
-
     /// Throws away the next message from another rank with `tag`, such as one that there was no
     /// memory to receive. Its send succeeds.
     #[track_caller]
@@ -127,14 +99,14 @@ impl ProcessGroup {
                 return Err(CommError::new(ErrorKind::InvalidCall, message));
             }
             let mut receiving = Receiving::new(line, &mut scope.node.links.lock());
-            let watch = Watch::new(None, Some(scope.node.settings.timeout));
+            let watch = scope.message_watch();
             let outcome = scope.drive(watch, |links| Ok(receiving.decline(links)?.then_some(())));
             receiving.finish(&mut scope.node.links.lock());
             scope.node.monitor.sleepers.wake_all();
             outcome
         });
         flight.end(outcome.as_ref().err());
-        outcome.map_err(|error| about(site, error))
+        outcome.map_err(|error| site.blame(error))
     }
 
     pub(crate) fn send_to_next(&self, site: Site, data: &TensorData) -> CommResult<()> {
@@ -163,7 +135,7 @@ impl ProcessGroup {
         from: Rank,
     ) -> CommResult<T> {
         let arrived = self.exchange(site, channel, send, Some((from, None)))?;
-        deliver(arrived).map_err(|error| about(site, error))
+        deliver(arrived).map_err(|error| site.blame(error))
     }
 
     /// Drives a send, a receive or both on this thread. Returns what arrived, unless it went into the
@@ -194,14 +166,13 @@ impl ProcessGroup {
             let mut incoming = receive.map(|(line, slice)| Incoming::new(line, slice, &mut links));
             drop(links);
 
-            let outcome =
-                scope.drive(Watch::new(None, Some(scope.node.settings.timeout)), |links| {
-                    let sent =
-                        outgoing.as_mut().map_or(Ok(true), |outgoing| outgoing.advance(links))?;
-                    let received =
-                        incoming.as_mut().map_or(Ok(true), |incoming| incoming.advance(links))?;
-                    Ok((sent && received).then_some(()))
-                });
+            let outcome = scope.drive(scope.message_watch(), |links| {
+                let sent =
+                    outgoing.as_mut().map_or(Ok(true), |outgoing| outgoing.advance(links))?;
+                let received =
+                    incoming.as_mut().map_or(Ok(true), |incoming| incoming.advance(links))?;
+                Ok((sent && received).then_some(()))
+            });
             let mut links = scope.node.links.lock();
             outgoing.iter_mut().for_each(|outgoing| outgoing.finish(&mut links));
             incoming.iter_mut().for_each(|incoming| incoming.finish(&mut links));
@@ -211,29 +182,7 @@ impl ProcessGroup {
         };
         let arrived = run();
         record_arrival(flight, &arrived);
-        arrived.map_err(|error| about(site, error))
-    }
-
-    fn in_background<T>(
-        &self,
-        site: Site,
-        flight: Background,
-        line: CommResult<Line>,
-        start: impl FnOnce(Line, Background, Promise<T>, &mut Links) -> Box<dyn Delivery>,
-    ) -> Pending<T> {
-        Pending::new(self, |promise| {
-            match line {
-                Ok(line) => {
-                    let start = |links: &mut Links| start(line, flight, promise, links);
-                    Courier::submit(&self.member.scope, line.peer, self.lease.begin(), start);
-                }
-                Err(error) => {
-                    flight.end(Some(&error));
-                    promise.fulfil(Err(about(site, error)));
-                }
-            }
-            None
-        })
+        arrived.map_err(|error| site.blame(error))
     }
 
     /// A rank that has gone takes no more messages, though what it sent can still be received.
@@ -260,8 +209,6 @@ impl ProcessGroup {
     }
 }
 
-type Background = Flight<Arc<Track>>;
-
 fn record<T>(track: T, site: Site, message: Message, tensor: Option<Tensor>) -> Flight<T>
 where
     T: Deref<Target = Track>,
@@ -283,63 +230,9 @@ fn record_arrival(
     }
 }
 
-fn about(site: Site, error: CommError) -> CommError {
-    error.context(format_args!("{} at {}", site.name, place(site.location)))
-}
-
 fn deliver<T: Payload>(arrived: transfers::Arrived) -> CommResult<T> {
     give(
         arrived.ok_or_else(|| CommError::new(ErrorKind::Aborted, "the receive was withdrawn"))?,
         &None,
     )
-}
-
-struct Sent {
-    outgoing: Outgoing<'static>,
-    site: Site,
-    flight: Background,
-    promise: Promise<()>,
-}
-
-impl Delivery for Sent {
-    fn advance(&mut self, links: &mut Links) -> Result<bool, LinkError> {
-        self.outgoing.advance(links)
-    }
-
-    fn finish(&mut self, links: &mut Links) {
-        self.outgoing.finish(links);
-    }
-
-    fn complete(self: Box<Self>, outcome: CommResult<()>) {
-        self.flight.end(outcome.as_ref().err());
-        self.promise.fulfil(outcome.map_err(|error| about(self.site, error)));
-    }
-}
-
-struct Received<T> {
-    incoming: Incoming<'static>,
-    site: Site,
-    flight: Background,
-    promise: Promise<T>,
-}
-
-impl<T: Payload> Delivery for Received<T> {
-    fn advance(&mut self, links: &mut Links) -> Result<bool, LinkError> {
-        if self.promise.is_abandoned() && !self.incoming.is_matched() {
-            return Ok(true);
-        }
-        self.incoming.advance(links)
-    }
-
-    fn finish(&mut self, links: &mut Links) {
-        self.incoming.finish(links);
-    }
-
-    fn complete(self: Box<Self>, outcome: CommResult<()>) {
-        let Self { incoming, site, flight, promise } = *self;
-        let arrived = outcome.and_then(|()| incoming.into_arrived());
-        record_arrival(flight, &arrived);
-        let value = arrived.and_then(|arrived| catching(|| deliver(arrived))?);
-        promise.fulfil(value.map_err(|error| about(site, error)));
-    }
 }

@@ -1,0 +1,125 @@
+//! The steps of one phase of a plan, and the places that they read and write.
+
+use std::collections::HashMap;
+
+use crate::Rank;
+
+/// Two lists, each run in order, which wait for each other only where a step says so.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Phase {
+    pub(crate) sends: Vec<Send>,
+    pub(crate) writes: Vec<Write>,
+    pub(crate) scratch_slots: usize,
+    /// In a body, blocks shorter than this are left to the opening.
+    pub(crate) shortest: usize,
+    /// In an opening, blocks of this length or more are left to the body.
+    pub(super) too_long: Option<usize>,
+}
+
+impl Phase {
+    /// Whether an opening moves a block of `len` bytes.
+    pub(crate) fn takes(&self, len: usize) -> bool {
+        self.too_long.is_none_or(|too_long| len < too_long)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Send {
+    pub(crate) to: Rank,
+    pub(crate) from: Place,
+    /// How many writes must be done first.
+    pub(crate) after: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Write {
+    pub(crate) from: Source,
+    pub(crate) into: Place,
+    pub(crate) mode: Mode,
+    /// How many sends must be done first.
+    pub(crate) after: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Source {
+    Peer(Rank),
+    Local(Place),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Mode {
+    Copy,
+    Reduce,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Place {
+    /// No bytes: a message that carries only its header. It orders steps as any place does.
+    Nothing,
+    Block(Block),
+    /// One of the executor's own slots, holding a value of this block.
+    Scratch(usize, Block),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Block {
+    Input(usize),
+    Output(usize),
+    /// One of as many nearly equal parts of output 0 as there are ranks.
+    Part(usize),
+}
+
+impl From<Block> for Place {
+    fn from(block: Block) -> Self {
+        Self::Block(block)
+    }
+}
+
+impl Place {
+    /// The same for places that are the same memory.
+    pub(super) fn memory(self) -> Self {
+        match self {
+            Self::Scratch(slot, _) => Self::Scratch(slot, Block::Input(0)),
+            place => place,
+        }
+    }
+}
+
+/// Steps are added in the order of a sequential program. Each then waits only for the last earlier
+/// step of the other list that uses its place, so an algorithm never states a dependency.
+#[derive(Default)]
+pub(crate) struct PhaseBuilder {
+    phase: Phase,
+    written: HashMap<Place, usize>,
+    sent: HashMap<Place, usize>,
+}
+
+impl PhaseBuilder {
+    pub(crate) fn send(&mut self, to: Rank, from: impl Into<Place>) {
+        let from = from.into();
+        let after = self.written.get(&from.memory()).copied().unwrap_or(0);
+        self.phase.sends.push(Send { to, from, after });
+        self.sent.insert(from.memory(), self.phase.sends.len());
+    }
+
+    pub(crate) fn receive(&mut self, from: Rank, into: impl Into<Place>, mode: Mode) {
+        self.write(Source::Peer(from), into.into(), mode);
+    }
+
+    pub(crate) fn local(&mut self, from: impl Into<Place>, into: impl Into<Place>, mode: Mode) {
+        self.write(Source::Local(from.into()), into.into(), mode);
+    }
+
+    fn write(&mut self, from: Source, into: Place, mode: Mode) {
+        if let Place::Scratch(slot, _) = into {
+            self.phase.scratch_slots = self.phase.scratch_slots.max(slot + 1);
+        }
+        let after = self.sent.get(&into.memory()).copied().unwrap_or(0);
+        self.phase.writes.push(Write { from, into, mode, after });
+        self.written.insert(into.memory(), self.phase.writes.len());
+    }
+
+    pub(crate) fn finish(self) -> Phase {
+        self.phase
+    }
+}

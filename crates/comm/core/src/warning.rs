@@ -1,0 +1,12 @@
+use std::fmt;
+
+/// Tells the user of something that did not stop the job but should not pass unseen.
+///
+/// The warning goes through `tracing`, or to standard error where the program set no subscriber.
+pub fn warn(message: impl fmt::Display) {
+    if tracing::dispatcher::has_been_set() {
+        tracing::warn!(target: "burnring", "{message}");
+    } else {
+        eprintln!("burnring: warning: {message}");
+    }
+}
