@@ -11,7 +11,7 @@ use burnring_probe::{
 };
 
 use crate::own_ranks::{self, OwnRanks};
-use crate::show;
+use crate::{show, show_json};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -87,7 +87,7 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
         }
     })?;
     if prints && options.json {
-        show(serde_json::to_string(&Json { form_seconds, report })? + "\n")?;
+        show_json(Json { form_seconds, report })?;
     } else if prints {
         show_new_lines(&report)?;
         show(format_args!("# the group formed in {form_seconds:.3} s\n"))?;

@@ -7,7 +7,7 @@ use burnring_group::ProcessGroup;
 use burnring_probe::{Machine, doctor};
 
 use crate::own_ranks::{self, OwnRanks};
-use crate::show;
+use crate::{show, show_json};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -24,7 +24,7 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
         return own_ranks::start(ranks);
     }
     match ProcessGroup::from_env().and_then(|group| Ok((group.rank(), doctor(&group)?))) {
-        Ok((0, report)) if options.json => show(serde_json::to_string(&report)? + "\n")?,
+        Ok((0, report)) if options.json => show_json(report)?,
         Ok((0, report)) => show(format_args!("{report}\n"))?,
         Ok(_) => {}
         // This is when the machine's addresses are needed most, and no other rank can show them.
@@ -32,7 +32,7 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
             let machine = Machine::inspect();
             if options.json {
                 let json = serde_json::json!({ "error": error.to_string(), "machines": [machine] });
-                show(format_args!("{json}\n"))?;
+                show_json(json)?;
             } else {
                 show(format_args!("{machine}\n"))?;
             }

@@ -13,6 +13,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
+use serde::Serialize;
 
 /// Launch, benchmark and diagnose jobs of many processes.
 #[derive(Parser)]
@@ -58,4 +59,16 @@ fn show(text: impl Display) -> anyhow::Result<()> {
         Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
         result => anyhow::Context::context(result, "cannot write the report"),
     }
+}
+
+/// Writes `report`, which is an object, as one line of JSON.
+fn show_json(report: impl Serialize) -> anyhow::Result<()> {
+    #[derive(Serialize)]
+    struct Versioned<T> {
+        /// Raised by any change to a report but a new field.
+        version: u32,
+        #[serde(flatten)]
+        report: T,
+    }
+    show(serde_json::to_string(&Versioned { version: 1, report })? + "\n")
 }

@@ -30,7 +30,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use job::Job;
-pub(crate) use options::{Options, ranks_per_host, refusal};
+pub(crate) use options::{Options, ranks_per_host, refusal, seconds};
 
 /// Runs this host's share of a job. Call it before any thread is started.
 #[cfg(unix)]

@@ -150,7 +150,7 @@ fn count(text: &str) -> Result<usize, String> {
     number.ok_or_else(|| format!("give a number from 1 to {MAX_WORLD_SIZE}"))
 }
 
-fn seconds(text: &str) -> Result<Duration, String> {
+pub(crate) fn seconds(text: &str) -> Result<Duration, String> {
     let number = text.trim().trim_end_matches('s').parse().ok();
     let number = number.filter(|number| (0.0..=86_400.0).contains(number));
     number.map(Duration::from_secs_f64).ok_or_else(|| "give seconds from 0 to 86400".into())

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use burnring_core::Rank;
-use burnring_trace::dump::{Call, Dump, Group};
+use burnring_trace::dump::{Call, Dump, Group, Message};
 
 pub(super) struct Job {
     pub(super) id: String,
@@ -97,8 +97,12 @@ impl<'a> Record<'a> {
         self.call.began_ns.zip(self.call.ended_ns).filter(|_| self.call.error.is_none())
     }
 
-    /// The job's ranks at the other end of a message.
+    /// The job's ranks at the other end of a message, or that may be.
     pub(super) fn peers(&self) -> Vec<Rank> {
+        if let Some(Message { to: None, from: None, .. }) = self.call.message {
+            let members: BTreeSet<_> = self.group().members.iter().copied().collect();
+            return members.into_iter().filter(|rank| *rank != self.dump.rank).collect();
+        }
         let ends = self.call.message.into_iter().flat_map(|it| it.to.into_iter().chain(it.from));
         let peers: BTreeSet<_> = ends.filter_map(|end| self.group().members.get(end)).collect();
         peers.into_iter().copied().collect()

@@ -18,7 +18,7 @@ use anyhow::{Context, Result, bail};
 use burnring_control::{Settings, trace_dir};
 use burnring_trace::dump::Dump;
 
-use crate::{say, show};
+use crate::{say, show, show_json};
 use report::Report;
 use words::printable;
 
@@ -34,8 +34,9 @@ pub(crate) struct Options {
     request: bool,
 
     /// How long --request waits for a job to answer
-    #[arg(long, value_name = "SECONDS", default_value_t = 20, requires = "request")]
-    wait: u32,
+    #[arg(long, value_name = "SECONDS", default_value = "20", requires = "request")]
+    #[arg(value_parser = crate::run::seconds)]
+    wait: Duration,
 
     /// Print one line of JSON
     #[arg(long)]
@@ -59,7 +60,7 @@ pub(crate) fn run(options: Options) -> Result<ExitCode> {
     }
     if options.request {
         let [directory] = &paths[..] else { bail!("--request takes one directory") };
-        paths = request::ask(directory, Duration::from_secs(options.wait.into()))?;
+        paths = request::ask(directory, options.wait)?;
     }
     let mut notes = Vec::new();
     let job = files::load(&paths, &mut notes);
@@ -68,7 +69,7 @@ pub(crate) fn run(options: Options) -> Result<ExitCode> {
 
     let report = Report::new(&job, notes);
     if options.json {
-        show(serde_json::to_string(&report)? + "\n")?;
+        show_json(&report)?;
     } else {
         show(report.lines().iter().map(|line| printable(line) + "\n").collect::<String>())?;
     }

@@ -16,7 +16,6 @@ const MAX_LINES: usize = 6;
 
 #[derive(Serialize)]
 pub(super) struct Report {
-    version: u32,
     job: String,
     world_size: usize,
     dumped: Vec<Rank>,
@@ -51,7 +50,6 @@ impl Report {
         let (dumped, missing) = (0..job.world_size).partition(|rank| job.dumps.contains_key(rank));
         let waits = waits::find(job);
         Self {
-            version: 1,
             job: job.id.clone(),
             world_size: job.world_size,
             dumped,

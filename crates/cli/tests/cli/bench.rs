@@ -16,7 +16,7 @@ fn every_collective_is_measured_on_both_transports() {
         let mut command = burnring(&format!("bench -n 3 -c all --sizes 1,3M {QUICK} --json"));
         let report = finish(command.env("BURNRING_TRANSPORT", transport)).success().json();
         assert_eq!((&report["world_size"], &report["hosts"]), (&json!(3), &json!(1)));
-        assert_eq!(report["transports"], json!([transport]));
+        assert_eq!((&report["version"], &report["transports"]), (&json!(1), &json!([transport])));
         assert!(number(&report, "form_seconds") > 0.0);
         assert!(report["extra_memory_bytes"][2].as_u64().unwrap() > 0);
 

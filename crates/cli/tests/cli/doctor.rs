@@ -22,7 +22,7 @@ fn every_pair_is_measured_on_both_transports() {
     for transport in ["shm", "tcp"] {
         let mut command = burnring("doctor -n 3 --json");
         let report = finish(command.env("BURNRING_TRANSPORT", transport)).success().json();
-        assert_eq!(report["host_of_rank"], json!([0, 0, 0]));
+        assert_eq!((&report["version"], &report["host_of_rank"]), (&json!(1), &json!([0, 0, 0])));
         assert_eq!(report["machines"][0]["launcher"], "burnring run");
         let pairs = report["pairs"].as_array().unwrap();
         let ranks: Vec<_> = pairs.iter().map(|pair| &pair["ranks"]).collect();

@@ -160,7 +160,7 @@ fn having_nothing_to_read_or_nobody_to_ask_is_said_in_one_line() {
     assert_refused(burnring("trace").arg(empty.path()), "there are no dumps in");
     assert_refused(&mut burnring("trace rank-9.json"), "cannot be read");
     assert_refused(&mut burnring("trace"), "BURNRING_TRACE_DIR is off");
-    assert_refused(burnring("trace --request --wait 1").arg(empty.path()), "no job answered");
+    assert_refused(burnring("trace --request --wait 0.5s").arg(empty.path()), "no job answered");
     assert_eq!(std::fs::read_dir(empty.path()).unwrap().count(), 0);
 }
 

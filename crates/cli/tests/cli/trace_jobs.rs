@@ -192,6 +192,19 @@ fn a_rank_can_ask_for_dumps_while_the_others_are_stuck() {
 }
 
 #[test]
+fn a_receive_from_any_rank_waits_for_all_the_others() {
+    let dumps = Dumps::new();
+    dumps.ranks(3, 2).on_processes(|group| {
+        if group.rank() == 1 {
+            assert_eq!(group.recv_from_any::<Vec<u8>>(5).unwrap_err().kind(), ErrorKind::Timeout);
+        }
+        wait_until("all have dumped", || (0..3).all(|rank| dumps.has_dump_of(rank)));
+    });
+    let report = dumps.report(&["for ranks 0, 2 in recv_from_any (tag 5)"]);
+    assert_eq!(waits(&report), json!([[[1], [0, 2]]]));
+}
+
+#[test]
 fn a_request_from_outside_reaches_ranks_that_see_another_disk() {
     let dumps = Dumps::new();
     let (root, done) = (dumps.0.clone(), dumps.0.join("done"));
@@ -223,7 +236,9 @@ fn a_dump_that_cannot_be_written_hides_no_error() {
     Ranks::new(3).configure(move |_, settings| settings.trace_dir(&root)).on_threads(|group| {
         let error = group.all_reduce(vec![1_u8; group.rank()], ReduceOp::Max).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Mismatch);
-        let error = group.dump_trace().unwrap_err().to_string();
+        let error = group.dump_trace().unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Storage);
+        let error = error.to_string();
         assert!(
             error.contains("Not a directory") && error.contains("BURNRING_TRACE_DIR"),
             "{error}"

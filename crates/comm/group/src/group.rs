@@ -19,6 +19,11 @@ use crate::offspring::Offspring;
 ///
 /// A clone is another handle to the same group. The process leaves the job when its last handle to
 /// any of the job's groups is dropped.
+///
+/// # Errors
+///
+/// Every call can fail, and [`ErrorKind`] says which failures leave the group usable. After any other,
+/// all its calls fail with the same cause, and the survivors can [`shrink`](Self::shrink) it.
 #[derive(Clone)]
 pub struct ProcessGroup {
     // First, so that calls in the background finish while the handle still holds the node.
@@ -56,7 +61,8 @@ impl ProcessGroup {
         &self.member.scope.members
     }
 
-    /// The number of the host that `rank` runs on.
+    /// The number of the host that `rank` runs on, the same in every subgroup. Ranks on one host share a
+    /// kernel and a network namespace.
     ///
     /// # Panics
     ///

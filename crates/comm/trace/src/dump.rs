@@ -129,7 +129,8 @@ pub struct Tensor {
     pub bytes: u64,
 }
 
-/// The other ends of a send, a receive or both at once, as the caller numbered them.
+/// The other ends of a send, a receive or both at once, as the caller numbered them. A wait for
+/// a message from any rank has neither.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Message {
     /// The receiver of what is sent.

@@ -20,6 +20,7 @@ mod shared_buffers;
 mod shrink;
 mod start;
 mod subgroups;
+mod threads;
 
 use burnring_testkit::Ranks;
 

@@ -201,3 +201,13 @@ fn a_discarded_message_makes_way_for_the_next() {
         });
     }
 }
+
+#[test]
+fn a_tensor_of_too_many_dimensions_does_not_block_the_ring() {
+    on_threads(2, |group| {
+        let error = group.send_recv(&TensorData::new(vec![7_u8], vec![1; 65])).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::ErroredInput, "{error}");
+        let sound = TensorData::new(vec![7_u8], vec![1; 64]);
+        assert!(group.send_recv(&sound).unwrap() == sound);
+    });
+}

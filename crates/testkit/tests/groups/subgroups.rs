@@ -91,3 +91,25 @@ fn each_group_has_a_store_of_its_own() {
         assert_eq!(reversed.store().get_from(0, "leader").unwrap(), b"2");
     });
 }
+
+#[test]
+fn a_subgroup_that_cannot_form_names_the_lost_rank_as_its_parent_numbers_it() {
+    on_threads(3, |group| {
+        if group.rank() == 0 {
+            let error = group.subgroup(&[2, 0]).unwrap_err();
+            assert_eq!((error.kind(), error.ranks()), (ErrorKind::RankLost, &[2][..]), "{error}");
+        }
+    });
+}
+
+#[test]
+fn a_store_names_a_lost_writer_as_its_own_group_numbers_it() {
+    on_threads(3, |group| {
+        let reversed = group.subgroup(&[2, 1, 0]).unwrap();
+        if group.rank() == 0 {
+            let error = reversed.store().get_from(0, "never set").unwrap_err();
+            assert_eq!((error.kind(), error.ranks()), (ErrorKind::RankLost, &[0][..]), "{error}");
+            assert!(error.to_string().contains("rank 0 (rank 2 of the job)"), "{error}");
+        }
+    });
+}

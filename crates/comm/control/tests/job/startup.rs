@@ -181,6 +181,24 @@ fn two_launches_that_derive_the_same_ports_never_mix() {
 }
 
 #[test]
+fn a_process_with_another_job_id_is_kept_out() {
+    let shared = job_of(2);
+    let with_variable = |id: &'static str| {
+        let lookup = move |name: &str| (name == "BURNRING_JOB_ID").then(|| id.to_owned());
+        shared.clone().environment(lookup).rank(1)
+    };
+    thread::scope(|scope| {
+        let first = scope.spawn(|| join(shared.clone().rank(0).job_id("ours")).unwrap());
+        eventually(|| {
+            let error = join(with_variable("theirs").connect_timeout(BRIEF)).unwrap_err();
+            error.to_string().contains("belongs to another job").then_some(())
+        });
+        let second = join(with_variable("ours")).unwrap();
+        assert_eq!(first.join().unwrap().job.secret("job"), second.job.secret("job"));
+    });
+}
+
+#[test]
 fn a_port_range_that_is_too_narrow_fails_every_rank() {
     let port = free_ports(2);
     let settings = job_of(3).port_range(port..=port + 1);

@@ -61,7 +61,7 @@ impl ProcessGroup {
     }
 
     /// Gives rank `r` the value `values[r]` of `root`, of whatever dtype and shape. The other ranks
-    /// pass `None`.
+    /// pass `None`, and get a `burn::Tensor` on the default device.
     #[track_caller]
     pub fn scatter<T: Payload>(&self, values: Option<Vec<T>>, root: Rank) -> CommResult<T> {
         self.call("scatter", |operation| scatter(operation, values, root))

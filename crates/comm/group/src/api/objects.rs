@@ -110,7 +110,7 @@ impl ProcessGroup {
 
 type Encoded = CommResult<Vec<u8>>;
 
-pub(super) fn encode(value: &impl Serialize) -> Encoded {
+pub(super) fn encode(value: &(impl Serialize + ?Sized)) -> Encoded {
     let mut bytes = Vec::new();
     ciborium::into_writer(value, &mut bytes).map_err(|error| {
         CommError::new(ErrorKind::InvalidCall, format!("the value cannot be serialised: {error}"))

@@ -10,7 +10,8 @@ use crate::call::{Operation, PerRank, Reducer, Terms, even_shares, split, split_
 use crate::payload::{Layout, bytes_of, with_bytes_of};
 
 impl ProcessGroup {
-    /// [`all_reduce`](Self::all_reduce) in place.
+    /// [`all_reduce`](Self::all_reduce) in place. After an error, here and in every other call on
+    /// slices, what the output holds is unspecified.
     #[track_caller]
     pub fn all_reduce_in_place<E: Element>(
         &self,

@@ -40,11 +40,16 @@ impl ProcessGroup {
         let id = self.offspring.next_id(parent.id, Child::Subgroup(sorted));
         let members = ranks.iter().map(|rank| parent.members[*rank]).collect();
         let scope = Scope::new(parent.node.clone(), id, members, rank);
-        Self::form(scope, self.lease.clone(), site).map_err(|error| match error.kind() {
-            ErrorKind::Timeout => {
-                error.context(format_args!("each of {ranks:?} must list those ranks"))
+        Self::form(scope, self.lease.clone(), site).map_err(|error| {
+            // The caller has no subgroup by whose numbers it could go.
+            let about = error.ranks().iter().filter_map(|rank| ranks.get(*rank).copied());
+            let error = error.clone().about(about);
+            match error.kind() {
+                ErrorKind::Timeout => {
+                    error.context(format_args!("each of {ranks:?} must list those ranks"))
+                }
+                _ => error,
             }
-            _ => error,
         })
     }
 

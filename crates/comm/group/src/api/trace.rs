@@ -19,8 +19,12 @@ impl ProcessGroup {
     /// Returns the folder with this rank's dump, which `burnring trace` reads.
     ///
     /// It is no collective: any thread of one rank may call it, also on a group that has failed. It
-    /// waits up to 5 s, and then warns of the ranks that have written nothing. It fails if this rank
-    /// is among them.
+    /// waits up to 5 s, and then warns of the ranks that have written nothing.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Storage`] if this rank is among them, and [`ErrorKind::InvalidSetting`] if it has
+    /// no [`trace_dir`](crate::Settings::trace_dir).
     #[doc(alias = "flight_recorder")]
     pub fn dump_trace(&self) -> CommResult<PathBuf> {
         let node = self.node();
@@ -33,10 +37,11 @@ impl ProcessGroup {
         }
         match (own_failure, node.scribe.folder()) {
             (None, Some(folder)) => Ok(folder.to_owned()),
-            (failure, _) => {
+            (failure, folder) => {
                 let why = failure.map(|(_, why)| why).unwrap_or_default();
                 let message = format!("rank {own} left no dump: {why}");
-                Err(CommError::new(ErrorKind::InvalidSetting, message))
+                let kind = folder.map_or(ErrorKind::InvalidSetting, |_| ErrorKind::Storage);
+                Err(CommError::new(kind, message))
             }
         }
     }

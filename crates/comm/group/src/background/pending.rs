@@ -65,12 +65,11 @@ impl<T> Pending<T> {
     /// goes on either way.
     pub fn wait_for(&self, limit: Duration) -> bool {
         if !self.is_done() {
+            // Another thread that looks may have moved the result out of the slot.
+            let is_open =
+                |state: &mut (Option<_>, _)| state.0.is_none() && self.result.get().is_none();
             self.group.node().pace.while_blocked(|| {
-                self.slot.filled.wait_while_for(
-                    &mut self.slot.state.lock(),
-                    |state| state.0.is_none(),
-                    limit,
-                )
+                self.slot.filled.wait_while_for(&mut self.slot.state.lock(), is_open, limit)
             });
         }
         self.is_done()
@@ -91,7 +90,9 @@ impl<T> Pending<T> {
     }
 
     fn peek(&self) -> Option<&CommResult<T>> {
-        match self.slot.state.lock().0.take() {
+        // The lock is held until the result is in its new place.
+        let mut state = self.slot.state.lock();
+        match state.0.take() {
             Some(result) => Some(self.result.get_or_init(|| result)),
             None => self.result.get(),
         }

@@ -103,10 +103,17 @@ impl StoreEntries for Entries {
     fn get(&self, key: &str, writer: Option<Rank>) -> CommResult<Vec<u8>> {
         let store = self.store()?;
         let Some(writer) = writer else { return store.get(key) };
-        let writer = self.members.get(writer).ok_or_else(|| {
+        let &in_job = self.members.get(writer).ok_or_else(|| {
             let message = format!("rank {writer} is not in this group of {}", self.members.len());
             CommError::new(ErrorKind::InvalidCall, message)
         })?;
-        store.get_from(*writer, key)
+        store.get_from(in_job, key).map_err(|error| {
+            let in_group = |rank: &Rank| self.members.iter().position(|member| member == rank);
+            let error = error.clone().about(error.ranks().iter().filter_map(in_group));
+            if writer == in_job {
+                return error;
+            }
+            error.context(format_args!("reading from rank {writer} (rank {in_job} of the job)"))
+        })
     }
 }

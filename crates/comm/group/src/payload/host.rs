@@ -26,14 +26,8 @@ const MAX_DIMENSIONS: usize = 64;
 
 impl HostTensor {
     pub(super) fn new(data: TensorData) -> Result<Self, TensorError> {
+        let byte_len = checked_bytes(&data)?.len();
         let (bytes, shape, dtype) = data.into_parts();
-        if shape.len() > MAX_DIMENSIONS {
-            let cause =
-                format!("a tensor has {} dimensions, of at most {MAX_DIMENSIONS}", shape.len());
-            return Err(TensorError::new(cause));
-        }
-        // The bytes may be in a file or on a device, and only this way of reading them can fail.
-        let byte_len = bytes.read(Reader::new()).map_err(unreadable)?.len();
         Ok(Self { layout: Layout { dtype, shape: shape.to_vec().into(), byte_len }, bytes })
     }
 
@@ -70,7 +64,18 @@ impl HostTensor {
     }
 }
 
-pub(crate) fn unreadable(error: impl fmt::Debug) -> TensorError {
+/// The bytes of `data`, if it can be sent.
+pub(crate) fn checked_bytes(data: &TensorData) -> Result<&[u8], TensorError> {
+    let dimensions = data.shape().len();
+    if dimensions > MAX_DIMENSIONS {
+        let cause = format!("a tensor has {dimensions} dimensions, of at most {MAX_DIMENSIONS}");
+        return Err(TensorError::new(cause));
+    }
+    // The bytes may be in a file or on a device, and only this way of reading them can fail.
+    data.bytes().read(Reader::new()).map_err(unreadable)
+}
+
+pub(super) fn unreadable(error: impl fmt::Debug) -> TensorError {
     TensorError::new(format_args!("the tensor's bytes cannot be had: {error:?}"))
 }
 

@@ -12,7 +12,7 @@ use burnring_core::{CommError, CommResult, ErrorKind, dtype_name};
 use burnring_ir::{Handle, TensorError};
 
 pub(crate) use elements::{bytes_of, with_bytes_of};
-pub(crate) use host::{HostTensor, Layout, unreadable, zeroed};
+pub(crate) use host::{HostTensor, Layout, checked_bytes, zeroed};
 #[cfg(feature = "burn")]
 pub use tensor::{pack, unpack};
 

@@ -11,8 +11,9 @@ use burnring_core::{
 };
 use burnring_ir::TensorError;
 
+use super::host::unreadable;
 use super::watch::watched;
-use super::{HostTensor, Layout, Payload, unreadable};
+use super::{HostTensor, Layout, Payload};
 
 /// A result is on the device of the call's input, and is not tracked by autodiff.
 impl<const D: usize, K: Basic + 'static> Payload for Tensor<D, K>

@@ -124,7 +124,7 @@ impl fmt::Display for DoctorReport {
             return write!(f, "There is one rank, so no connection was tested.");
         }
         let mut pairs: Vec<&Pair> = self.pairs.iter().collect();
-        write!(f, "Every pair of ranks connects, on the {} backend.", self.backend)?;
+        write!(f, "Every pair of ranks connects, and the backend is {}.", self.backend)?;
         if pairs.len() > PAIRS_SHOWN {
             write!(f, " These are the slowest {PAIRS_SHOWN} of {}.", pairs.len())?;
             pairs.sort_by(|a, b| a.bandwidth_gb_s.total_cmp(&b.bandwidth_gb_s));

@@ -74,6 +74,7 @@ fn too_few_ranks_give_up_after_the_connect_timeout() {
 
     for name in [0, 2] {
         let error = job.outcome(name).unwrap_err();
+        assert!(error.starts_with("TooFewRanks"), "{error}");
         assert!(
             error.contains("needs 3 ranks and has 2, and too few joined within 10s"),
             "{error}"

@@ -40,7 +40,8 @@ impl ProcessGroup {
         self.exchange(Site::here("send_to"), Channel::Tag(tag), Some((to, parcel)), None).map(drop)
     }
 
-    /// Receives the next message with `tag` from rank `from`.
+    /// Receives the next message with `tag` from rank `from`. A `burn::Tensor` comes on the default
+    /// device. A message that does not fit `T` is an error, and is used up.
     #[track_caller]
     #[doc(alias = "recv")]
     pub fn recv_from<T: Payload>(&self, from: Rank, tag: u64) -> CommResult<T> {
@@ -76,7 +77,12 @@ impl ProcessGroup {
 
     /// [`send_to`](Self::send_to) for any serde value.
     #[track_caller]
-    pub fn send_object<T: Serialize>(&self, value: &T, to: Rank, tag: u64) -> CommResult<()> {
+    pub fn send_object<T: Serialize + ?Sized>(
+        &self,
+        value: &T,
+        to: Rank,
+        tag: u64,
+    ) -> CommResult<()> {
         self.send_to(objects::encode(value)?, to, tag)
     }
 

@@ -1,12 +1,12 @@
 //! Tensors as messages. A message's label is the tensor's layout, or the error in its place.
 
-use burn_std::{DType, Reader, TensorData};
+use burn_std::{DType, TensorData};
 use burnring_core::wire::{Line, LinkError, Links, Receiving, Sending};
 use burnring_core::{CommError, CommResult, ErrorKind, Rank, dtype_name};
 use burnring_ir::TensorError;
 use burnring_trace::Tensor;
 
-use crate::payload::{HostTensor, Input, Layout};
+use crate::payload::{HostTensor, Input, Layout, checked_bytes};
 
 type Label<'a> = Result<Layout<'a>, TensorError>;
 
@@ -18,12 +18,12 @@ pub(super) enum Parcel<'a> {
 
 impl<'a> Parcel<'a> {
     pub(super) fn of(data: &'a TensorData, job_rank: Rank) -> Self {
-        match data.bytes().read(Reader::new()) {
+        match checked_bytes(data) {
             Ok(bytes) => {
                 let shape = data.shape().as_slice().into();
                 Self::Borrowed(Layout { dtype: data.dtype(), shape, byte_len: bytes.len() }, bytes)
             }
-            Err(error) => Self::Owned(Err(crate::payload::unreadable(error).on_rank(job_rank))),
+            Err(error) => Self::Owned(Err(error.on_rank(job_rank))),
         }
     }
 
