@@ -211,3 +211,11 @@ fn a_tensor_of_too_many_dimensions_does_not_block_the_ring() {
         assert!(group.send_recv(&sound).unwrap() == sound);
     });
 }
+
+#[test]
+fn a_ring_inside_an_elastic_job_is_not_elastic() {
+    let elastic = |name: &str| (name == "BURNRING_MIN_RANKS").then(|| "3".to_owned());
+    let settings = Settings::new().environment(elastic);
+    let ring = TcpComm::with_settings(vec!["127.0.0.1:7000".into()], 0, &settings).unwrap();
+    assert_eq!(ring.group().min_ranks(), None);
+}

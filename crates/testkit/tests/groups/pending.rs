@@ -1,3 +1,6 @@
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
 use burn_std::TensorData;
 use burnring_core::{CommResult, ErrorKind, ReduceOp};
 use burnring_group::Payload;
@@ -138,5 +141,16 @@ fn after_a_caught_panic_no_call_is_taken_for_the_one_that_was_missed() {
             error.to_string().contains("rank 1 aborted the group: it panicked in all_reduce"),
             "{error}"
         );
+    });
+}
+
+#[test]
+fn a_result_that_was_awaited_is_not_waited_for_again() {
+    on_threads(2, |group| {
+        let mut pending = group.barrier_async();
+        assert!(pending.wait_for(Duration::from_secs(100)));
+        let polled = std::pin::Pin::new(&mut pending).poll(&mut Context::from_waker(Waker::noop()));
+        assert_eq!(polled, Poll::Ready(Ok(())));
+        assert_eq!(pending.wait().unwrap_err().kind(), ErrorKind::InvalidCall);
     });
 }

@@ -19,6 +19,8 @@ use crate::ProcessGroup;
 pub struct Pending<T> {
     slot: Arc<Slot<T>>,
     result: OnceLock<CommResult<T>>,
+    /// Whether `poll` has given the result away.
+    is_spent: bool,
     /// A collective's place in its group's order.
     ticket: Option<u64>,
     // Last, since dropping it may wait for calls that `slot` going away has withdrawn.
@@ -38,7 +40,7 @@ impl<T> Pending<T> {
     pub(crate) fn new(group: &ProcessGroup, start: impl FnOnce(Promise<T>) -> Option<u64>) -> Self {
         let slot = Arc::new(Slot { state: Mutex::new((None, None)), filled: Condvar::new() });
         let ticket = start(Promise(slot.clone()));
-        Self { slot, result: OnceLock::new(), ticket, group: group.clone() }
+        Self { slot, result: OnceLock::new(), is_spent: false, ticket, group: group.clone() }
     }
 
     /// Blocks until the call is done, and works on it meanwhile.
@@ -94,6 +96,9 @@ impl<T> Pending<T> {
         let mut state = self.slot.state.lock();
         match state.0.take() {
             Some(result) => Some(self.result.get_or_init(|| result)),
+            None if self.is_spent => Some(self.result.get_or_init(|| {
+                Err(CommError::new(ErrorKind::InvalidCall, "the call's result was awaited before"))
+            })),
             None => self.result.get(),
         }
     }
@@ -104,7 +109,7 @@ impl<T> Future for Pending<T> {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         self.slot.state.lock().1 = Some(context.waker().clone());
-        self.peek();
+        self.is_spent = self.is_done();
         self.result.take().map_or(Poll::Pending, Poll::Ready)
     }
 }
