@@ -1,9 +1,8 @@
-use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{Backend, CommResult, Rank, WorldSize};
+use crate::{Backend, CommResult, Rank, Store, WorldSize};
 
 /// What a transport or a backend knows while it connects: who the ranks are, and how to reach them
 /// before it has connections of its own.
@@ -66,57 +65,4 @@ pub trait Bootstrap: Send + Sync {
     /// Says goodbye to all ranks of the job, for a process that exits but has to wait for them first.
     #[doc(hidden)]
     fn leave(&self) {}
-}
-
-/// A key-value store that every rank of a group can read and write, meant for small facts such as
-/// addresses. It outlives any one rank.
-#[derive(Clone)]
-pub struct Store {
-    entries: Arc<dyn StoreEntries>,
-    prefix: String,
-}
-
-/// Where a [`Store`] keeps its entries.
-pub trait StoreEntries: Send + Sync {
-    /// See [`Store::set`].
-    fn set(&self, key: &str, value: &[u8]) -> CommResult<()>;
-
-    /// See [`Store::get`]. `writer` is the rank that is to set the key, if it is known.
-    fn get(&self, key: &str, writer: Option<Rank>) -> CommResult<Vec<u8>>;
-}
-
-impl Store {
-    /// Creates a view of all of `entries`.
-    #[doc(hidden)]
-    pub fn new(entries: Arc<dyn StoreEntries>) -> Self {
-        Self { entries, prefix: String::new() }
-    }
-
-    /// Returns a view whose keys clash with none outside it.
-    #[must_use]
-    pub fn scoped(&self, scope: impl fmt::Display) -> Self {
-        Self { entries: Arc::clone(&self.entries), prefix: format!("{}{scope}/", self.prefix) }
-    }
-
-    /// Publishes `value` under `key`. A key is set once, by one rank.
-    pub fn set(&self, key: &str, value: impl AsRef<[u8]>) -> CommResult<()> {
-        self.entries.set(&format!("{}{key}", self.prefix), value.as_ref())
-    }
-
-    /// Returns the value of `key`, waiting for it until the connect timeout.
-    pub fn get(&self, key: &str) -> CommResult<Vec<u8>> {
-        self.entries.get(&format!("{}{key}", self.prefix), None)
-    }
-
-    /// Like [`get`](Self::get), for a key that `writer` is to set. If that rank is lost first, the
-    /// wait ends at once and the error names it.
-    pub fn get_from(&self, writer: Rank, key: &str) -> CommResult<Vec<u8>> {
-        self.entries.get(&format!("{}{key}", self.prefix), Some(writer))
-    }
-}
-
-impl fmt::Debug for Store {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Store").field("prefix", &self.prefix).finish_non_exhaustive()
-    }
 }

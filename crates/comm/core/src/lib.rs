@@ -12,12 +12,13 @@ mod library;
 pub mod plan;
 mod rank_list;
 mod reduction;
+mod store;
 mod transport;
 mod warning;
 pub mod wire;
 
 pub use backend::{Backend, Call};
-pub use bootstrap::{Bootstrap, Store, StoreEntries};
+pub use bootstrap::Bootstrap;
 pub use device::{
     AnyTensor, DeviceBuffer, DeviceMemory, PIECE_LEN, device_memory_for, register_device_memory,
     through_host,
@@ -26,6 +27,7 @@ pub use error::{CommError, CommResult, ErrorKind};
 pub use library::{Composed, Library, wait_for};
 pub use rank_list::RankList;
 pub use reduction::{ReduceOp, Reduction, dtype_name};
+pub use store::{Store, StoreEntries};
 pub use transport::{Interest, Lender, Link, LinkCost, RawSocket, Transport, Wakeup};
 pub use warning::warn;
 
