@@ -172,7 +172,7 @@ fn inlet(tensor: &DispatchTensor) -> Option<Inlet> {
 }
 
 /// Returns the place in the graph of `tensor`, which is on an autodiff device.
-fn guard(tensor: &DispatchTensor) -> NodeGuard {
+pub(crate) fn guard(tensor: &DispatchTensor) -> NodeGuard {
     struct Guard;
 
     impl OnBackend for Guard {

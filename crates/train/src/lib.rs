@@ -10,6 +10,7 @@ mod buckets;
 pub mod checkpoint;
 mod custom;
 mod data;
+mod ladder;
 #[cfg(feature = "learner")]
 pub mod learner;
 mod options;

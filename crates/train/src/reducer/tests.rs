@@ -3,6 +3,7 @@ use std::sync::Arc;
 use burn::backend::Flex;
 use burn::module::{Module, Param};
 use burn::nn::{Linear, LinearConfig};
+use burn::optim::SgdConfig;
 use burn::tensor::Device;
 use burn_autodiff::Autodiff;
 use burn_autodiff::checkpoint::base::Checkpointer;
@@ -14,8 +15,8 @@ use burnring_testkit::on_threads;
 use parking_lot::Mutex;
 
 use super::*;
-use crate::backward::backward;
 use crate::parameters::Parameters;
+use crate::{Loss, Trainer};
 
 /// Backward reaches `middle` last, which neither the order of declaration nor its reverse expects.
 #[derive(Module, Debug)]
@@ -31,33 +32,27 @@ fn buckets_are_summed_while_backward_still_runs() {
         let device = Device::flex().autodiff();
         let layer = || LinearConfig::new(4, 4).init(&device);
         let model = Stack { second: layer(), middle: layer(), third: layer() };
-        let parameters = Parameters::of(&model);
         let options = TrainerOptions::default().bucket_bytes(1);
-        let reducer = Arc::new(Mutex::new(Reducer::new(group, parameters.slots.clone(), &options)));
-        let seen = Arc::new(Mutex::new(Vec::new()));
+        let optimizer = SgdConfig::new().init();
+        let mut trainer = Trainer::with_options(&group, model, optimizer, 0.1, options).unwrap();
+        let (reducer, seen) = (trainer.reducer.clone(), Arc::new(Mutex::new(Vec::new())));
 
         for _ in 0..3 {
-            let hidden = model.middle.forward(Tensor::<2>::ones([2, 4], &device));
-            let hidden = Pause { reducer: reducer.clone(), seen: seen.clone() }.after(hidden);
-            let loss = model.third.forward(model.second.forward(hidden)).sum();
-            reducer.lock().begin_step();
-            reducer.lock().begin_final_pass();
-            let shared = reducer.clone();
-            backward(loss, &parameters.leaves(&model), move |slot, gradient| {
-                shared.lock().add(slot, gradient, 1.0);
+            // With three dimensions `Linear` reshapes its weights, as in a transformer.
+            let batch = Handle::Existing(Tensor::<3>::ones([2, 3, 4], &device));
+            let step = trainer.step_on([batch], |model, input| {
+                let pause = Pause { reducer: reducer.clone(), seen: seen.clone() };
+                let hidden = pause.after(model.middle.forward(input));
+                Loss::mean(model.third.forward(model.second.forward(hidden)).mean(), 2)
             });
-            reducer
-                .lock()
-                .finish(Ok(Tally::default()), Wishes::default(), &mut Duration::default())
-                .unwrap()
-                .unwrap();
+            step.unwrap();
         }
         seen.lock().clone()
     });
 
-    // The first step only learns the order. Then the weights of two layers are summed on all ranks
-    // before backward reaches the last. Burn reshapes a bias, which makes its gradient land late.
-    assert_eq!(seen, [[0, 2, 2]; 3]);
+    // The first step only learns the order. Then the weights and biases of two layers are summed on
+    // all ranks before backward reaches the last.
+    assert_eq!(seen, [[0, 4, 4]; 3]);
 }
 
 #[test]
@@ -96,7 +91,7 @@ struct Pause {
 }
 
 impl Pause {
-    fn after(self, tensor: Tensor<2>) -> Tensor<2> {
+    fn after(self, tensor: Tensor<3>) -> Tensor<3> {
         let (value, node) = tensor.try_into_primitive::<Autodiff<Flex>>().unwrap().into_parts();
         let output = self.prepare::<NoCheckpointing>([node]).compute_bound().stateless(value);
         Tensor::from_primitive::<Autodiff<Flex>>(output)

@@ -18,6 +18,7 @@ use burnring_ir::{Handle, TensorError};
 use parking_lot::Mutex;
 
 use crate::agreement::Fact;
+use crate::ladder::Ladder;
 use crate::reducer::{Reducer, Wishes};
 use crate::replica::Replica;
 use crate::sharding::Session;
@@ -42,7 +43,8 @@ pub struct Trainer<M> {
     group: ProcessGroup,
     teams: Teams,
     /// Shared with the hook inside backward.
-    reducer: Arc<Mutex<Reducer>>,
+    pub(crate) reducer: Arc<Mutex<Reducer>>,
+    ladder: Ladder,
     /// For a model with sharded blocks.
     session: Option<Session>,
     /// The slots that other stages of a pipeline have too.

@@ -40,6 +40,9 @@ impl<M: Module> Trainer<M> {
         waited: &mut Duration,
     ) -> CommResult<Tally> {
         let leaves = self.replica.parameters.leaves(self.model());
+        // A session knows only the blocks of the model itself, and sends their gradients as it goes.
+        let lifted = self.session.is_none().then(|| self.ladder.lift(self.model()));
+        let model = lifted.as_ref().unwrap_or(self.model());
         let mut feed = Feed {
             reducer: &self.reducer,
             leaves: &leaves,
@@ -58,8 +61,9 @@ impl<M: Module> Trainer<M> {
             let tally = outcome?;
             let Some(batch) = next else { return self.check_shards().map(|()| tally) };
             feed.is_last_batch = batches.peek().is_none();
-            outcome = apart(run(self.model(), batch, &mut feed))?.map(|Tally { loss, samples }| {
-                Tally { loss: tally.loss + loss, samples: tally.samples + samples }
+            outcome = apart(run(model, batch, &mut feed))?.map(|Tally { loss, samples }| Tally {
+                loss: tally.loss + loss,
+                samples: tally.samples + samples,
             });
         }
     }

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use super::Trainer;
 use super::elastic::Membership;
 use crate::agreement::{Fact, agree, all_pass};
+use crate::ladder::Ladder;
 use crate::parameters::Role;
 use crate::placement::answers_for;
 use crate::reducer::Reducer;
@@ -48,6 +49,7 @@ impl<M: Module> Trainer<M> {
             group: group.clone(),
             teams: Teams::flat(group.clone()),
             reducer: Arc::new(Mutex::new(Reducer::new(group.clone(), Vec::new(), &options))),
+            ladder: Ladder::default(),
             session: None,
             ties: Twins::default(),
             counted: None,
