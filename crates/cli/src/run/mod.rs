@@ -2,6 +2,7 @@
 //!
 //! [`Options`] are settled into a [`Job`], which only describes processes. The launcher then splits
 //! in two (`guard`), and its second half starts the ranks and decides when they end (`supervisor`).
+#![cfg_attr(not(unix), expect(dead_code, reason = "the options are only parsed, and then refused"))]
 
 mod cores;
 mod invitation;
@@ -29,6 +30,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
+#[cfg(unix)]
 use job::Job;
 pub(crate) use options::{Options, ranks_per_host, refusal, seconds};
 
