@@ -33,7 +33,7 @@ use crate::hub::Download;
 use crate::job::{Job, on_every_rank};
 use crate::record::Record;
 
-const USUAL_TEXT: &str = include_str!("../../../LICENSE-APACHE");
+const USUAL_TEXT: &str = include_str!("../LICENSE-APACHE");
 
 fn run(flags: &Flags) -> Result<()> {
     let group = &ProcessGroup::from_env()?;
