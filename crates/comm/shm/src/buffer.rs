@@ -79,9 +79,11 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        if let Self::Private(start, layout) = *self {
+        match *self {
+            #[cfg(target_os = "linux")]
+            Self::Shared(_) => {}
             // SAFETY: `new` allocated this with the same layout.
-            unsafe { alloc::dealloc(start.as_ptr(), layout) };
+            Self::Private(start, layout) => unsafe { alloc::dealloc(start.as_ptr(), layout) },
         }
     }
 }
