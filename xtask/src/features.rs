@@ -6,9 +6,9 @@ use std::io::Write;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use crate::cargo::{cargo, read};
+use crate::workspace::{Package, Workspace};
 
 /// Burn's CUDA backend downloads LLVM while it builds, so this is only ever built on request.
 const ON_REQUEST: [&str; 1] = ["cuda"];
@@ -42,25 +42,23 @@ pub(crate) struct Selection {
 
 impl Selection {
     pub(crate) fn find() -> Result<Self> {
-        let metadata = read(&mut cargo("metadata --no-deps --format-version 1"))?;
         let missing = LINKED.iter().filter(|linked| !(linked.is_installed)()).collect();
-        Self::of(&serde_json::from_str(&metadata)?, missing).context("cargo listed no packages")
+        Ok(Self::of(&Workspace::read()?.packages, missing))
     }
 
-    fn of(metadata: &serde_json::Value, missing: Vec<&'static Linked>) -> Option<Self> {
+    fn of(packages: &[Package], missing: Vec<&'static Linked>) -> Self {
         let mut arguments = vec!["--workspace".to_owned()];
         let lacks = |feature: &str| missing.iter().any(|linked| linked.feature == feature);
-        for package in metadata["packages"].as_array()? {
-            let name = package["name"].as_str()?;
+        for Package { name, features, .. } in packages {
             if name.strip_prefix("burnring-").is_some_and(lacks) {
                 arguments.push(format!("--exclude={name}"));
                 continue;
             }
-            let features = package["features"].as_object()?.keys();
-            let built = features.filter(|it| !lacks(it) && !ON_REQUEST.contains(&it.as_str()));
+            let built =
+                features.keys().filter(|it| !lacks(it) && !ON_REQUEST.contains(&it.as_str()));
             arguments.extend(built.map(|feature| format!("--features={name}/{feature}")));
         }
-        Some(Self { arguments, missing })
+        Self { arguments, missing }
     }
 }
 
@@ -118,12 +116,12 @@ mod tests {
 
     #[test]
     fn what_cannot_be_built_is_left_out() {
-        let metadata = serde_json::json!({ "packages": [
-            { "name": "burnring", "features": { "cuda": [], "gloo": [], "mpi": [] } },
-            { "name": "burnring-gloo", "features": {} },
-            { "name": "burnring-mpi", "features": {} },
-        ] });
-        let selection = Selection::of(&metadata, vec![&LINKED[0]]).unwrap();
+        let packages = [
+            Package::made_up("burnring", "crates/burnring", &["cuda", "gloo", "mpi"]),
+            Package::made_up("burnring-gloo", "crates/comm/gloo", &[]),
+            Package::made_up("burnring-mpi", "crates/comm/mpi", &[]),
+        ];
+        let selection = Selection::of(&packages, vec![&LINKED[0]]);
         let expected = ["--workspace", "--features=burnring/gloo", "--exclude=burnring-mpi"];
         assert_eq!(selection.arguments, expected);
     }

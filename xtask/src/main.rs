@@ -8,13 +8,18 @@ mod cargo;
 #[cfg(target_os = "linux")]
 mod chaos;
 mod check;
+mod check_features;
+mod check_install;
 mod demo;
 mod example;
 mod features;
 mod hosts;
+mod layers;
 mod outside;
+mod packages;
 mod python;
 mod test_gpu;
+mod workspace;
 
 use std::process::ExitCode;
 
@@ -33,8 +38,12 @@ enum Task {
     Test(check::TestOptions),
     /// Check and time each GPU of this machine, or pack the checks for another
     TestGpu(test_gpu::Options),
-    /// Check formatting, clippy, rustdoc, the facade's dependencies and the Python
+    /// Check formatting, clippy, rustdoc, the direction of dependencies and the Python
     Lint,
+    /// Package the crates, and compile each feature of `burnring` on its own from the packages
+    CheckFeatures(check_features::Options),
+    /// Install from the packages and from git into new projects, and train on 2 ranks with each
+    CheckInstall,
     /// Time the collectives against Open MPI, Gloo and bare loops
     #[cfg(target_os = "linux")]
     Bench(xtask::bench::Options),
@@ -58,7 +67,9 @@ fn main() -> ExitCode {
         Task::Example(example) => example::run(&example),
         Task::Test(options) => check::test(&options),
         Task::TestGpu(options) => test_gpu::run(&options),
-        Task::Lint => check::lint(),
+        Task::Lint => layers::lint().and_then(|()| check::lint()),
+        Task::CheckFeatures(options) => check_features::check(options),
+        Task::CheckInstall => check_install::check(),
         #[cfg(target_os = "linux")]
         Task::Bench(options) => bench(&options),
         #[cfg(target_os = "linux")]
