@@ -12,8 +12,10 @@ use crate::cargo::{cargo, read, run};
 use crate::features::Selection;
 use crate::outside::Outside;
 
-const OUTSIDE: &[Outside] =
-    &[Outside { folder: "examples/custom-backend", shares_lock: true, builds_here: cfg!(unix) }];
+const OUTSIDE: &[Outside] = &[
+    Outside { folder: "examples/custom-backend", builds_here: cfg!(unix) },
+    Outside { folder: "examples/candle", builds_here: true },
+];
 
 const TEST: &str = "test --no-fail-fast";
 

@@ -5,13 +5,11 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::cargo::{cargo, read, run};
+use crate::cargo::{cargo, run};
+use crate::workspace::Workspace;
 
 pub(crate) struct Outside {
     pub(crate) folder: &'static str,
-    /// Whether it needs no crate that the workspace lacks. It then commits no `Cargo.lock`, and gets a
-    /// copy of the workspace's.
-    pub(crate) shares_lock: bool,
     pub(crate) builds_here: bool,
 }
 
@@ -31,18 +29,13 @@ impl Outside {
 
     /// A cargo command for this crate, which builds in the workspace's target folder.
     pub(crate) fn cargo(&self, words: &str) -> Result<Command> {
-        let metadata = read(&mut cargo("metadata --no-deps --format-version 1"))?;
-        let metadata: serde_json::Value = serde_json::from_str(&metadata)?;
-        let target =
-            metadata["target_directory"].as_str().context("cargo named no target folder")?;
+        // A lock file of its own would go stale whenever one of our crates gained a dependency.
+        std::fs::copy(root().join("Cargo.lock"), self.path().join("Cargo.lock"))
+            .with_context(|| format!("cannot copy Cargo.lock to {}", self.folder))?;
         let mut command = cargo(words);
-        command.current_dir(self.path()).env("CARGO_TARGET_DIR", target);
-        if self.shares_lock {
-            std::fs::copy(root().join("Cargo.lock"), self.path().join("Cargo.lock"))
-                .with_context(|| format!("cannot copy Cargo.lock to {}", self.folder))?;
-        } else {
-            command.arg("--locked");
-        }
+        command
+            .current_dir(self.path())
+            .env("CARGO_TARGET_DIR", Workspace::read()?.target_directory);
         Ok(command)
     }
 
