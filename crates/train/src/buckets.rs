@@ -31,10 +31,10 @@ pub(crate) fn fill(
     buckets.into_iter().map(|(bucket, _)| bucket).collect()
 }
 
-/// The last bucket cannot overlap with backward, so even a small model gets several.
+/// The last bucket cannot overlap with backward, so even a small model gets many.
 pub(crate) fn default_bytes(slots: &[Slot]) -> usize {
     let sent = slots.iter().filter(|slot| slot.split != Split::Weight);
-    (sent.map(Slot::sent_bytes).sum::<usize>() / 8).clamp(256 << 10, 25 << 20)
+    (sent.map(Slot::sent_bytes).sum::<usize>() / 32).clamp(256 << 10, 25 << 20)
 }
 
 #[cfg(test)]

@@ -42,7 +42,7 @@ impl TrainerOptions {
     }
 
     /// Sends gradients in messages of about this size. Smaller ones start earlier in backward, and
-    /// larger ones cost less per byte. The default is an eighth of all gradients, kept between
+    /// larger ones cost less per byte. The default is 1/32 of all gradients, kept between
     /// 256 KiB and 25 MiB.
     #[must_use]
     pub fn bucket_bytes(mut self, bytes: usize) -> Self {

@@ -25,9 +25,10 @@ pub(crate) struct Options {
     #[arg(long, value_name = "N", default_value_t = 40, value_parser = up_to(10_000))]
     rounds: u64,
 
-    /// Sequences of 64 tokens on each rank
-    #[arg(long, value_name = "N", default_value_t = 4, value_parser = up_to(256))]
-    batch: u64,
+    /// Sequences of 64 tokens on each rank [default: 4, or 8 on a link, so that backward outlasts
+    /// the transfer]
+    #[arg(long, value_name = "N", value_parser = up_to(256))]
+    batch: Option<u64>,
 
     /// End with one line of JSON
     #[arg(long)]
@@ -90,7 +91,8 @@ fn measure(case: Case, options: &Options, burnring: &Path, timer: &Path) -> Resu
     let output = tempfile::NamedTempFile::new()?;
     let mut command: Vec<OsString> = vec![timer.into(), "--output".into(), output.path().into()];
     command.push(format!("--rounds={}", options.rounds).into());
-    command.push(format!("--batch={}", options.batch).into());
+    let batch = options.batch.unwrap_or(if case == Case::Shm { 4 } else { 8 });
+    command.push(format!("--batch={batch}").into());
     command.extend((case == Case::LinkBf16).then(|| "--bf16".into()));
     if case == Case::Shm {
         let flags = "run -n 2 --no-prefix --no-summary --".split(' ');

@@ -236,7 +236,10 @@ impl State {
     fn gather(&mut self, need: Need, number: usize) -> CommResult<Vec<Tensor<1>>> {
         self.await_turn(need)?;
         let gathering = self.start_gather(number);
-        timed(&mut self.run().waited, || gathering.wait())
+        let weights = timed(&mut self.run().waited, || gathering.wait());
+        // Only now, so that one block's rows are in transit at a time.
+        self.prefetch(number);
+        weights
     }
 
     /// Serves other ranks until all have chosen `own`.
@@ -249,24 +252,28 @@ impl State {
                 // The call goes on, and its outcome is for the ranks that asked.
                 Need::Forward(number) | Need::Backward(Reverse(number), Half::Gather) => {
                     drop(self.start_gather(number));
+                    self.prefetch(number);
                 }
                 Need::Stranger(_) | Need::Nothing => unreachable!("those are chosen only by all"),
             }
         }
     }
 
-    /// Also starts on the block that is likely to be next.
     fn start_gather(&mut self, number: usize) -> Gathering {
         let run = self.run.as_mut().expect("a session is current only during a run");
-        let gathering = match run.prefetched.take() {
+        match run.prefetched.take() {
             Some((prefetched, gathering)) if prefetched == number => gathering,
             _ => run.blocks[number].gather(&self.gathers),
-        };
+        }
+    }
+
+    /// Starts on the block that is likely to follow `number`.
+    fn prefetch(&mut self, number: usize) {
+        let run = self.run.as_mut().expect("a session is current only during a run");
         self.forecast.insert(run.recent, number);
         run.recent = [run.recent[1], Some(number)];
         let next = self.forecast.get(&run.recent);
         run.prefetched = next.map(|&next| (next, run.blocks[next].gather(&self.gathers)));
-        gathering
     }
 
     /// Only one sum is under way at a time, which bounds the memory.
