@@ -15,8 +15,8 @@ pub(crate) const ALIGNMENT: usize = 64 << 10;
 /// A slice of elements that the ranks of this host can read where it lies.
 ///
 /// Pass it, or any part of it, to a collective on slices. That saves one of the two copies through
-/// shared memory, from the second call on. Other ranks never write to it, and they read it only
-/// during a call. They need not use such a buffer themselves.
+/// shared memory, from the second call on, where their cores share a cache. Other ranks never write to
+/// it, and they read it only during a call. They need not use such a buffer themselves.
 ///
 /// It starts as zeros. Its address and its memory are multiples of 64 KiB, and it holds one file
 /// descriptor. Where there is no shared memory, it is ordinary memory.
