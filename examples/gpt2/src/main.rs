@@ -37,10 +37,14 @@ const USUAL_TEXT: &str = include_str!("../LICENSE-APACHE");
 
 fn run(flags: &Flags) -> Result<()> {
     let group = &ProcessGroup::from_env()?;
+    let is_tuning = flags.parallel.contains(&Mode::Fsdp);
+    ensure!(
+        is_tuning || flags.checkpoint.is_none(),
+        "--checkpoint saves the fine-tuned model, so --parallel must have fsdp"
+    );
     on_every_rank(group, flags.checkpoint.as_deref().map_or(Ok(()), make_room))?;
     let folder = &on_every_rank(group, Folder::open(&find_model(group, flags)?))?;
     let request = on_every_rank(group, request(folder, flags))?;
-    let is_tuning = flags.parallel.contains(&Mode::Fsdp);
     let corpus = on_every_rank(group, if is_tuning { corpus(folder, flags) } else { Ok(vec![]) })?;
 
     let mut job = Job { group, flags, folder, request, bytes_read: Vec::new() };

@@ -61,6 +61,7 @@ fn what_does_not_fit_the_model_is_refused() {
     refused("--tokens 7", "more than the model's 9 positions");
     refused("--tokens 1 --context 10", "--context 10 is more than");
     refused("--checkpoint model", "is not empty");
+    refused("--tokens 1 --parallel tensor --checkpoint new", "--parallel must have fsdp");
     refused("--tokens 1 --data absent", "cannot read \"absent\"");
 
     let file = folder.path().join("model/config.json");
