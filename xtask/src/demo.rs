@@ -1,13 +1,15 @@
 //! `cargo xtask demo`: builds the example GPT with the features that a run needs, and launches it.
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, bail, ensure};
 use xtask::Hosts;
 
 use crate::features::LINKED;
+use crate::flags::{asks_for_help, take, take_count};
+use crate::launchers::{burnring_run, mpirun};
 use crate::{cargo, hosts};
 
 const USAGE: &str = "\
@@ -38,7 +40,7 @@ pub(crate) fn run(Options { flags }: Options) -> Result<ExitCode> {
         ensure!((linked.is_installed)(), "--backend {backend} needs: {}", linked.how_to_install);
     }
     let [burnring, example] = cargo::build_with(plan.build(), ["burnring", "burnring-gpt"])?;
-    if plan.flags.iter().any(|flag| flag == "--help" || flag == "-h") {
+    if asks_for_help(&plan.flags) {
         println!("{USAGE}");
         return Ok(cargo::exit_code(Command::new(example).arg("--help").status()?));
     }
@@ -121,62 +123,10 @@ impl Plan {
     }
 }
 
-pub(crate) fn burnring_run(burnring: &Path, ranks: usize, flags: &[String]) -> Command {
-    let mut command = Command::new(burnring);
-    command.args(["run", "-n", &ranks.to_string(), "--no-prefix"]).args(flags).arg("--");
-    command
-}
-
-/// Open MPI's settings are given as variables, which any other `mpirun` ignores.
-fn mpirun(ranks: usize) -> Result<Command> {
-    let mut command = Command::new("mpirun");
-    command.args(["-n", &ranks.to_string()]);
-    let threads = (std::thread::available_parallelism()?.get() / ranks).max(1).to_string();
-    let defaults = [
-        ("RAYON_NUM_THREADS", threads.as_str()),
-        ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
-        ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
-        ("OMPI_MCA_hwloc_base_binding_policy", "none"),
-        ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
-        ("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"),
-    ];
-    command.envs(defaults.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()));
-    Ok(command)
-}
-
-pub(crate) fn take_count(
-    flags: &mut Vec<OsString>,
-    flag: &str,
-    least: usize,
-) -> Result<Option<usize>> {
-    let count = |value: String| {
-        let number = value.trim().parse().ok().filter(|&number| number >= least);
-        number.with_context(|| format!("{flag} needs a number from {least}, not {value:?}"))
-    };
-    take(flags, flag).map(count).transpose()
-}
-
-/// Removes every `flag VALUE` and `flag=VALUE`, and returns the last value.
-fn take(flags: &mut Vec<OsString>, flag: &str) -> Option<String> {
-    let mut value = None;
-    let mut words = std::mem::take(flags).into_iter();
-    while let Some(word) = words.next() {
-        match word.to_str().and_then(|word| word.strip_prefix(flag)) {
-            Some("") => value = Some(words.next().unwrap_or_default().to_string_lossy().into()),
-            Some(rest) if rest.starts_with('=') => value = Some(rest[1..].to_owned()),
-            _ => flags.push(word),
-        }
-    }
-    value
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn words(line: &str) -> Vec<OsString> {
-        line.split(' ').map(OsString::from).collect()
-    }
+    use crate::flags::tests::words;
 
     #[test]
     fn a_run_gets_the_features_that_it_needs_and_no_more() {
@@ -194,19 +144,6 @@ mod tests {
         assert_eq!((mixed.ranks, mixed.flags), (3, words("--device=cpu,CUDA,cpu")));
         for line in ["--backend ucx", "--backend", "--backend mpi --min-ranks 1"] {
             assert!(Plan::of(words(line), None).is_err(), "{line}");
-        }
-    }
-
-    #[test]
-    fn ranks_are_found_anywhere_among_the_examples_flags() {
-        for line in ["--ranks 3 --steps 5", "--steps 5 --ranks=3", "--ranks 1 --steps 5 --ranks 3"]
-        {
-            let mut flags = words(line);
-            assert_eq!(take_count(&mut flags, "--ranks", 1).unwrap(), Some(3));
-            assert_eq!(flags, words("--steps 5"));
-        }
-        for line in ["--ranks", "--ranks 0", "--ranks --json"] {
-            assert!(take_count(&mut words(line), "--ranks", 1).is_err());
         }
     }
 }

@@ -6,7 +6,8 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result};
 
 use crate::cargo;
-use crate::demo::{burnring_run, take_count};
+use crate::flags::{asks_for_help, take_count};
+use crate::launchers::burnring_run;
 
 const USAGE: &str =
     "Beside the options below, --ranks <N> sets the number of processes [default: 2]\n";
@@ -50,7 +51,7 @@ fn on_ranks(package: &str, Flags { flags }: &Flags) -> Result<Command> {
     // The whole workspace would bring Burn's GPU backend, which takes many times as long to build.
     let [burnring, example] = cargo::build(&[package, "burnring-cli"], ["burnring", package])?;
     let mut command;
-    if flags.iter().any(|flag| flag == "--help" || flag == "-h") {
+    if asks_for_help(&flags) {
         println!("{USAGE}");
         command = Command::new(example);
     } else {
