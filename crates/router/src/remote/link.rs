@@ -9,7 +9,7 @@ use burnring_group::ProcessGroup;
 use burnring_ir::commands::{self, Batch, Bulk, Message};
 use burnring_ir::{Handle, TensorError};
 
-use super::mesh::plain;
+use super::wording::plain;
 use crate::sync::{Mailbox, Outbox, Pace, Parcel, Pile};
 
 /// What is on its way to one rank, and what is expected from it.

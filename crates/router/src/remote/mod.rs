@@ -9,6 +9,7 @@ mod driver;
 mod lanes;
 mod link;
 mod mesh;
+mod wording;
 mod worker;
 
 pub(crate) use device::RemoteDevice;

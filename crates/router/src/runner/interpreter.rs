@@ -6,19 +6,17 @@
 use std::any::Any;
 use std::collections::HashMap;
 
-use burn_backend::quantization::QuantizationParametersPrimitive;
 use burn_backend::{DType, ExecutionError, TensorData};
 use burn_ir::{
-    BackendIr, BaseOperationIr, CustomOpIr, DistributedOperationIr, FloatOperationIr,
-    HandleContainer, HandleKind, IrVisitorMut, OperationIr, TensorHandle, TensorId, TensorIr,
-    TensorStatus,
+    BackendIr, BaseOperationIr, CustomOpIr, DistributedOperationIr, HandleContainer, HandleKind,
+    IrVisitorMut, OperationIr, TensorHandle, TensorId, TensorIr, TensorStatus,
 };
 use burn_router::TensorInterpreter;
 use burn_std::Reader;
 use burn_std::future::block_on;
 use burnring_ir::{Handle, HandleTable, TensorError};
 
-use super::{Context, FAIL, operation};
+use super::{Context, FAIL, operation, quantized};
 use crate::tensor::byte_len;
 
 /// An [`Interpreter`] of any backend. The methods are those of [`Runner`](super::Runner).
@@ -248,7 +246,7 @@ impl<B: BackendIr> Interpreter<B> {
                     B::int_cast(handles.get_int_tensor::<B>(&call.input), call.out.dtype.into());
                 handles.register_int_tensor::<B>(&call.out.id, cast);
             }
-            _ => run_quantized::<B>(operation, &mut handles)?,
+            _ => quantized::run::<B>(operation, &mut handles)?,
         }
         for (id, output) in &self.outputs {
             if !handles.has_handle(&output.id) {
@@ -289,43 +287,6 @@ impl<B: BackendIr> IrVisitorMut for Lender<'_, B> {
             Some(None) => _ = self.fault.get_or_insert(Fault::Absent),
         }
     }
-}
-
-fn run_quantized<B: BackendIr>(
-    operation: &OperationIr,
-    handles: &mut HandleContainer<B::Handle>,
-) -> Result<(), TensorError> {
-    use BaseOperationIr::{Flip, Permute, Reshape, SwapDims};
-    let mut quantized = |tensor| handles.get_quantized_tensor::<B>(tensor);
-    let (out, result) = match operation {
-        OperationIr::Float(_, FloatOperationIr::Dequantize(call)) => {
-            let result = B::dequantize(quantized(&call.input), call.out.dtype.into());
-            handles.register_float_tensor::<B>(&call.out.id, result);
-            return Ok(());
-        }
-        OperationIr::Float(_, FloatOperationIr::Quantize(call)) => {
-            let mut float = |tensor| handles.get_float_tensor::<B>(tensor);
-            let (tensor, scales) = (float(&call.tensor), float(&call.qparams.scales));
-            let global = call.qparams.global.as_ref().map(float);
-            let parameters = QuantizationParametersPrimitive { scales, global };
-            (&call.out, B::quantize(tensor, &call.scheme, parameters))
-        }
-        OperationIr::BaseFloat(Reshape(call)) => {
-            (&call.out, B::q_reshape(quantized(&call.input), call.out.shape.clone()))
-        }
-        OperationIr::BaseFloat(SwapDims(call)) => {
-            (&call.out, B::q_swap_dims(quantized(&call.input), call.dim1, call.dim2))
-        }
-        OperationIr::BaseFloat(Permute(call)) => {
-            (&call.out, B::q_permute(quantized(&call.input), &call.axes))
-        }
-        OperationIr::BaseFloat(Flip(call)) => {
-            (&call.out, B::q_flip(quantized(&call.input), &call.axes))
-        }
-        _ => return Err(TensorError::new("it takes no quantized tensor; dequantize it first")),
-    };
-    handles.register_quantized_tensor::<B>(&out.id, result);
-    Ok(())
 }
 
 fn typed<B: BackendIr>(tensor: &TensorIr, handle: B::Handle) -> HandleKind<B> {

@@ -3,6 +3,7 @@
 mod interpreter;
 mod operation;
 mod profile;
+mod quantized;
 
 use std::any::Any;
 use std::fmt;
