@@ -13,7 +13,8 @@ mod processes;
 mod ranks;
 #[cfg(feature = "runners")]
 pub mod runners;
-pub mod simulator;
+#[cfg(test)]
+mod simulator;
 mod skip;
 mod threads;
 

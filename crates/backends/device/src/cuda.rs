@@ -35,5 +35,5 @@ pub(crate) fn open(adapter: &Adapter) -> CommResult<Device> {
 
 pub(crate) fn describe(device: &Device) -> Option<Description> {
     let adapter = Some(adapter(burnring_cuda::card_of(device)?));
-    Some(Description { kind: Kind::Cuda, adapter, ..Description::default() })
+    Some(Description { kind: Some(Kind::Cuda), adapter, ..Description::default() })
 }

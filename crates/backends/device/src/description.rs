@@ -16,15 +16,15 @@ pub fn describe(device: &Device) -> Description {
         return description;
     }
     let is_cpu = crate::options::cpu().is_ok_and(|cpu| cpu == device.clone().without_autodiff());
-    Description { kind: if is_cpu { Kind::Cpu } else { Kind::Auto }, ..Description::default() }
+    Description { kind: is_cpu.then_some(Kind::Cpu), ..Description::default() }
 }
 
 /// What [`describe`] found. It prints as one line.
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Description {
-    /// The device's kind, or `Auto` for a device that this module did not open.
-    pub kind: Kind,
+    /// The device's kind, which is never `Auto`, or `None` for a device that this module did not open.
+    pub kind: Option<Kind>,
     /// The GPU, if it is one.
     pub adapter: Option<Adapter>,
     /// The route of a GPU's packed tensors, which is never `Auto`.
@@ -52,7 +52,7 @@ impl fmt::Display for Description {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (&self.adapter, self.kind) {
             (Some(adapter), _) => write!(f, "{adapter}")?,
-            (None, Kind::Cpu) => f.write_str("the CPU")?,
+            (None, Some(Kind::Cpu)) => f.write_str("the CPU")?,
             (None, _) => f.write_str("a device that burnring did not open")?,
         }
         self.route.iter().try_for_each(|route| write!(f, ", by the {route} route"))

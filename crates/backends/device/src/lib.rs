@@ -2,7 +2,8 @@
 //!
 //! ```
 //! # use burnring_device as device;
-//! let group = burnring_group::ProcessGroup::from_env()?;
+//! # use burnring_group::ProcessGroup;
+//! let group = ProcessGroup::from_env()?;
 //! let device = device::pick(&group)?;
 //! println!("rank {} computes on {}", group.rank(), device::describe(&device));
 //! # Ok::<(), burnring_core::CommError>(())

@@ -56,7 +56,7 @@ pub(crate) fn describe(device: &Device) -> Option<Description> {
     let gpu = Gpu::of(device)?;
     let message = |Message { text, is_ours }| ValidationMessage { text, is_ours };
     Some(Description {
-        kind: Kind::Wgpu,
+        kind: Some(Kind::Wgpu),
         adapter: Some(adapter(gpu.adapter())),
         route: Some(gpu.why_staged().map_or(Route::Imported, |_| Route::Staged)),
         why_staged: gpu.why_staged().map(str::to_owned),

@@ -14,7 +14,7 @@ pub fn inventory() -> Result<Vec<VulkanGpu>, String> {
     let devices = unsafe { instance.enumerate_physical_devices() }
         .map_err(|error| format!("the drivers list no device ({error:?})"))?;
     // SAFETY: the devices are this instance's, and it was created for version 1.1.
-    Ok(devices.into_iter().map(|device| unsafe { VulkanGpu::describe(instance, device) }).collect())
+    Ok(devices.into_iter().map(|device| unsafe { describe(instance, device) }).collect())
 }
 
 /// It lasts as long as the process, because loaders crash when instances come and go on several
@@ -71,74 +71,72 @@ pub enum GpuKind {
     Other,
 }
 
-impl VulkanGpu {
-    /// Asks the driver about `device`.
-    ///
-    /// # Safety
-    ///
-    /// `instance` is alive and was created for Vulkan 1.1 or later, and `device` is one of its devices.
-    pub unsafe fn describe(instance: &ash::Instance, device: vk::PhysicalDevice) -> Self {
-        // SAFETY: by the contract above.
-        let (basic, extensions) = unsafe {
-            let extensions = instance.enumerate_device_extension_properties(device);
-            (instance.get_physical_device_properties(device), extensions.unwrap_or_default())
-        };
-        let is_recent = basic.api_version >= VERSION;
-        let has = |name: &CStr| {
-            is_recent && extensions.iter().any(|it| it.extension_name_as_c_str() == Ok(name))
-        };
-        let (has_pci, has_budget) = (has(ext::pci_bus_info::NAME), has(ext::memory_budget::NAME));
+/// Asks the driver about `device`. As a method it would put `ash` in the facade's interface.
+///
+/// # Safety
+///
+/// `instance` is alive and was created for Vulkan 1.1 or later, and `device` is one of its devices.
+pub unsafe fn describe(instance: &ash::Instance, device: vk::PhysicalDevice) -> VulkanGpu {
+    // SAFETY: by the contract above.
+    let (basic, extensions) = unsafe {
+        let extensions = instance.enumerate_device_extension_properties(device);
+        (instance.get_physical_device_properties(device), extensions.unwrap_or_default())
+    };
+    let is_recent = basic.api_version >= VERSION;
+    let has = |name: &CStr| {
+        is_recent && extensions.iter().any(|it| it.extension_name_as_c_str() == Ok(name))
+    };
+    let (has_pci, has_budget) = (has(ext::pci_bus_info::NAME), has(ext::memory_budget::NAME));
 
-        let mut id = vk::PhysicalDeviceIDProperties::default();
-        let mut pci = vk::PhysicalDevicePCIBusInfoPropertiesEXT::default();
-        let mut driver = vk::PhysicalDeviceDriverProperties::default();
-        let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
-        let mut properties = vk::PhysicalDeviceProperties2::default().push_next(&mut id);
-        let mut memory = vk::PhysicalDeviceMemoryProperties2::default();
-        if has_pci {
-            properties = properties.push_next(&mut pci);
+    let mut id = vk::PhysicalDeviceIDProperties::default();
+    let mut pci = vk::PhysicalDevicePCIBusInfoPropertiesEXT::default();
+    let mut driver = vk::PhysicalDeviceDriverProperties::default();
+    let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
+    let mut properties = vk::PhysicalDeviceProperties2::default().push_next(&mut id);
+    let mut memory = vk::PhysicalDeviceMemoryProperties2::default();
+    if has_pci {
+        properties = properties.push_next(&mut pci);
+    }
+    if has(khr::driver_properties::NAME) {
+        properties = properties.push_next(&mut driver);
+    }
+    if has_budget {
+        memory = memory.push_next(&mut budget);
+    }
+    // SAFETY: by the contract above. The device is asked only through calls of its own version, and
+    // only for structures of extensions that it has.
+    unsafe {
+        if is_recent {
+            instance.get_physical_device_properties2(device, &mut properties);
+            instance.get_physical_device_memory_properties2(device, &mut memory);
+        } else {
+            memory.memory_properties = instance.get_physical_device_memory_properties(device);
         }
-        if has(khr::driver_properties::NAME) {
-            properties = properties.push_next(&mut driver);
-        }
-        if has_budget {
-            memory = memory.push_next(&mut budget);
-        }
-        // SAFETY: by the contract above. The device is asked only through calls of its own version, and
-        // only for structures of extensions that it has.
-        unsafe {
-            if is_recent {
-                instance.get_physical_device_properties2(device, &mut properties);
-                instance.get_physical_device_memory_properties2(device, &mut memory);
-            } else {
-                memory.memory_properties = instance.get_physical_device_memory_properties(device);
-            }
-        }
-        let heaps = memory.memory_properties;
-        let largest = (heaps.memory_heaps_as_slice().iter().enumerate())
-            .filter(|(_, heap)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL))
-            .max_by_key(|(_, heap)| heap.size);
-        let driver = [driver.driver_name_as_c_str(), driver.driver_info_as_c_str()].map(text);
+    }
+    let heaps = memory.memory_properties;
+    let largest = (heaps.memory_heaps_as_slice().iter().enumerate())
+        .filter(|(_, heap)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL))
+        .max_by_key(|(_, heap)| heap.size);
+    let driver = [driver.driver_name_as_c_str(), driver.driver_info_as_c_str()].map(text);
 
-        Self {
-            name: text(basic.device_name_as_c_str()),
-            kind: match basic.device_type {
-                vk::PhysicalDeviceType::DISCRETE_GPU => GpuKind::Discrete,
-                vk::PhysicalDeviceType::INTEGRATED_GPU => GpuKind::Integrated,
-                vk::PhysicalDeviceType::VIRTUAL_GPU => GpuKind::Virtual,
-                vk::PhysicalDeviceType::CPU => GpuKind::Software,
-                _ => GpuKind::Other,
-            },
-            driver: Some(driver.join(" ").trim().to_owned()).filter(|driver| !driver.is_empty()),
-            uuid: (id.device_uuid != [0; 16]).then(|| uuid_text(id.device_uuid)),
-            pci_address: has_pci.then(|| {
-                let (domain, bus) = (pci.pci_domain, pci.pci_bus);
-                format!("{domain:04x}:{bus:02x}:{:02x}.{}", pci.pci_device, pci.pci_function)
-            }),
-            memory_bytes: largest.map_or(0, |(_, heap)| heap.size),
-            budget_bytes: largest.filter(|_| has_budget).map(|(heap, _)| budget.heap_budget[heap]),
-            imports_host_memory: has(ext::external_memory_host::NAME),
-        }
+    VulkanGpu {
+        name: text(basic.device_name_as_c_str()),
+        kind: match basic.device_type {
+            vk::PhysicalDeviceType::DISCRETE_GPU => GpuKind::Discrete,
+            vk::PhysicalDeviceType::INTEGRATED_GPU => GpuKind::Integrated,
+            vk::PhysicalDeviceType::VIRTUAL_GPU => GpuKind::Virtual,
+            vk::PhysicalDeviceType::CPU => GpuKind::Software,
+            _ => GpuKind::Other,
+        },
+        driver: Some(driver.join(" ").trim().to_owned()).filter(|driver| !driver.is_empty()),
+        uuid: (id.device_uuid != [0; 16]).then(|| uuid_text(id.device_uuid)),
+        pci_address: has_pci.then(|| {
+            let (domain, bus) = (pci.pci_domain, pci.pci_bus);
+            format!("{domain:04x}:{bus:02x}:{:02x}.{}", pci.pci_device, pci.pci_function)
+        }),
+        memory_bytes: largest.map_or(0, |(_, heap)| heap.size),
+        budget_bytes: largest.filter(|_| has_budget).map(|(heap, _)| budget.heap_budget[heap]),
+        imports_host_memory: has(ext::external_memory_host::NAME),
     }
 }
 

@@ -12,7 +12,7 @@ mod validation;
 
 pub use ash;
 pub use import::{ImportedBuffer, Importer};
-pub use inventory::{GpuKind, VulkanGpu, inventory};
+pub use inventory::{GpuKind, VulkanGpu, describe, inventory};
 pub use validation::watch_validation;
 
 /// The version that has UUIDs and external memory with no extension.

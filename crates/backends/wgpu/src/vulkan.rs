@@ -124,7 +124,7 @@ fn describe(adapter: &hal::vulkan::Adapter) -> Option<VulkanGpu> {
     let instance = adapter.shared_instance();
     (instance.instance_api_version() >= vk::API_VERSION_1_1).then(|| {
         // SAFETY: the adapter keeps its instance alive, which has the version.
-        unsafe { VulkanGpu::describe(instance.raw_instance(), adapter.raw_physical_device()) }
+        unsafe { burnring_vulkan::describe(instance.raw_instance(), adapter.raw_physical_device()) }
     })
 }
 

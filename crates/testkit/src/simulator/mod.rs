@@ -2,17 +2,12 @@
 //!
 //! The heartbeat logic, the plans and their executor, the judgement of a stalled operation and the
 //! agreement in `shrink` are the code that real ranks run. Sockets, threads and time are simulated.
-//!
-//! ```
-//! burnring_testkit::simulator::run(0..10);
-//! ```
 
 mod control;
 mod faults;
 mod network;
 mod process;
 mod referee;
-#[cfg(test)]
 mod tests;
 mod workload;
 mod world;
@@ -32,7 +27,7 @@ const TIMEOUT: Duration = Duration::from_secs(3600);
 /// # Panics
 ///
 /// If a job breaks a promise, with the seed and all that happened in it.
-pub fn run(seeds: Range<u64>) {
+fn run(seeds: Range<u64>) {
     for seed in seeds {
         if let (Err(breach), story) = simulate(seed, None) {
             panic!("seed {seed}: {breach}\n{story}");
@@ -42,7 +37,6 @@ pub fn run(seeds: Range<u64>) {
 
 /// A mistake that is made on purpose, to show that the checks can fail.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[cfg_attr(not(test), expect(dead_code))]
 enum Flaw {
     SilenceCountsAsExit,
     NoExitCounts,

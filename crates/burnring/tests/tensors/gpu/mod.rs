@@ -74,7 +74,7 @@ fn both_routes_conform_beside_a_cpu_with_no_word_from_the_validation_layers() {
         conformance::check_tensors(&group, &device);
 
         let description = describe(&device);
-        assert_eq!(description.kind, kinds[group.rank()]);
+        assert_eq!(description.kind, Some(kinds[group.rank()]));
         let ours = description.validation.iter().flatten().filter(|message| message.is_ours);
         assert_eq!(ours.map(|message| &message.text).collect::<Vec<_>>(), [""; 0]);
     });
@@ -141,7 +141,7 @@ fn a_software_adapter_is_not_picked_unasked() {
     let Some(adapter) = adapter() else { return };
     on_threads(1, |group| {
         let picked = describe(&pick(&group).unwrap());
-        assert_eq!(picked.kind == Kind::Cpu, adapter.is_software, "{picked}");
+        assert_eq!(picked.kind == Some(Kind::Cpu), adapter.is_software, "{picked}");
     });
 }
 
@@ -171,7 +171,7 @@ fn with_no_adapter_the_cpu_is_picked_and_wgpu_by_name_is_an_error() {
         on_threads(1, |group| {
             let error = Options::new().kinds([Kind::Wgpu]).pick(&group).unwrap_err();
             assert!(error.to_string().contains("mesa-vulkan-drivers"), "{error}");
-            let is_gpu = |device| describe(device).kind == Kind::Wgpu;
+            let is_gpu = |device| describe(device).kind == Some(Kind::Wgpu);
             assert!(!is_gpu(&pick(&group).unwrap()));
         });
     }
