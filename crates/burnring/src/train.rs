@@ -1,4 +1,4 @@
-//! Data-parallel training of any Burn module.
+//! The trainer and the sampler, which train any Burn module on all ranks.
 //!
 //! The five marked lines make a one-process loop distributed. Start the program with
 //! `burnring run -n 4 -- PROGRAM`, or on its own for a group of one. With `--min-ranks` the same
@@ -43,6 +43,6 @@
 //! ```
 
 pub use burnring_train::{
-    Batches, DistributedSampler, Loss, PREEMPTED_EXIT_CODE, Piece, Region, Shard, Step, Trainer,
+    Batches, DatasetShard, DistributedSampler, Loss, PREEMPTED_EXIT_CODE, Step, Trainer,
     TrainerOptions,
 };

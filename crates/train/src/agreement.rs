@@ -24,19 +24,6 @@ pub(crate) fn agree(group: &ProcessGroup, facts: &Vec<Fact>) -> CommResult<()> {
     Err(CommError::new(ErrorKind::Mismatch, message).about(ranks))
 }
 
-/// Gives every rank an error if `outcome` is one on any.
-pub(crate) fn all_pass<T>(group: &ProcessGroup, outcome: CommResult<T>) -> CommResult<T> {
-    let own = outcome.as_ref().err().map(|error| (error.kind(), error.to_string()));
-    let all = group.all_gather_object(&own);
-    let value = outcome?;
-    match all?.into_iter().enumerate().find_map(|(rank, failure)| Some((rank, failure?))) {
-        None => Ok(value),
-        Some((rank, (kind, message))) => {
-            Err(CommError::new(kind, format!("rank {rank} found that {message}")).about([rank]))
-        }
-    }
-}
-
 /// Something that must be the same on every rank. It reads as "`subject` is `value`".
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Fact {

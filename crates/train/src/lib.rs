@@ -1,7 +1,9 @@
-//! Data-parallel training for Burn modules.
+//! Training of Burn modules on several ranks: the trainer, its parallel strategies and checkpoints.
 //!
 //! A [`Trainer`] keeps one model the same on every rank while each rank learns from its own
 //! batches, which a [`DistributedSampler`] deals out.
+//!
+//! This crate is a part of `burnring`, and only what that crate re-exports is stable.
 
 mod agreement;
 mod any_backend;
@@ -13,6 +15,7 @@ mod data;
 mod ladder;
 #[cfg(feature = "learner")]
 pub mod learner;
+mod names;
 mod options;
 pub mod parallel;
 mod parameters;
@@ -27,11 +30,11 @@ mod step;
 mod teams;
 mod trainer;
 mod twins;
+mod verdict;
 mod weights;
 
-pub use data::{Batches, DistributedSampler, Shard};
+pub use data::{Batches, DatasetShard, DistributedSampler};
 pub use options::TrainerOptions;
-pub use placement::{Piece, Region};
 pub use preemption::PREEMPTED_EXIT_CODE;
 pub use step::{Loss, Step};
 pub use trainer::Trainer;

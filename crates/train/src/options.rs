@@ -33,6 +33,11 @@ impl Default for TrainerOptions {
 }
 
 impl TrainerOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
     /// Scales the averaged gradients down so that their L2 norm, taken over all parameters, is at
     /// most `max_norm`. By default nothing is clipped.
     #[must_use]

@@ -1,6 +1,6 @@
 //! What one forward and backward pass remembers about its communication.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::sync::{Arc, OnceLock};
 
 use burn::Tensor;
@@ -23,6 +23,7 @@ pub(crate) struct Pass {
 
 thread_local! {
     static CURRENT: RefCell<Option<Pass>> = const { RefCell::new(None) };
+    static COMMUNICATIONS: Cell<u64> = const { Cell::new(0) };
 }
 
 impl Pass {
@@ -82,6 +83,13 @@ impl Pass {
 /// Notes that the current pass involves other ranks.
 pub(crate) fn communicates() {
     with_current(|pass| pass.communicated = true);
+    COMMUNICATIONS.set(COMMUNICATIONS.get() + 1);
+}
+
+/// Runs `work`, and says whether any pass in it involved other ranks.
+pub(crate) fn watching<T>(work: impl FnOnce() -> T) -> (T, bool) {
+    let before = COMMUNICATIONS.get();
+    (work(), COMMUNICATIONS.get() > before)
 }
 
 /// Like [`communicates`], for a collective on `group`.

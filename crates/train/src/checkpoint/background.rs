@@ -14,7 +14,7 @@ use burnring_group::ProcessGroup;
 use super::draft::Draft;
 use super::lock::Lock;
 use super::snapshot::Shard;
-use super::verdict::verdict;
+use crate::verdict::verdict;
 
 const MIN_PAUSE: Duration = Duration::from_millis(5);
 const MAX_PAUSE: Duration = Duration::from_secs(1);

@@ -10,9 +10,9 @@ use serde::de::DeserializeOwned;
 use super::background::Background;
 use super::load::Found;
 use super::misfit;
-use super::verdict::agreed;
 use crate::agreement::{Fact, agree};
 use crate::data::DataOrder;
+use crate::verdict::agreed;
 use crate::{Batches, Trainer};
 
 /// Saves a [`Trainer`] to a directory and resumes it, at any world size and under any strategy.
@@ -213,6 +213,7 @@ impl Checkpoints {
     /// Checks the options, and waits for the background. The inner error is the background's.
     fn prepare(&mut self, group: &ProcessGroup) -> CommResult<CommResult<()>> {
         let facts = vec![
+            Fact::new("every", format_args!("{:?}", self.period)),
             Fact::new("keep", format_args!("{:?}", self.keep)),
             Fact::new("in_background", self.is_in_background),
             Fact::new("gathered", self.is_gathered),

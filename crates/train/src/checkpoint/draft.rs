@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use burnring_core::{CommResult, Rank};
 
 use super::folder::{Folder, sweep, write_whole};
-use super::manifest::{Hex, Manifest};
+use super::manifest::Manifest;
+use super::notation::Hex;
 use super::snapshot::{Shard, type_of};
 use super::tensor_file::write;
 

@@ -3,12 +3,13 @@ use std::path::Path;
 use burnring_core::CommResult;
 
 use super::folder::{Folder, write_whole};
-use super::manifest::{Hex, MODEL, Manifest};
+use super::manifest::{MODEL, Manifest};
+use super::notation::Hex;
 use super::runs::transposed;
 use super::shards::Shards;
 use super::tensor_file::{value_size, write};
 use super::unusable;
-use crate::Region;
+use crate::placement::Region;
 
 /// Writes the model in a checkpoint to one safetensors `file`, with the names and layouts that
 /// Burn's own store gives the model on one device.
@@ -17,7 +18,8 @@ use crate::Region;
 /// model, device or other rank, and holds one tensor in memory at a time.
 ///
 /// ```no_run
-/// burnring_train::checkpoint::export("checkpoints", "model.safetensors")?;
+/// # use burnring_train::checkpoint;
+/// checkpoint::export("checkpoints", "model.safetensors")?;
 /// # Ok::<(), burnring_core::CommError>(())
 /// ```
 ///

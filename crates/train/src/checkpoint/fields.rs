@@ -1,7 +1,7 @@
 //! A model's tensors of every kind and rank, as named regions and bytes.
 
 use burn::Tensor;
-use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, Parameter};
+use burn::module::{Module, Param, Parameter};
 use burn::tensor::kind::Basic;
 use burn::tensor::{Bool, DType, Int, TensorData};
 use burnring_core::{CommResult, dtype_name};
@@ -9,8 +9,8 @@ use burnring_group::Payload;
 use burnring_ir::TensorError;
 
 use super::misfit;
-use crate::Region;
-use crate::placement::{filled, is_stored_transposed, region_of, shape_of};
+use crate::names::{NamedMapper, NamedVisitor};
+use crate::placement::{Region, filled, is_stored_transposed, region_of, shape_of};
 
 /// What a rank holds of one parameter or running statistic.
 pub(super) struct Field {
@@ -22,7 +22,7 @@ pub(super) struct Field {
 }
 
 impl Field {
-    fn of<const D: usize, K: Basic>(path: &[String], param: &Param<Tensor<D, K>>) -> Self
+    fn of<const D: usize, K: Basic>(name: String, param: &Param<Tensor<D, K>>) -> Self
     where
         Tensor<D, K>: Parameter,
     {
@@ -30,7 +30,7 @@ impl Field {
             true => param.dtype(),
             false => Tensor::<1, K>::empty([1], &param.lazy_device()).dtype(),
         };
-        let (name, region) = (path.join("."), region_of(&shape_of(param)));
+        let region = region_of(&shape_of(param));
         Self { name, region, dtype, is_stored_transposed: is_stored_transposed(param) }
     }
 
@@ -62,91 +62,54 @@ pub(super) type Read = Box<dyn FnOnce() -> CommResult<TensorData>>;
 
 /// The fields of `model`, in visiting order.
 pub(super) fn fields(model: &impl Module) -> Vec<(Field, Read)> {
-    let mut lister = Lister { path: Vec::new(), fields: Vec::new() };
-    model.visit(&mut lister);
-    lister.fields
+    Lister(Vec::new()).walk(model).0
 }
 
 /// Gives each field the [`Field::values`] that `source` has for it, in visiting order. What gets
 /// values is never initialised.
 pub(super) fn fill<M: Module>(model: M, source: impl FnMut(&Field) -> Option<TensorData>) -> M {
-    model.map(&mut Filler { path: Vec::new(), source })
+    Filler(source).apply(model)
 }
 
-struct Lister {
-    path: Vec<String>,
-    fields: Vec<(Field, Read)>,
-}
+struct Lister(Vec<(Field, Read)>);
 
 impl Lister {
     fn add<T: Payload>(&mut self, field: Field, value: impl FnOnce() -> T + 'static) {
-        self.fields.push((field, Box::new(|| Ok(value().into_host()?.0))));
+        self.0.push((field, Box::new(|| Ok(value().into_host()?.0))));
     }
 }
 
-impl ModuleVisitor for Lister {
-    fn enter_module(&mut self, name: &str, _container_type: &str) {
-        self.path.push(name.to_owned());
-    }
-
-    fn exit_module(&mut self, _name: &str, _container_type: &str) {
-        self.path.pop();
-    }
-
-    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+impl NamedVisitor for Lister {
+    fn float<const D: usize>(&mut self, name: String, param: &Param<Tensor<D>>) {
         let value = param.val();
-        self.add(Field::of(&self.path, param), || value.without_autodiff().dequantize());
+        self.add(Field::of(name, param), || value.without_autodiff().dequantize());
     }
 
-    fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
+    fn int<const D: usize>(&mut self, name: String, param: &Param<Tensor<D, Int>>) {
         let value = param.val();
-        self.add(Field::of(&self.path, param), || value);
+        self.add(Field::of(name, param), || value);
     }
 
-    fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
+    fn bool<const D: usize>(&mut self, name: String, param: &Param<Tensor<D, Bool>>) {
         let value = param.val();
-        self.add(Field::of(&self.path, param), || value);
+        self.add(Field::of(name, param), || value);
     }
 }
 
-struct Filler<F> {
-    path: Vec<String>,
-    source: F,
-}
+struct Filler<F>(F);
 
-impl<F: FnMut(&Field) -> Option<TensorData>> Filler<F> {
-    fn fill<const D: usize, K: Basic>(&mut self, param: Param<Tensor<D, K>>) -> Param<Tensor<D, K>>
+impl<F: FnMut(&Field) -> Option<TensorData>> NamedMapper for Filler<F> {
+    fn replace<const D: usize, K: Basic>(
+        &mut self,
+        name: String,
+        param: Param<Tensor<D, K>>,
+    ) -> Param<Tensor<D, K>>
     where
         Tensor<D, K>: Parameter,
     {
-        let field = Field::of(&self.path, &param);
-        let Some(data) = (self.source)(&field) else { return param };
+        let field = Field::of(name, &param);
+        let Some(data) = self.0(&field) else { return param };
         let value = Tensor::from_data(data, (&param.lazy_device(), field.dtype));
         filled(param, value)
-    }
-}
-
-impl<F: FnMut(&Field) -> Option<TensorData>> ModuleMapper for Filler<F> {
-    fn enter_module(&mut self, name: &str, _container_type: &str) {
-        self.path.push(name.to_owned());
-    }
-
-    fn exit_module(&mut self, _name: &str, _container_type: &str) {
-        self.path.pop();
-    }
-
-    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        self.fill(param)
-    }
-
-    fn map_int<const D: usize>(&mut self, param: Param<Tensor<D, Int>>) -> Param<Tensor<D, Int>> {
-        self.fill(param)
-    }
-
-    fn map_bool<const D: usize>(
-        &mut self,
-        param: Param<Tensor<D, Bool>>,
-    ) -> Param<Tensor<D, Bool>> {
-        self.fill(param)
     }
 }

@@ -11,12 +11,13 @@ use burnring_group::ProcessGroup;
 use burnring_ir::TensorError;
 
 use super::fields::Field;
-use super::manifest::{MODEL, Manifest, Number};
+use super::manifest::{MODEL, Manifest};
 use super::misfit;
+use super::notation::Number;
 use super::snapshot::numbers_of;
 use super::tensor_file::burn_type;
-use super::verdict::agreed;
 use crate::data::DataOrder;
+use crate::verdict::agreed;
 
 /// Checks that the ranks together hold the checkpoint's model.
 pub(super) fn check_model(

@@ -10,7 +10,8 @@ use std::path::{Path, PathBuf};
 
 use burnring_core::{CommResult, warn};
 
-use super::manifest::{Hex, Manifest};
+use super::manifest::Manifest;
+use super::notation::Hex;
 use super::{unreadable, unusable};
 
 const MANIFEST: &str = "manifest.json";

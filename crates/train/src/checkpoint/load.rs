@@ -18,11 +18,11 @@ use super::runs::copy;
 use super::shards::Shards;
 use super::snapshot::RANK_FIELD;
 use super::tensor_file::{burn_type, value_size};
-use super::verdict::agreed;
 use super::{fit, misfit, unusable};
-use crate::Region;
 use crate::data::DataOrder;
+use crate::placement::Region;
 use crate::replica::{OptimizerState, Replica, StateScalar, StateTensor};
+use crate::verdict::agreed;
 
 /// This rank's part of a checkpoint, on the host.
 pub(super) struct Loaded {

@@ -5,21 +5,19 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::hash::{BuildHasher, RandomState};
 use std::io::Read;
 use std::iter::zip;
 use std::path::Path;
 
-use burn_pack::Scalar;
 use burnring_core::CommResult;
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64;
 
+use super::notation::{Hex, Number};
 use super::tensor_file::{burn_type, open_plain, value_size};
 use super::{unreadable, unusable};
-use crate::Region;
 use crate::data::DataOrder;
+use crate::placement::Region;
 
 const FORMAT: &str = "burnring-checkpoint";
 const VERSION: u64 = 1;
@@ -177,76 +175,5 @@ impl Entry {
             all if all == held => Ok(()),
             all => Err(format!("has {all} values, but its parts hold {held}")),
         }
-    }
-}
-
-/// 64 bits, as 16 hexadecimal digits.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(into = "String", try_from = "String")]
-pub(super) struct Hex(pub(super) u64);
-
-impl Hex {
-    pub(super) fn of(bytes: &[u8]) -> Self {
-        Self(xxh3_64(bytes))
-    }
-
-    pub(super) fn random() -> Self {
-        Self(RandomState::new().hash_one(()))
-    }
-
-    pub(super) fn parse(text: &str) -> Option<Self> {
-        u64::from_str_radix(text, 16).ok().map(Self).filter(|hex| hex.to_string() == text)
-    }
-}
-
-impl fmt::Display for Hex {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:016x}", self.0)
-    }
-}
-
-impl From<Hex> for String {
-    fn from(hex: Hex) -> Self {
-        hex.to_string()
-    }
-}
-
-impl TryFrom<String> for Hex {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        Self::parse(&text).ok_or_else(|| format!("{text:?} is not 16 hexadecimal digits"))
-    }
-}
-
-/// A scalar with its type, such as `"f64 0.05"`. JSON's own numbers have no infinity, and not every
-/// parser keeps their last bit.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-#[serde(into = "String", try_from = "String")]
-pub(super) struct Number(pub(super) Scalar);
-
-impl From<Number> for String {
-    fn from(number: Number) -> Self {
-        match number.0 {
-            Scalar::Int(value) => format!("i64 {value}"),
-            Scalar::UInt(value) => format!("u64 {value}"),
-            Scalar::Float(value) => format!("f64 {value:?}"),
-            Scalar::Bool(value) => format!("bool {value}"),
-        }
-    }
-}
-
-impl TryFrom<String> for Number {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        let scalar = match text.split_once(' ') {
-            Some(("i64", value)) => value.parse().ok().map(Scalar::Int),
-            Some(("u64", value)) => value.parse().ok().map(Scalar::UInt),
-            Some(("f64", value)) => value.parse().ok().map(Scalar::Float),
-            Some(("bool", value)) => value.parse().ok().map(Scalar::Bool),
-            _ => None,
-        };
-        scalar.map(Self).ok_or_else(|| format!("{text:?} is not a type and a number"))
     }
 }

@@ -13,6 +13,7 @@ mod folder;
 mod load;
 mod lock;
 mod manifest;
+mod notation;
 mod pretrained;
 mod rehearsal;
 mod runs;
@@ -20,7 +21,6 @@ mod save;
 mod shards;
 mod snapshot;
 mod tensor_file;
-mod verdict;
 
 use std::fmt::Display;
 use std::path::Path;

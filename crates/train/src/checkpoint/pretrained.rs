@@ -11,7 +11,7 @@ use super::fields::{Field, fill};
 use super::runs::transposed;
 use super::tensor_file::{TensorFile, burn_type, value_size};
 use super::{misfit, unreadable, unusable};
-use crate::Region;
+use crate::placement::Region;
 
 /// Weights in safetensors files, of which each rank reads only the bytes that it holds.
 ///

@@ -13,6 +13,7 @@ use burnring_ir::TensorError;
 
 use super::misfit;
 use super::snapshot::{RANK_FIELD, unrecordable};
+use crate::names::NamedVisitor;
 
 /// The names of the tensors and scalars in one parameter's state.
 pub(super) type Fields = BTreeSet<String>;
@@ -25,15 +26,12 @@ pub(super) fn check_optimizer(
 ) -> CommResult<()> {
     // A record replaces all state.
     let optimizer = optimizer.clone().load_record(OptimizerRecord::default());
-    let mut rehearsal = Rehearsal { optimizer, saved, path: Vec::new(), outcome: Ok(()) };
-    model.visit(&mut rehearsal);
-    rehearsal.outcome
+    Rehearsal { optimizer, saved, outcome: Ok(()) }.walk(model).outcome
 }
 
 struct Rehearsal {
     optimizer: ModuleOptimizer,
     saved: BTreeMap<String, Fields>,
-    path: Vec<String>,
     outcome: CommResult<()>,
 }
 
@@ -62,18 +60,10 @@ impl Rehearsal {
     }
 }
 
-impl ModuleVisitor for Rehearsal {
-    fn enter_module(&mut self, name: &str, _container_type: &str) {
-        self.path.push(name.to_owned());
-    }
-
-    fn exit_module(&mut self, _name: &str, _container_type: &str) {
-        self.path.pop();
-    }
-
-    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+impl NamedVisitor for Rehearsal {
+    fn float<const D: usize>(&mut self, name: String, param: &Param<Tensor<D>>) {
         if self.outcome.is_ok() {
-            self.outcome = self.check(param, self.path.join("."));
+            self.outcome = self.check(param, name);
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::iter::zip;
 use std::ops::Range;
 
-use crate::Region;
+use crate::placement::Region;
 
 /// The byte ranges of `region` in its whole, in order and as long as they can be.
 pub(super) fn runs(region: &Region, value_size: usize) -> impl Iterator<Item = Range<usize>> {

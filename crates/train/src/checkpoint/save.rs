@@ -9,11 +9,12 @@ use super::background::Background;
 use super::draft::Draft;
 use super::folder::{Folder, sweep};
 use super::lock::Lock;
-use super::manifest::{Hex, Manifest, OPTIMIZER};
+use super::manifest::{Manifest, OPTIMIZER};
+use super::notation::Hex;
 use super::snapshot::{self, Shard};
-use super::verdict::{agreed, verdict};
 use super::{Checkpoints, unusable};
 use crate::replica::Replica;
+use crate::verdict::{agreed, verdict};
 
 impl Checkpoints {
     /// No earlier save may be under way.

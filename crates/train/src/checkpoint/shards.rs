@@ -6,11 +6,12 @@ use std::collections::hash_map::Entry::{Occupied, Vacant};
 use burnring_core::CommResult;
 
 use super::folder::Folder;
-use super::manifest::{Hex, Manifest, Part};
+use super::manifest::{Manifest, Part};
+use super::notation::Hex;
 use super::runs::copy;
 use super::tensor_file::{TensorFile, value_size};
 use super::unusable;
-use crate::Region;
+use crate::placement::Region;
 
 pub(super) struct Shards<'a> {
     folder: &'a Folder,

@@ -12,14 +12,14 @@ use serde::{Deserialize, Serialize};
 
 use super::fields::{Read, fields};
 use super::manifest::{
-    Entry, Hex, LOSSES, MODEL, Manifest, Number, Numbers, Part, USER_STATE, optimizer_prefix,
+    Entry, LOSSES, MODEL, Manifest, Numbers, Part, USER_STATE, optimizer_prefix,
 };
 use super::misfit;
+use super::notation::{Hex, Number};
 use super::tensor_file::stored_type;
-use super::verdict::agreed;
-use crate::Region;
-use crate::placement::{Holding, answers_for};
+use crate::placement::{Holding, Region, answers_for};
 use crate::replica::Replica;
+use crate::verdict::agreed;
 
 /// Burn keeps this among each parameter's scalars. It follows from the parameter's shape.
 pub(super) const RANK_FIELD: &str = "__rank";

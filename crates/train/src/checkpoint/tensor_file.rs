@@ -14,8 +14,8 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use super::folder::WriteError;
 use super::runs::runs;
 use super::{unreadable, unusable};
-use crate::Region;
 use crate::parameters::HOST_BOOL;
+use crate::placement::Region;
 
 /// The format's own limit.
 const MAX_HEADER_LEN: u64 = 100_000_000;

@@ -1,12 +1,12 @@
 //! Which samples a rank learns from, and loading them.
 
 mod batches;
+mod dataset_shard;
 mod deal;
 mod loader;
 mod sampler;
-mod shard;
 
 pub use batches::Batches;
 pub(crate) use batches::DataOrder;
+pub use dataset_shard::DatasetShard;
 pub use sampler::DistributedSampler;
-pub use shard::Shard;

@@ -4,7 +4,7 @@
 //!   [`all_to_all`], [`ring_shift`], [`fan_out`] and [`split`].
 //! - Tensor parallelism, where every rank runs the same batch through its share of each layer:
 //!   [`ColumnParallelLinear`], [`RowParallelLinear`], [`ParallelAttention`], [`ParallelEmbedding`]
-//!   and [`ParallelCrossEntropy`].
+//!   and [`ParallelCrossEntropy`]. A layer of your own holds its share in a [`Piece`].
 //! - Sequence parallelism, where every rank runs its share of the tokens: [`RingAttention`].
 //!
 //! Backward through any of them communicates. Run it in a [`Trainer`](crate::Trainer) or in
@@ -24,6 +24,7 @@ use burnring_core::{CommError, CommResult, ErrorKind};
 
 use crate::pass::Pass;
 
+pub use crate::placement::{Piece, Region};
 pub use attention::{AttentionInput, ParallelAttention};
 pub use collectives::{
     Losses, all_gather, all_reduce, all_to_all, all_to_all_sized, fan_out, reduce_scatter,

@@ -5,44 +5,42 @@ use std::collections::HashMap;
 use burn::Tensor;
 use burn::backend::ops::FloatTensorOps;
 use burn::backend::{AutodiffBackend, Dispatch, DispatchTensor, TensorMetadata};
-use burn::module::{Module, ModuleVisitor, Param, ParamId};
+use burn::module::{Module, Param, ParamId};
 use burn::tensor::{Bool, DType, Device, Int};
 use burnring_core::dtype_name;
 
 use super::{HOST_BOOL, Parameters, Role, Slot, Split, floats, map_floats};
 use crate::agreement::Fact;
+use crate::names::NamedVisitor;
 use crate::placement::{Holding, Region, region_of};
 use crate::sharding::current_shard;
 
 impl Parameters {
     pub(crate) fn of<M: Module>(model: &M) -> Self {
-        let mut survey = Survey {
+        let survey = Survey {
             parameters: Self::default(),
             is_statistic: find_statistics(model),
-            path: Vec::new(),
             holders: HashMap::new(),
         };
-        model.visit(&mut survey);
-        survey.parameters
+        survey.walk(model).parameters
     }
 }
 
 struct Survey {
     parameters: Parameters,
     is_statistic: Vec<bool>,
-    path: Vec<String>,
     /// The first field that holds each parameter.
     holders: HashMap<ParamId, Holder>,
 }
 
 struct Holder {
-    path: String,
+    name: String,
     layout: (Region, bool, DType, Device),
     slot: Option<usize>,
 }
 
 impl Survey {
-    fn describe(&mut self, role: &str, dtype: DType, shape: &str, device: &Device) {
+    fn describe(&mut self, name: &str, role: &str, dtype: DType, shape: &str, device: &Device) {
         let devices = &mut self.parameters.devices;
         let place = match devices.iter().position(|known| known == device) {
             Some(index) => index,
@@ -55,13 +53,13 @@ impl Survey {
         if place > 0 {
             value += &format!(" on the model's device {place}");
         }
-        self.parameters.facts.push(Fact::new(format!("`{}`", self.path.join(".")), value));
+        self.parameters.facts.push(Fact::new(format!("`{name}`"), value));
     }
 
-    fn add_slot<const D: usize>(&mut self, role: Role, tensor: &Tensor<D>) -> usize {
+    fn add_slot<const D: usize>(&mut self, name: &str, role: Role, tensor: &Tensor<D>) -> usize {
         let dtype = if tensor.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
         let (len, region) = (tensor.shape().num_elements(), region_of(&tensor.dims()));
-        self.parameters.stepped.push(Holding { name: self.path.join("."), region });
+        self.parameters.stepped.push(Holding { name: name.to_owned(), region });
         self.parameters.slots.push(Slot {
             role,
             split: if current_shard().is_some() { Split::Weight } else { Split::Nothing },
@@ -78,17 +76,9 @@ impl Survey {
     }
 }
 
-impl ModuleVisitor for Survey {
-    fn enter_module(&mut self, name: &str, _container_type: &str) {
-        self.path.push(name.to_owned());
-    }
-
-    fn exit_module(&mut self, _name: &str, _container_type: &str) {
-        self.path.pop();
-    }
-
-    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        let (path, tensor) = (self.path.join("."), param.val());
+impl NamedVisitor for Survey {
+    fn float<const D: usize>(&mut self, name: String, param: &Param<Tensor<D>>) {
+        let tensor = param.val();
         let (region, shard) = (region_of(&tensor.dims()), current_shard());
         self.parameters.has_pieces |= shard.is_some() || !region.is_all();
         // What the ranks have in common. A shard has its slot even on a rank that holds none of it.
@@ -102,34 +92,46 @@ impl ModuleVisitor for Survey {
         let (role, slot) = if len == 0 {
             ("empty".to_owned(), None)
         } else if self.is_statistic[self.parameters.slot_at.len()] {
-            ("running".to_owned(), Some(self.add_slot(Role::Statistic, &tensor)))
+            ("running".to_owned(), Some(self.add_slot(&name, Role::Statistic, &tensor)))
         } else if !tensor.is_require_grad() {
             ("frozen".to_owned(), None)
         } else if let Some(first) = self.holders.get(&param.id) {
             if first.slot.is_none() || first.layout != layout {
                 self.parameters.defect = Some(format!(
-                    "`{path}` has the `ParamId` of `{0}`, which is frozen or has another shape, \
+                    "`{name}` has the `ParamId` of `{0}`, which is frozen or has another shape, \
                      type or device, or is split otherwise, so the optimizer would update `{0}` in \
                      its place. Give one of them its own, with `Param::from_tensor`",
-                    first.path
+                    first.name
                 ));
             }
-            (format!("tied to `{}`,", first.path), first.slot)
+            (format!("tied to `{}`,", first.name), first.slot)
         } else {
-            ("trainable".to_owned(), Some(self.add_slot(Role::Weight, &tensor)))
+            ("trainable".to_owned(), Some(self.add_slot(&name, Role::Weight, &tensor)))
         };
-        self.describe(&role, layout.2, &shape, &layout.3);
-        self.holders.entry(param.id).or_insert(Holder { path, layout, slot });
+        self.describe(&name, &role, layout.2, &shape, &layout.3);
+        self.holders.entry(param.id).or_insert(Holder { name, layout, slot });
         self.parameters.slot_at.push(slot);
         self.parameters.ids.push(param.id.val());
     }
 
-    fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
-        self.describe("constant", param.dtype(), &format!("{:?}", param.dims()), &param.device());
+    fn int<const D: usize>(&mut self, name: String, param: &Param<Tensor<D, Int>>) {
+        self.describe(
+            &name,
+            "constant",
+            param.dtype(),
+            &format!("{:?}", param.dims()),
+            &param.device(),
+        );
     }
 
-    fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
-        self.describe("constant", HOST_BOOL, &format!("{:?}", param.dims()), &param.device());
+    fn bool<const D: usize>(&mut self, name: String, param: &Param<Tensor<D, Bool>>) {
+        self.describe(
+            &name,
+            "constant",
+            HOST_BOOL,
+            &format!("{:?}", param.dims()),
+            &param.device(),
+        );
     }
 }
 

@@ -11,11 +11,12 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use burn::Tensor;
-use burn::module::{Module, ModuleVisitor, Param};
+use burn::module::{Module, Param};
 use burnring_core::{CommResult, Rank};
 use burnring_group::ProcessGroup;
 use serde::{Deserialize, Serialize};
 
+use crate::names::NamedVisitor;
 pub(crate) use lazy::{cut, filled, is_stored_transposed, shape_of};
 pub use piece::Piece;
 pub use region::Region;
@@ -29,6 +30,7 @@ thread_local! {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct Holding {
     pub(crate) name: String,
+    #[serde(with = "region::SentRegion")]
     pub(crate) region: Region,
 }
 
@@ -58,30 +60,15 @@ pub(crate) fn region_of(shape: &[usize]) -> Region {
 
 /// What `model` holds of each float, in visiting order. Lazy parameters stay lazy.
 pub(crate) fn holdings(model: &impl Module) -> Vec<Holding> {
-    #[derive(Default)]
-    struct Survey {
-        path: Vec<String>,
-        holdings: Vec<Holding>,
-    }
+    struct Holdings(Vec<Holding>);
 
-    impl ModuleVisitor for Survey {
-        fn enter_module(&mut self, name: &str, _container_type: &str) {
-            self.path.push(name.to_owned());
-        }
-
-        fn exit_module(&mut self, _name: &str, _container_type: &str) {
-            self.path.pop();
-        }
-
-        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-            let region = region_of(&shape_of(param));
-            self.holdings.push(Holding { name: self.path.join("."), region });
+    impl NamedVisitor for Holdings {
+        fn float<const D: usize>(&mut self, name: String, param: &Param<Tensor<D>>) {
+            self.0.push(Holding { name, region: region_of(&shape_of(param)) });
         }
     }
 
-    let mut survey = Survey::default();
-    model.visit(&mut survey);
-    survey.holdings
+    Holdings(Vec::new()).walk(model).0
 }
 
 /// Says for each of `own` whether this rank answers for it. Of all the replicas of a holding in

@@ -15,7 +15,7 @@ use super::{Region, cut, shape_of, within};
 ///
 /// ```
 /// # use burn::{nn::LinearConfig, prelude::*};
-/// # use burnring_train::{Piece, Region};
+/// # use burnring_train::parallel::{Piece, Region};
 /// # let (rank, ranks) = (0, 2);
 /// let linear = LinearConfig::new(4, 6).init(&Device::default());
 /// let columns = Piece::cut(linear.weight, Region::all(&[4, 6]).split(1, rank, ranks));

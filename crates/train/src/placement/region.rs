@@ -7,15 +7,25 @@ use serde::{Deserialize, Serialize};
 /// A box within a tensor: one range along each dimension. It may be empty.
 ///
 /// ```
-/// # use burnring_train::Region;
+/// # use burnring_train::parallel::Region;
 /// let columns = Region::all(&[4, 10]).split(1, 2, 3);
 /// assert_eq!((columns.start(), columns.shape()), (&[0, 7][..], &[4, 3][..]));
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Region {
     pub(crate) whole: Vec<usize>,
     pub(crate) start: Vec<usize>,
     pub(crate) shape: Vec<usize>,
+}
+
+/// Sends a region to another rank. `Region` itself has no `Deserialize`, with which a user could
+/// make one that lies outside its whole.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Region")]
+pub(super) struct SentRegion {
+    whole: Vec<usize>,
+    start: Vec<usize>,
+    shape: Vec<usize>,
 }
 
 impl Region {

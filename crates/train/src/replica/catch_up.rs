@@ -8,12 +8,13 @@ use burn::backend::TensorMetadata;
 use burn::lr_scheduler::LrSchedulerRecord;
 use burn::module::Module;
 use burn::optim::OptimizerRecord;
-use burn::tensor::{Bytes, Device};
+use burn::tensor::Bytes;
 use burn_pack::{Reader, Writer};
 use burnring_core::{CommError, CommResult, ErrorKind, Rank, dtype_name};
 use burnring_group::ProcessGroup;
 use serde::{Deserialize, Serialize};
 
+use super::state::loaded_dtype;
 use super::{Origin, Progress, Replica};
 use crate::parameters::Slot;
 use crate::weights::Weights;
@@ -44,9 +45,8 @@ impl<M: Module> Replica<M> {
     }
 
     /// Refuses an optimizer whose state would not survive a copy, now and not at the first loss.
-    /// Burn loads every record as the default device's float type.
     pub(crate) fn check_copyable(&self) -> CommResult<()> {
-        let loaded = Tensor::<1>::zeros([1], &Device::default()).dtype();
+        let loaded = loaded_dtype();
         if self.parameters.leaves(self.model()).iter().all(|(_, leaf)| leaf.dtype() == loaded) {
             return Ok(());
         }

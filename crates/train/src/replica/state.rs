@@ -8,7 +8,7 @@ use std::fmt::Display;
 use burn::Tensor;
 use burn::module::Module;
 use burn::optim::OptimizerRecord;
-use burn::tensor::{Device, TensorData};
+use burn::tensor::{DType, Device, TensorData};
 use burn_pack::{Reader, Scalar, Writer};
 use burnring_core::{CommError, CommResult, ErrorKind, dtype_name};
 
@@ -74,7 +74,7 @@ impl<M: Module> Replica<M> {
     /// Replaces the optimizer's state with that of the [regions](Self::stepped_regions) in `state`.
     pub(crate) fn load_optimizer_state(&mut self, state: OptimizerState) -> CommResult<()> {
         let ids: HashMap<_, _> = self.stepped().map(|(id, holding)| (&holding.name, id)).collect();
-        let loaded = Tensor::<1>::zeros([1], &Device::default()).dtype();
+        let loaded = loaded_dtype();
         let mut tensors = Vec::new();
         for StateTensor { parameter, field, data, .. } in state.tensors {
             let Some(&id) = ids.get(&parameter) else { continue };
@@ -122,6 +122,11 @@ impl<M: Module> Replica<M> {
         let weights = slots.filter(|(slot, _)| slot.role == Role::Weight && !slot.own.is_empty());
         weights.map(|(slot, holding)| (self.parameters.ids[slot.position], holding))
     }
+}
+
+/// Burn loads every optimizer's record as the default device's float type.
+pub(super) fn loaded_dtype() -> DType {
+    Tensor::<1>::zeros([1], &Device::default()).dtype()
 }
 
 fn unusable(error: impl Display) -> CommError {

@@ -17,9 +17,10 @@ use parking_lot::Mutex;
 
 use super::Trainer;
 use crate::Batches;
-use crate::agreement::{Fact, agree, all_pass};
+use crate::agreement::{Fact, agree};
 use crate::reducer::{Reducer, Wishes};
 use crate::teams::Teams;
+use crate::verdict::agreed;
 
 /// How often ranks that are too few to train look for newcomers.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -127,10 +128,10 @@ impl<M: Module> Trainer<M> {
                 batches.divide(&self.teams.whole).map_err(|error| self.blame_newcomer(error))?;
                 if let Some(team) = &self.teams.batch {
                     // The whole mesh has compared its batches, but only one axis divides them.
-                    all_pass(&self.teams.whole, batches.divide(&self.teams.data))?;
+                    agreed(&self.teams.whole, batches.divide(&self.teams.data))?;
                     let part =
                         Fact::new("the part of a shared batch", format!("{:?}", batches.places));
-                    all_pass(&self.teams.whole, agree(team, &vec![part]))?;
+                    agreed(&self.teams.whole, agree(team, &vec![part]))?;
                 }
                 batches.compared_in = Some(self.membership.line_up);
             }

@@ -3,18 +3,16 @@
 use std::iter::Peekable;
 use std::time::Duration;
 
-use burn::Tensor;
 use burn::module::Module;
-use burn::tensor::DType;
-use burnring_core::{CommError, CommResult, ErrorKind, ReduceOp, device_memory_for, warn};
+use burnring_core::{CommError, CommResult, ErrorKind, device_memory_for, warn};
 use burnring_ir::{Handle, TensorError};
 
 use super::elastic::ends_group;
-use super::{Feed, Trainer, read};
-use crate::parameters::Role;
-use crate::reducer::{Tally, Totals, Wishes, apart, timed};
+use super::opening::Opening;
+use super::{Feed, Trainer};
+use crate::reducer::{Tally, Totals, apart, timed};
 use crate::sharding::Sums;
-use crate::{Batches, Step};
+use crate::{Batches, Step, pass};
 
 impl<M: Module> Trainer<M> {
     /// [`step`](Self::step) with a schedule of its own, which `run`s forward and backward on a batch.
@@ -92,16 +90,28 @@ impl<M: Module> Trainer<M> {
         mut batches: Peekable<impl Iterator<Item = Handle<B>>>,
         run: impl FnMut(&M, B, &mut Feed) -> CommResult<Tally>,
     ) -> CommResult<Option<Step>> {
-        let Wishes { stop, admit } = self.wishes();
-        let opening = [batches.peek().is_some(), stop, admit].map(u8::from).to_vec();
-        let opening = self.teams.whole.all_reduce_async(opening, ReduceOp::Max);
-        self.reducer.lock().begin_step();
+        let first = batches.peek();
+        let own = Opening {
+            has_batch: first.is_some(),
+            has_unloaded_batch: first.is_some_and(|batch| !matches!(batch, Handle::Existing(_))),
+            may_communicate: self.habit.may_communicate(),
+            wishes: self.wishes(),
+        };
+        let opening = own.send(&self.teams.whole);
         let mut waited = Duration::ZERO;
-        let work = |waited: &mut Duration| self.accumulate(&mut batches, run, waited);
-        let outcome = match &self.session {
+        // The rank whose batch it is goes on, to tell the others why they skip the step.
+        let sits_out = !self.habit.is_silent_on_all
+            && !own.has_unloaded_batch
+            && timed(&mut waited, || opening.clone())?.has_unloaded_batch;
+
+        self.reducer.lock().begin_step();
+        let mut taken = batches.by_ref().take(if sits_out { 0 } else { usize::MAX }).peekable();
+        let work = |waited: &mut Duration| self.accumulate(&mut taken, run, waited);
+        let (outcome, has_communicated) = pass::watching(|| match &self.session {
             Some(session) => session.step(self.model(), &mut waited, work),
             None => work(&mut waited).map(|tally| (tally, Sums::new())),
-        };
+        });
+        self.habit.has_communicated |= has_communicated;
         let outcome = apart(outcome).inspect_err(|error| {
             // The other ranks learn of a lost one by themselves, but not of this rank's error.
             if error.kind() != ErrorKind::RankLost {
@@ -113,22 +123,22 @@ impl<M: Module> Trainer<M> {
             Err(cause) => (Err(cause), Sums::new()),
         };
         self.add_statistics(tally.as_ref().map_or(0.0, |tally| tally.samples));
-        if tally.is_err() {
+        if tally.is_err() || sits_out {
             // The next step must start where the other ranks' does. Burn's loaders can repeat an
             // error for ever, so only a known number of batches is dropped.
             let rest = batches.size_hint().1.unwrap_or(0);
             batches.take(rest).for_each(drop);
         }
 
-        let opening = timed(&mut waited, || opening.wait())?;
-        let [is_busy, stop, admit] = [0, 1, 2].map(|index| opening[index] > 0);
-        if !is_busy {
+        let opening = timed(&mut waited, || opening.clone())?;
+        self.habit.is_silent_on_all = !opening.may_communicate;
+        if !opening.has_batch {
             return Ok(None);
         }
         let totals = self.reducer.lock().finish(tally, self.wishes(), &mut waited)?;
         let totals = timed(&mut waited, || self.agree_across_mesh(totals))?;
         // The later wishes are lost with a failed batch, and batches may fail for a long time.
-        let wishes = totals.as_ref().map_or(Wishes { stop, admit }, |totals| totals.wishes);
+        let wishes = totals.as_ref().map_or(opening.wishes, |totals| totals.wishes);
         let step = match totals {
             Ok(totals) if totals.tally.samples > 0.0 => self.apply(totals, shards, waited)?,
             Ok(_) => self.skip(TensorError::new("no rank's loss counts any samples"), waited)?,
@@ -211,35 +221,13 @@ impl<M: Module> Trainer<M> {
         if let Err(cause) = updated? {
             return self.skip(cause, waited);
         }
+        self.habit.has_learned = true;
         self.unit = (samples / self.teams.averaging.world_size() as f64).log2().round().exp2();
         let progress = &mut self.replica.progress;
         let (number, loss, samples) = (progress.position + 1, loss / samples, samples as u64);
         progress.losses.push(loss);
         progress.skipped_in_a_row = 0;
         Ok(Step { number, loss, samples, gradient_norm, skipped: None, waited })
-    }
-
-    /// Scales the gradients down to a global norm of at most `limit`, and returns the norm before.
-    fn clip(
-        &self,
-        means: &mut [Option<Tensor<1>>],
-        limit: f64,
-        waited: &mut Duration,
-    ) -> CommResult<f64> {
-        let is_weight = |slot: usize| self.replica.parameters.slots[slot].role == Role::Weight;
-        let counts = |slot: usize| self.counted.as_ref().is_none_or(|counted| counted[slot]);
-        let own = (0..means.len()).filter(|&slot| is_weight(slot) && counts(slot));
-        let own = sum_of_squares(own.filter_map(|slot| means[slot].as_ref()));
-        // Even where each rank has all gradients, the last bits depend on its device and threads.
-        let op = if self.counted.is_some() { ReduceOp::Sum } else { ReduceOp::Max };
-        let own = Handle::from(own).map(|squares| vec![squares]);
-        let norm = timed(waited, || self.teams.whole.all_reduce(own, op))?.into_result()?[0].sqrt();
-        if norm > limit {
-            for (_, mean) in means.iter_mut().enumerate().filter(|(slot, _)| is_weight(*slot)) {
-                *mean = mean.take().map(|whole| whole.mul_scalar(limit / norm));
-            }
-        }
-        Ok(norm)
     }
 
     /// Releases every rank that waits for this one.
@@ -269,11 +257,4 @@ impl<M: Module> Trainer<M> {
         let (number, skipped) = (progress.position + 1, Some(cause));
         Ok(Step { number, loss: f64::NAN, samples: 0, gradient_norm: None, skipped, waited })
     }
-}
-
-/// Reads the device once.
-fn sum_of_squares<'a>(tensors: impl Iterator<Item = &'a Tensor<1>>) -> Result<f64, TensorError> {
-    let squares = tensors.map(|t| t.clone().square().sum().cast(DType::F32));
-    let total = squares.reduce(|total, next| next.to_device(&total.device()) + total);
-    total.map_or(Ok(0.0), read)
 }

@@ -1,6 +1,8 @@
 mod checkpoints;
+mod clipping;
 mod elastic;
 mod learn;
+mod opening;
 mod passes;
 mod pipelined;
 mod start;
@@ -26,6 +28,7 @@ use crate::teams::Teams;
 use crate::twins::Twins;
 use crate::{Batches, Loss, Step, TrainerOptions, preemption, weights};
 use elastic::Membership;
+use opening::Habit;
 pub(crate) use passes::{Feed, read};
 
 const UNSTARTED: &str = "cannot start training";
@@ -55,6 +58,7 @@ pub struct Trainer<M> {
     unit: f64,
     replica: Replica<M>,
     membership: Membership,
+    habit: Habit,
     options: TrainerOptions,
     /// What every rank must have in common, newcomers too.
     facts: Vec<Fact>,

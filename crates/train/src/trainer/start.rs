@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::Trainer;
 use super::elastic::Membership;
-use crate::agreement::{Fact, agree, all_pass};
+use crate::agreement::{Fact, agree};
 use crate::ladder::Ladder;
 use crate::parameters::Role;
 use crate::placement::answers_for;
@@ -18,6 +18,7 @@ use crate::replica::Replica;
 use crate::sharding::{Session, check_elementwise};
 use crate::teams::Teams;
 use crate::twins::{Twins, equalized};
+use crate::verdict::agreed;
 use crate::{TrainerOptions, preemption};
 
 /// The [unit](super::passes::Feed::unit) until a step has counted its samples.
@@ -55,6 +56,7 @@ impl<M: Module> Trainer<M> {
             counted: None,
             unit: FIRST_UNIT,
             membership: Membership::new(group.is_newcomer()),
+            habit: Default::default(),
             replica,
             options,
             facts,
@@ -78,7 +80,7 @@ impl<M: Module> Trainer<M> {
         let Teams { whole, averaging, .. } = &self.teams;
         let (whole, averaging) = (whole.clone(), averaging.clone());
         agree(&whole, settings)?;
-        all_pass(&whole, agree(&averaging, &self.facts))?;
+        agreed(&whole, agree(&averaging, &self.facts))?;
         self.options.check()?;
         if let Some(stage) = self.options.zero {
             self.replica.divide_rows(stage, &averaging);
@@ -86,12 +88,12 @@ impl<M: Module> Trainer<M> {
         let has_weights =
             self.replica.parameters.slots.iter().any(|slot| slot.role == Role::Weight);
         let any_has_weights = self.teams.highest(Ok(vec![has_weights.into()]))??[0] > 0.0;
-        all_pass(&whole, self.check_model(any_has_weights))?;
+        agreed(&whole, self.check_model(any_has_weights))?;
 
         self.replica.choose_owners(&self.teams, self.options.share_updates)?;
         self.replica.catch_up(&averaging)?;
         for axis in [&self.teams.tensor, &self.teams.pipeline].into_iter().flatten() {
-            let model = all_pass(&whole, equalized(axis, self.replica.model()))?;
+            let model = agreed(&whole, equalized(axis, self.replica.model()))?;
             self.replica.replace_model(|_| model);
         }
         let parameters = &self.replica.parameters;

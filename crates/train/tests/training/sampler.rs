@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use burn::data::dataloader::DataLoaderBuilder;
 use burnring_testkit::on_threads;
-use burnring_train::{Batches, Shard};
+use burnring_train::{Batches, DatasetShard};
 
 use crate::fixture::*;
 
@@ -160,13 +160,15 @@ fn ranks_that_differ_and_sizes_that_cannot_work_are_refused() {
 
 #[test]
 fn burns_own_loader_gets_the_same_batches_from_a_shard() {
-    let load =
-        |shard: Shard<usize>| shard.loader(DataLoaderBuilder::new(AsIs).set_device(device()));
+    let load = |shard: DatasetShard<usize>| {
+        shard.loader(DataLoaderBuilder::new(AsIs).set_device(device()))
+    };
     for (ranks, len, batch) in [(2, 21, 4), (3, 11, 5), (7, 3, 5)] {
         let dealt = on_threads(ranks, |group| {
             let (mut trainer, mut steps) = (trainer(&group, Net::new(0), sgd()), Vec::new());
             for epoch in 0..2 {
-                let loader = load(Shard::training(&group, Numbers(len), batch, 1, epoch).unwrap());
+                let loader =
+                    load(DatasetShard::training(&group, Numbers(len), batch, 1, epoch).unwrap());
                 let (mut batches, mut seen) = (loader.iter(), Vec::new());
                 while let Some(_step) = {
                     let next = batches.next().inspect(|it| seen.clone_from(it.as_ref().unwrap()));
@@ -175,7 +177,7 @@ fn burns_own_loader_gets_the_same_batches_from_a_shard() {
                     steps.push(std::mem::take(&mut seen));
                 }
             }
-            let loader = load(Shard::evaluation(&group, Numbers(len), batch).unwrap());
+            let loader = load(DatasetShard::evaluation(&group, Numbers(len), batch).unwrap());
             (steps, loader.iter().map(Result::unwrap).collect::<Vec<_>>())
         });
 
@@ -185,7 +187,7 @@ fn burns_own_loader_gets_the_same_batches_from_a_shard() {
     }
 
     let firsts = on_threads(3, |group| {
-        let loader = load(Shard::evaluation(&group, Numbers(40), 12).unwrap());
+        let loader = load(DatasetShard::evaluation(&group, Numbers(40), 12).unwrap());
         loader.iter().take(9).map(|batch| Some(batch.ok()?[0])).collect::<Vec<_>>()
     });
     assert_eq!(firsts[0], [Some(0), Some(12), None, Some(36)]);

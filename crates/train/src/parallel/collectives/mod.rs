@@ -79,9 +79,10 @@ pub fn all_gather<const D: usize>(
 ///
 /// ```
 /// # use burn::prelude::*;
+/// # use burnring_train::parallel::reduce_scatter;
 /// # let group = burnring_group::ProcessGroup::from_env()?;
 /// # let partial_sums = Tensor::<3>::ones([1, 4, 3], &Device::default());
-/// let own_tokens = burnring_train::parallel::reduce_scatter(&group, partial_sums, 1)?;
+/// let own_tokens = reduce_scatter(&group, partial_sums, 1)?;
 /// # burnring_core::CommResult::Ok(())
 /// ```
 #[track_caller]
@@ -103,10 +104,11 @@ pub fn reduce_scatter<const D: usize>(
 ///
 /// ```
 /// # use burn::prelude::*;
+/// # use burnring_train::parallel::all_to_all;
 /// # let group = burnring_group::ProcessGroup::from_env()?;
 /// # let own_tokens = Tensor::<4>::ones([1, 4, 3, 2], &Device::default());
 /// // From all heads of some tokens to some heads of all tokens.
-/// let own_heads = burnring_train::parallel::all_to_all(&group, own_tokens, 1, 2)?;
+/// let own_heads = all_to_all(&group, own_tokens, 1, 2)?;
 /// # burnring_core::CommResult::Ok(())
 /// ```
 #[track_caller]
@@ -159,9 +161,10 @@ pub fn all_to_all_sized<const D: usize>(
 ///
 /// ```
 /// # use burn::prelude::*;
+/// # use burnring_train::parallel::ring_shift;
 /// # let group = burnring_group::ProcessGroup::from_env()?;
 /// # let last_rows = Tensor::<2>::ones([1, 3], &Device::default());
-/// let halo = burnring_train::parallel::ring_shift(&group, last_rows, 1)?;
+/// let halo = ring_shift(&group, last_rows, 1)?;
 /// # burnring_core::CommResult::Ok(())
 /// ```
 #[track_caller]
@@ -203,9 +206,10 @@ pub fn fan_out<const D: usize>(group: &ProcessGroup, tensor: Tensor<D>) -> CommR
 ///
 /// ```
 /// # use burn::prelude::*;
+/// # use burnring_train::parallel::split;
 /// # let group = burnring_group::ProcessGroup::from_env()?;
 /// # let features = Tensor::<2>::ones([4, 3], &Device::default());
-/// let own_features = burnring_train::parallel::split(&group, features, 1)?;
+/// let own_features = split(&group, features, 1)?;
 /// # burnring_core::CommResult::Ok(())
 /// ```
 #[track_caller]

@@ -9,7 +9,7 @@ use burn::prelude::*;
 use burn::tensor::f16;
 use burnring_testkit::on_threads;
 use burnring_train::checkpoint::{Checkpoints, Pretrained, Source, export};
-use burnring_train::{Piece, Region};
+use burnring_train::parallel::{Piece, Region};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use tempfile::tempdir;

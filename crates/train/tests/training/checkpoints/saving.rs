@@ -109,6 +109,9 @@ fn options_that_cannot_work_are_refused() {
         assert_says(new().keep(0).save(&mut trainer), &["keep is 0"]);
         let mixed = new().gathered(group.rank() == 1).save(&mut trainer);
         assert_says(mixed, &["gathered is false on rank 0 but true on rank 1"]);
+        // Found when the job starts, and not at the first save that only some ranks make.
+        let mixed = new().every(2 + group.rank() as u64).resume_without_batches(&mut trainer);
+        assert_says(mixed, &["every is Some(2) on rank 0 but Some(3) on rank 1"]);
     });
 }
 

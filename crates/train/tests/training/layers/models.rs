@@ -8,6 +8,7 @@ use burn::tensor::module::linear;
 use burnring_core::CommResult;
 use burnring_group::ProcessGroup;
 use burnring_train::parallel::*;
+use burnring_train::sharding::Sharded;
 
 use crate::fixture::device;
 
@@ -33,6 +34,11 @@ impl Text {
             Tensor::from_data(TensorData::new(tokens, [sequences.len(), len]), &device())
         };
         Self { inputs: tokens(0), targets: tokens(1) }
+    }
+
+    pub(super) fn one_by_one(self) -> Vec<Self> {
+        let sequences = self.inputs.split(1, 0).into_iter().zip(self.targets.split(1, 0));
+        sequences.map(|(inputs, targets)| Self { inputs, targets }).collect()
     }
 
     pub(super) fn held_by(self, ring: &RingAttention) -> Self {
@@ -91,9 +97,80 @@ impl Whole {
     }
 
     fn finish(&self, hidden: Tensor<3>, targets: Tensor<2, Int>) -> Tensor<1> {
-        let hidden = hidden.clone() + self.down.forward(self.up.forward(hidden).tanh());
-        let logits = linear(hidden.flatten(0, 1), self.words.weight.val().transpose(), None);
-        cross_entropy().init(&device()).forward(logits, targets.flatten(0, 1))
+        finish(&self.words, [&self.up, &self.down], hidden, targets)
+    }
+}
+
+/// All that follows attention.
+fn finish(
+    words: &Embedding,
+    [up, down]: [&Linear; 2],
+    hidden: Tensor<3>,
+    targets: Tensor<2, Int>,
+) -> Tensor<1> {
+    let hidden = hidden.clone() + down.forward(up.forward(hidden).tanh());
+    let logits = linear(hidden.flatten(0, 1), words.weight.val().transpose(), None);
+    cross_entropy().init(&device()).forward(logits, targets.flatten(0, 1))
+}
+
+/// A [`Whole`] whose attention, with the ring inside it, is a sharded block.
+#[derive(Module, Debug)]
+pub(super) struct WithShards {
+    words: Embedding,
+    attention: Sharded<MultiHeadAttention>,
+    up: Linear,
+    down: Linear,
+}
+
+impl WithShards {
+    pub(super) fn of(Whole { words, attention, up, down }: Whole, group: &ProcessGroup) -> Self {
+        Self { words, attention: Sharded::new(group, attention).unwrap(), up, down }
+    }
+
+    pub(super) fn gather(self) -> Whole {
+        let Self { words, attention, up, down } = self;
+        Whole { words, attention: attention.gather().unwrap(), up, down }
+    }
+
+    pub(super) fn loss_on(&self, ring: &RingAttention, own: Text) -> CommResult<Tensor<1>> {
+        let (hidden, ring) = (self.words.forward(own.inputs), ring.clone());
+        let attend = move |layer: &MultiHeadAttention, hidden| ring.attend(layer, hidden);
+        let hidden = hidden.clone() + self.attention.try_forward(hidden, attend)?;
+        Ok(finish(&self.words, [&self.up, &self.down], hidden, own.targets))
+    }
+}
+
+/// One of the two stages of a [`Whole`], which are cut either before or after attention.
+#[derive(Module, Debug)]
+pub(super) struct Stage {
+    words: Embedding,
+    attention: Option<MultiHeadAttention>,
+    feed_forward: Option<[Linear; 2]>,
+}
+
+impl Stage {
+    pub(super) fn of(
+        Whole { words, attention, up, down }: Whole,
+        stage: usize,
+        attends: usize,
+    ) -> Self {
+        let feed_forward = (stage == 1).then_some([up, down]);
+        Self { words, attention: (stage == attends).then_some(attention), feed_forward }
+    }
+
+    pub(super) fn hidden(
+        &self,
+        ring: &RingAttention,
+        own: &Text,
+        input: Option<Tensor<3>>,
+    ) -> CommResult<Tensor<3>> {
+        let hidden = input.unwrap_or_else(|| self.words.forward(own.inputs.clone()));
+        let Some(attention) = &self.attention else { return Ok(hidden) };
+        Ok(hidden.clone() + ring.attend(attention, hidden)?)
+    }
+
+    pub(super) fn loss(&self, own: Text, hidden: Tensor<3>) -> Tensor<1> {
+        finish(&self.words, self.feed_forward.as_ref().unwrap().each_ref(), hidden, own.targets)
     }
 }
 

@@ -7,7 +7,6 @@ use burn::nn::{DropoutConfig, EmbeddingConfig, LinearConfig, LinearLayout};
 use burn::prelude::*;
 use burnring_core::ErrorKind::{ErroredInput, InvalidCall, Mismatch};
 use burnring_testkit::{on_processes, on_threads};
-use burnring_train::Region;
 use burnring_train::parallel::*;
 
 use super::models::*;

@@ -7,29 +7,46 @@ use burnring_group::{Mesh, ProcessGroup};
 use burnring_ir::Handle;
 use burnring_testkit::on_threads;
 use burnring_train::parallel::RingAttention;
-use burnring_train::{Loss, Trainer, TrainerOptions};
+use burnring_train::pipeline::Pipeline;
+use burnring_train::sharding::Zero;
+use burnring_train::{Loss, Step, Trainer, TrainerOptions};
 
 use super::models::*;
 use super::support::*;
-use crate::fixture::{RATE, assert_close, sgd, values};
+use crate::fixture::{RATE, assert_close, device, sgd, values};
 
 const MAX_NORM: f64 = 0.5;
 
-/// Trains `model` on `mesh`, and returns it with the whole model that one process trained.
-///
 /// Each step is a length, and the sequences of each coordinate along the data axis.
+type Steps<'a> = &'a [(usize, &'a [&'a [usize]])];
+
+/// In the second, one rank of a ring of two counts no token of sequence 0.
+const TWO_STEPS: Steps = &[(5, &[&[0], &[1, 2]]), (3, &[&[0], &[3, 4, 5]])];
+
+/// Trains `model` on `mesh`, and returns it with the whole model that one process trained.
 fn train<M: Module>(
     mesh: &Mesh,
     model: M,
-    steps: &[(usize, &[&[usize]])],
+    steps: Steps,
     loss: impl Fn(&M, Text) -> CommResult<Loss>,
 ) -> (M, Whole) {
+    train_with(mesh, model, None, steps, |trainer, own| trainer.step_on([own], &loss))
+}
+
+fn train_with<M: Module>(
+    mesh: &Mesh,
+    model: M,
+    zero: Option<Zero>,
+    steps: Steps,
+    step: impl Fn(&mut Trainer<M>, Handle<Text>) -> CommResult<Option<Step>>,
+) -> (M, Whole) {
     let options = TrainerOptions::default().bucket_bytes(1).clip_norm(MAX_NORM);
+    let options = zero.into_iter().fold(options, TrainerOptions::zero);
     let mut trainer = Trainer::on_mesh(mesh, model, sgd(), RATE, options).unwrap();
     let mut whole = with_noise(Whole::init());
     for &(len, sequences) in steps {
         let own = Text::new(sequences[mesh.group("data").map_or(0, ProcessGroup::rank)], len);
-        let step = trainer.step_on([Handle::Existing(own)], &loss).unwrap().unwrap();
+        let step = step(&mut trainer, Handle::Existing(own)).unwrap().unwrap();
 
         let text = Text::new(&sequences.concat(), len);
         assert_eq!(step.samples, text.counted() as u64);
@@ -84,12 +101,54 @@ fn ranks_of_a_ring_may_count_unequal_numbers_of_tokens_or_none() {
 }
 
 #[test]
-fn data_by_sequence_follows_one_process() {
+fn data_by_sequence_follows_one_process_with_and_without_zero() {
     on_threads(4, |group| {
         let mesh = group.mesh(&[("data", 2), ("sequence", 2)]).unwrap();
-        let (ring, model) = (ring_of(&mesh), with_noise(Whole::init()));
-        let (model, whole) = train(&mesh, model, &[(5, &[&[0], &[1, 2]])], loss_on(&ring));
-        assert_weights_near(&model, &whole);
+        let ring = ring_of(&mesh);
+        assert_eq!(Text::new(&[0], 3).held_by(&ring).counted() == 0, group.rank() % 2 == 1);
+        for zero in [None, Some(Zero::OptimizerState), Some(Zero::Gradients)] {
+            let step = |trainer: &mut Trainer<Whole>, own| trainer.step_on([own], loss_on(&ring));
+            let (model, whole) =
+                train_with(&mesh, with_noise(Whole::init()), zero, TWO_STEPS, step);
+            assert_weights_near(&model, &whole);
+        }
+    });
+}
+
+#[test]
+fn a_ring_runs_inside_a_sharded_block() {
+    on_threads(4, |group| {
+        let mesh = group.mesh(&[("data", 2), ("sequence", 2)]).unwrap();
+        let (ring, model) = (ring_of(&mesh), WithShards::of(with_noise(Whole::init()), &group));
+        let (model, whole) = train(&mesh, model, TWO_STEPS, |model, text| {
+            let own = text.held_by(&ring);
+            Ok(Loss::mean(model.loss_on(&ring, own.clone())?, own.counted()))
+        });
+        assert_weights_near(&model.gather(), &whole);
+    });
+}
+
+#[test]
+fn a_ring_runs_inside_either_stage_of_two_pipelines() {
+    on_threads(8, |group| {
+        let mesh = group.mesh(&[("data", 2), ("pipeline", 2), ("sequence", 2)]).unwrap();
+        let pipeline = Pipeline::new(mesh.group("pipeline").unwrap(), &device()).unwrap();
+        let ring = ring_of(&mesh);
+        let step = |trainer: &mut Trainer<Stage>, own| {
+            trainer.step_pipelined_on(
+                &pipeline,
+                [own],
+                |text: Text| text.held_by(&ring).one_by_one(),
+                |stage, own, input| stage.hidden(&ring, own, input),
+                |stage, own, hidden| Ok(Loss::mean(stage.loss(own.clone(), hidden), own.counted())),
+            )
+        };
+        for (attends, zero) in [(0, None), (1, Some(Zero::Gradients))] {
+            let stage = |whole| Stage::of(whole, pipeline.stage(), attends);
+            let (model, whole) =
+                train_with(&mesh, stage(with_noise(Whole::init())), zero, TWO_STEPS, step);
+            assert_weights_near(&model, &stage(whole));
+        }
     });
 }
 

@@ -224,3 +224,35 @@ fn losses_are_weighted_before_a_backward_that_communicates() {
         });
     }
 }
+
+/// The others would otherwise wait inside forward for the rank that has nothing to run.
+#[test]
+fn a_batch_that_fails_to_load_is_skipped_where_ranks_of_other_batches_communicate() {
+    on_threads(4, |group| {
+        let mesh = data_by_tensor(&group);
+        let data = mesh.group("data").unwrap();
+        let forward = |pair: &Pair, own| {
+            all_reduce(data, through(pair, own)?, Losses::Summed).map(terms_of).map(loss)
+        };
+        let weights_after = |steps: usize, failing: &[usize]| {
+            let options = TrainerOptions::default();
+            let mut trainer = Trainer::on_mesh(&mesh, pair(&mesh), sgd(), RATE, options).unwrap();
+            let mut batches = (0..steps).flat_map(|step| {
+                let own = 2 * data.rank()..2 * data.rank() + 2;
+                let first = match group.rank() == 3 && failing.contains(&step) {
+                    true => Handle::Errored(TensorError::new("unreadable")),
+                    false => Handle::Existing(rows(own)),
+                };
+                [first, Handle::Existing(rows(7..9))]
+            });
+            for step in 0..steps {
+                let taken = trainer.step_on(batches.by_ref().take(2), forward).unwrap().unwrap();
+                let cause = taken.skipped.map(|cause| cause.root_cause().to_owned());
+                assert_eq!(cause.as_deref(), failing.contains(&step).then_some("unreadable"));
+            }
+            assert!(batches.next().is_none());
+            values(trainer.model())
+        };
+        assert_eq!(weights_after(7, &[0, 5]), weights_after(5, &[]));
+    });
+}

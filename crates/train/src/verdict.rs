@@ -4,19 +4,20 @@ use burnring_core::{CommResult, RankList};
 use burnring_group::ProcessGroup;
 
 /// Returns `own` if all ranks succeeded, and otherwise the first failure.
-pub(super) fn agreed<T>(group: &ProcessGroup, own: CommResult<T>) -> CommResult<T> {
+pub(crate) fn agreed<T>(group: &ProcessGroup, own: CommResult<T>) -> CommResult<T> {
     verdict(group, own)?
 }
 
 /// Like [`agreed`], with a failure to communicate kept apart as the outer error.
-pub(super) fn verdict<T>(group: &ProcessGroup, own: CommResult<T>) -> CommResult<CommResult<T>> {
+pub(crate) fn verdict<T>(group: &ProcessGroup, own: CommResult<T>) -> CommResult<CommResult<T>> {
     let errors = group.all_gather_object(&own.as_ref().err().cloned())?;
     let Some(first) = errors.iter().flatten().next() else { return Ok(own) };
     let ranks: Vec<_> =
         (0..errors.len()).filter(|&rank| errors[rank].as_ref() == Some(first)).collect();
-    let error = match ranks.len() == errors.len() {
-        true => first.clone(),
-        false => first.clone().context(format_args!("on {}", RankList(&ranks))),
-    };
-    Ok(Err(error.about(ranks)))
+    Ok(Err(match ranks.len() == errors.len() {
+        // An error that all have found together may know better whom it is about.
+        true if !first.ranks().is_empty() => first.clone(),
+        true => first.clone().about(ranks),
+        false => first.clone().context(format_args!("on {}", RankList(&ranks))).about(ranks),
+    }))
 }

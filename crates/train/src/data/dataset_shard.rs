@@ -16,12 +16,12 @@ use crate::agreement::Fact;
 ///
 /// They are the samples that a [`DistributedSampler`](crate::DistributedSampler) gives this rank. An
 /// elastic job needs that one, since Burn's loader cannot start in the middle of an epoch.
-pub struct Shard<I> {
+pub struct DatasetShard<I> {
     samples: Samples<I>,
     batch_size: usize,
 }
 
-impl<I: Clone + Debug + Send + Sync + 'static> Shard<I> {
+impl<I: Clone + Debug + Send + Sync + 'static> DatasetShard<I> {
     /// Shuffles by `seed` and `epoch`, and takes this rank's share of every `global_batch` samples.
     /// The last batch is filled up with the epoch's first samples. Every rank must call it.
     ///
@@ -73,9 +73,9 @@ impl<I: Clone + Debug + Send + Sync + 'static> Shard<I> {
     }
 }
 
-impl<I> Debug for Shard<I> {
+impl<I> Debug for DatasetShard<I> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Shard")
+        f.debug_struct("DatasetShard")
             .field("len", &self.samples.indices.len())
             .field("batch_size", &self.batch_size)
             .finish_non_exhaustive()
