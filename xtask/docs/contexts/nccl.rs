@@ -1,0 +1,1 @@
+let (address, len, stream): (u64, usize, *mut std::ffi::c_void) = given();

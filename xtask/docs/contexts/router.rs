@@ -1,0 +1,1 @@
+type Error = CommError;

@@ -1,0 +1,1 @@
+let mut state: Vec<f32> = given();
