@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 
 use crate::cargo::{cargo, read, run};
-use crate::demo::burnring_run;
+use crate::launchers::burnring_run;
 use crate::packages::{PROFILE, Packages};
 use crate::workspace::Workspace;
 
