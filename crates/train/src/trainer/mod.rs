@@ -158,8 +158,8 @@ impl<M: Module> Trainer<M> {
     ///
     /// If the ranks' `batches` differ, if more than [`TrainerOptions::max_skipped_steps`] steps in a
     /// row are skipped, or if communication fails. For a lost rank an elastic job fails only with
-    /// [`ErrorKind::NoQuorum`]: this rank is on the losing side, or too few ranks are left and no
-    /// more came. The model keeps the weights of the last step that this rank finished.
+    /// [`ErrorKind::NoQuorum`], if this rank is on the losing side, or with
+    /// [`ErrorKind::TooFewRanks`]. The model keeps the weights of the last step that this rank finished.
     pub fn step<B: Send + 'static, L: Into<CommResult<Loss>>>(
         &mut self,
         batches: &mut Batches<B>,
