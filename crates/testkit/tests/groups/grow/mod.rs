@@ -59,6 +59,10 @@ fn every_rank_can_be_replaced_and_old_generations_leave_nothing() {
         assert_group(&workers);
         assert_eq!(add(&job, &mut workers), format!("true {} Some(1)", round % 3));
     }
+    // A thread opens two sockets for good when it first sleeps in a call, so make it do that now.
+    workers[1].signal(Signal::STOP);
+    std::thread::sleep(Duration::from_secs(2));
+    workers[1].signal(Signal::CONT);
     let before = workers[0].holdings();
     for _ in 0..20 {
         workers.pop();
