@@ -13,6 +13,8 @@ use burnring::{CommError, CommResult, ErrorKind, Rank};
 
 /// Connects to `peers`, which are on this host and make the same call. The higher rank of a pair calls
 /// the lower. A rank waits only on the store, which has a deadline and names a peer that is lost.
+///
+/// The caller must set whether each socket blocks.
 pub fn connect(job: &dyn Bootstrap, peers: &[Rank]) -> CommResult<HashMap<Rank, UnixStream>> {
     let (rank, store) = (job.rank(), job.store());
     let (lower, higher): (Vec<Rank>, Vec<Rank>) = peers.iter().partition(|&&peer| peer < rank);

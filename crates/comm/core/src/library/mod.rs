@@ -16,6 +16,8 @@ use crate::{Call, CommError, CommResult, DeviceBuffer, Rank, Reduction};
 ///
 /// No block is longer than [`max_len`](Self::max_len). Except in `exchange`, none is empty and all
 /// blocks of a call have one length on all ranks. Bytes may not be aligned for their dtype.
+///
+/// Each call blocks until it is done, is aborted, or has made no progress for [`Call::timeout`].
 pub trait Library: Send + Sync {
     /// Makes a call that is under way on another thread, or about to begin, return an error. It must
     /// not block.
