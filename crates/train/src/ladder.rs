@@ -25,6 +25,9 @@ use crate::parameters::Guise;
 /// weights, it outgrows the ladder, and gradients land later than they could.
 const SPACING: usize = 32;
 
+/// What visitors call the reparameterization that puts a weight on the ladder.
+pub(crate) const LIFT: &str = "lift";
+
 /// Untracked tensors of rising depth, which are kept from step to step.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Ladder(Arc<Mutex<Vec<Tensor<1>>>>);
@@ -82,7 +85,7 @@ struct Lift {
 }
 
 impl Reparameterization for Lift {
-    const NAME: &'static str = "lift";
+    const NAME: &'static str = LIFT;
 
     fn apply<const D: usize>(&self, base: Tensor<D>) -> Tensor<D> {
         // Forward may have made a frozen or a validation copy of the model.

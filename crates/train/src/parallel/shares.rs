@@ -9,6 +9,7 @@ use burnring_core::{CommResult, Rank};
 use burnring_group::ProcessGroup;
 
 use super::invalid;
+use crate::ladder::LIFT;
 use crate::placement::{Piece, Region};
 
 /// How many values of a weight are drawn at once.
@@ -39,8 +40,9 @@ pub(super) fn unadapted(weight: &Piece<2>) -> CommResult<Tensor<2>> {
     struct FindAdapter(bool);
 
     impl ModuleVisitor for FindAdapter {
-        fn enter_module(&mut self, _name: &str, container_type: &str) {
-            self.0 |= container_type == "Reparameterization";
+        fn enter_module(&mut self, name: &str, container_type: &str) {
+            // The trainer's own changes no value.
+            self.0 |= container_type == "Reparameterization" && name != LIFT;
         }
     }
 
