@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Installs what the optional tests need: Debian's packages, and torchrun, NCCL and Python's linters
-# in the folders given.
+# Installs what the optional tests need: Debian's packages, and torchrun, NCCL, Python's linters and
+# a Rust for macOS and Windows in the folders given.
 # It needs root and micromamba, and does nothing when all is there.
 set -euo pipefail
-usage='usage: install-packages.sh FOLDER_FOR_TORCH FOLDER_FOR_NCCL FOLDER_FOR_LINTERS'
-torch=${1:?$usage} nccl=${2:?$usage} linters=${3:?$usage}
+usage='usage: install-packages.sh FOLDER_FOR_TORCH FOLDER_FOR_NCCL FOLDER_FOR_LINTERS FOLDER_FOR_RUST'
+torch=${1:?$usage} nccl=${2:?$usage} linters=${3:?$usage} rust=${4:?$usage}
 
 packages=(
   iproute2 util-linux
@@ -41,3 +41,6 @@ from_conda_forge "$torch" pytorch-cpu=2.14
 from_conda_forge "$nccl" nccl=2.32 libgcc libstdcxx cuda-nvcc-tools --no-deps
 # mypy reads PyTorch's sources, so it needs as new a Python.
 from_conda_forge "$linters" ruff=0.16 mypy=1.20 python=3.13
+# A standard library fits only its own compiler. This one links with the system's C compiler.
+from_conda_forge "$rust" rust=1.96.0 --no-deps \
+  rust-std-{x86_64-unknown-linux-gnu,aarch64-apple-darwin,x86_64-pc-windows-msvc}=1.96.0

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 
-use super::Job;
+use super::job::Job;
 use super::meeting::variable;
 
 impl Job {
