@@ -12,6 +12,9 @@ use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
 fn main() -> io::Result<()> {
+    if env::var_os("CARGO_FEATURE_BLOCKS").is_none() {
+        return Ok(());
+    }
     for source in ["../../README.md", "../../docs", "../../examples", "contexts"] {
         println!("cargo::rerun-if-changed={source}");
     }

@@ -3,6 +3,7 @@
 mod bench_libraries;
 #[cfg(target_os = "linux")]
 mod bench_memory;
+#[cfg(target_os = "linux")]
 mod bench_train;
 mod cargo;
 #[cfg(target_os = "linux")]
@@ -50,6 +51,7 @@ enum Task {
     #[cfg(target_os = "linux")]
     Bench(xtask::bench::Options),
     /// Time a data-parallel step against the same step with no synchronisation
+    #[cfg(target_os = "linux")]
     BenchTrain(bench_train::Options),
     /// Measure the peak memory of a rank under each strategy, against one process
     #[cfg(target_os = "linux")]
@@ -76,6 +78,7 @@ fn main() -> ExitCode {
         Task::Bench(options) => bench(&options),
         #[cfg(target_os = "linux")]
         Task::Chaos(options) => chaos::run(&options),
+        #[cfg(target_os = "linux")]
         Task::BenchTrain(options) => bench_train::run(&options),
         #[cfg(target_os = "linux")]
         Task::BenchMemory(options) => bench_memory::run(&options),

@@ -11,9 +11,10 @@ use super::Options;
 use super::contender::Contender;
 use super::machine::Machine;
 
+// The folder is a link to benches/contenders, which puts the files in this crate's package.
 macro_rules! sources {
     ($($name:literal),*) => {
-        [$(($name, include_str!(concat!("../../../benches/contenders/", $name)))),*]
+        [$(($name, include_str!(concat!("contenders/", $name)))),*]
     };
 }
 

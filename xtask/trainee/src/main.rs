@@ -1,7 +1,6 @@
 //! The training process that `cargo xtask chaos` kills, stops and cuts off.
 
 mod model;
-#[path = "../../src/chaos/protocol.rs"]
 mod protocol;
 
 use std::process::ExitCode;

@@ -1,7 +1,6 @@
 //! One rank of `cargo xtask bench-memory`: takes a few steps with Adam, and reports the most memory
 //! that the process ever had.
 
-#[path = "../../../../src/bench_memory/job.rs"]
 mod job;
 mod model;
 

@@ -1,7 +1,6 @@
 //! One rank of `cargo xtask bench-train`: times a step of the trainer against the same step in plain
 //! Burn, and against sending its gradients with nothing else to do.
 
-#[path = "../../../src/bench_train/round.rs"]
 mod round;
 
 use std::error::Error;
