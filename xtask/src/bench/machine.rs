@@ -35,7 +35,10 @@ impl Machine {
             Some((name.into_string().ok()?, value.into_string().ok()?))
         });
         let is_setting = |name: &str| {
-            name.starts_with("BURNRING_") && !name.contains("TOKEN") && !name.contains("_TEST_")
+            // The benchmark sets the first four itself, and the ranks do not read the last.
+            let ignored = ["BACKEND", "TRANSPORT", "IFNAME", "TOKEN", "TEST_"];
+            name.strip_prefix("BURNRING_")
+                .is_some_and(|rest| !ignored.iter().any(|start| rest.starts_with(start)))
         };
         Ok(Self {
             cpu: field("/proc/cpuinfo", "model name").unwrap_or(std::env::consts::ARCH.into()),

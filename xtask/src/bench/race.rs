@@ -157,7 +157,7 @@ impl Race {
 
     fn outcome(&self, entry: Entry) -> (Contender, Outcome) {
         let Entry { contender, team, algorithm, times_us: rounds_us } = entry;
-        let setup = self.teams[team].setup.name;
+        let setup = self.teams[team].setup.label();
         (contender, Outcome { time_us: median(&rounds_us), rounds_us, setup, algorithm })
     }
 

@@ -48,7 +48,7 @@ pub(super) struct Measurement {
 pub(super) struct Outcome {
     pub(super) time_us: f64,
     pub(super) rounds_us: Vec<f64>,
-    pub(super) setup: &'static str,
+    pub(super) setup: String,
     pub(super) algorithm: String,
 }
 

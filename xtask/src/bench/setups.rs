@@ -12,7 +12,7 @@ use super::network::TcpDefaults;
 #[derive(Clone, Serialize)]
 pub(super) struct Setup {
     pub(super) contender: Contender,
-    pub(super) name: &'static str,
+    name: &'static str,
     pub(super) is_pinned: bool,
     /// Whether it runs under `SCHED_BATCH`, where a thread that wakes lets the running one go on.
     pub(super) is_batch: bool,
@@ -42,8 +42,13 @@ pub(super) fn of(contender: Contender, conditions: Conditions) -> Vec<Setup> {
     // Gloo's I/O thread spins for a whole time slice if it preempts the holder of a lock.
     tuned.is_batch = matches!(contender, Contender::Gloo | Contender::Pytorch);
     let unpinned = Setup { is_pinned: false, ..tuned.named("unpinned") };
-    let short_queue = (conditions.can_set_tcp_defaults)
-        .then(|| Setup { tcp: TcpDefaults::RenoWithShortQueue, ..tuned.named("short queue") });
+    let with_each_queue = |mut setups: Vec<Setup>| {
+        if conditions.can_set_tcp_defaults {
+            let short = |setup| Setup { tcp: TcpDefaults::RenoWithShortQueue, ..setup };
+            setups.extend(setups.clone().into_iter().map(short));
+        }
+        setups
+    };
 
     match contender {
         Contender::Burnring | Contender::SharedBuffer => {
@@ -52,16 +57,16 @@ pub(super) fn of(contender: Contender, conditions: Conditions) -> Vec<Setup> {
         }
         Contender::UntunedMpi => vec![plain.with_mpi_basics(conditions)],
         Contender::OpenMpi => {
-            let all = open_mpi(tuned, conditions.link).into_iter().chain(short_queue);
+            let all = with_each_queue(open_mpi(tuned, conditions.link)).into_iter();
             let all = all.map(|setup| setup.with_mpi_basics(conditions));
             all.map(|setup| setup.with(MCA, &[("coll_tuned_use_dynamic_rules", "1")])).collect()
         }
-        Contender::Gloo => [tuned, unpinned].into_iter().chain(short_queue).collect(),
+        Contender::Gloo => with_each_queue(vec![tuned, unpinned]),
         Contender::Pytorch => {
             [tuned, unpinned].map(|setup| setup.with("", &[("OMP_NUM_THREADS", "1")])).into()
         }
         Contender::BareStaged | Contender::BareShared | Contender::BareTcp => {
-            [tuned].into_iter().chain(short_queue).collect()
+            with_each_queue(vec![tuned])
         }
     }
 }
@@ -93,6 +98,12 @@ fn open_mpi(base: Setup, link: Link) -> Vec<Setup> {
 }
 
 impl Setup {
+    /// What tells it from its contender's other setups. The first has no words.
+    pub(super) fn label(&self) -> String {
+        let queue = if self.tcp == TcpDefaults::RenoWithShortQueue { "short queue" } else { "" };
+        format!("{} {queue}", self.name).trim().to_owned()
+    }
+
     fn named(&self, name: &'static str) -> Self {
         Self { name, ..self.clone() }
     }
@@ -166,5 +177,25 @@ fn gloo_algorithms(case: &Case) -> (&'static str, &'static str) {
         Collective::ReduceScatter if case.bytes <= 64 * KIB => ("default", "halving-doubling"),
         Collective::Barrier => ("default", "all-to-all all-to-one"),
         _ => ("default", ""),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn on_loopback_each_setup_of_a_peer_is_tried_with_both_queues() {
+        let loopback =
+            Conditions { link: Link::Tcp, is_crowded: false, can_set_tcp_defaults: true };
+        let labels = |peer| of(peer, loopback).iter().map(Setup::label).collect::<Vec<_>>();
+        assert_eq!(
+            labels(Contender::OpenMpi),
+            ["", "eager 2M", "short queue", "eager 2M short queue"]
+        );
+        assert_eq!(
+            labels(Contender::Gloo),
+            ["", "unpinned", "short queue", "unpinned short queue"]
+        );
     }
 }

@@ -38,7 +38,7 @@ pub(super) fn row(measurement: &Measurement) -> String {
     line.extend(leads.map(|lead| format!("{lead:>8.2}")));
     let peers = outcomes.iter().filter(|(contender, _)| Contender::PEERS.contains(contender));
     if let Some((peer, best)) = peers.min_by(|a, b| a.1.time_us.total_cmp(&b.1.time_us)) {
-        let settings = [best.setup, &best.algorithm].join("; ");
+        let settings = format!("{}; {}", best.setup, best.algorithm);
         line += &format!("  {peer} ({})", settings.trim_start_matches("; "));
     }
     line

@@ -178,7 +178,7 @@ mod tests {
         let outcome = |&time_us: &f64| Outcome {
             time_us,
             rounds_us: vec![time_us],
-            setup: "",
+            setup: String::new(),
             algorithm: String::new(),
         };
         let measurement = |(bytes, times): (usize, &&[f64])| {

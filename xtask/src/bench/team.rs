@@ -146,7 +146,7 @@ impl Team {
         let log = std::fs::read(self.folder.path().join("log")).unwrap_or_default();
         let log = String::from_utf8_lossy(&log);
         let said: String = log.lines().take(40).flat_map(|line| ["\n  ", line]).collect();
-        let Setup { contender, name, .. } = self.setup;
+        let (contender, name) = (self.setup.contender, self.setup.label());
         let name = if name.is_empty() { String::new() } else { format!(" ({name})") };
         anyhow!("{contender}{name} failed {when}: {cause:#}{said}")
     }
