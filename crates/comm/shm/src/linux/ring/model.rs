@@ -12,39 +12,42 @@ use loom::thread::{spawn, yield_now};
 
 use super::*;
 
-const SHAPE: Shape = Shape { slots: 2, capacity: 2 * LINE };
+/// Each packet is over an eighth of this queue, so the reader reports each.
+const SMALL: Shape = Shape { slots: 2, capacity: 2 * LINE };
+/// Here the reader puts off its report of one short packet.
+const LARGE: Shape = Shape { slots: 16, capacity: 16 * LINE };
 
 /// With `WEAK`, every access is relaxed and fences do nothing, which the checks must notice.
 #[derive(Clone)]
-struct Modelled<const WEAK: bool>(Arc<[Queue; 2]>);
+struct Modelled<const WEAK: bool>(Arc<[Queue; 2]>, Shape);
 
 struct Queue {
     words: HashMap<Word, AtomicU64>,
-    bytes: UnsafeCell<[u8; SHAPE.capacity]>,
+    bytes: UnsafeCell<Vec<u8>>,
     /// One for each line of `bytes`. Loom fails if two accesses to one are not ordered.
-    guards: [loom::cell::UnsafeCell<()>; SHAPE.capacity / LINE],
+    guards: Vec<loom::cell::UnsafeCell<()>>,
 }
 
 // SAFETY: loom runs one thread at a time, and stops at the first access that races.
 unsafe impl Sync for Queue {}
 
-fn pair<const WEAK: bool>() -> [Rings<Modelled<WEAK>>; 2] {
+fn pair<const WEAK: bool>(shape: Shape) -> [Rings<Modelled<WEAK>>; 2] {
     let queue = |_| {
-        let slots = (0..8 * SHAPE.slots).map(|index| Word::Slot(index / 8, index % 8));
+        let slots = (0..8 * shape.slots).map(|index| Word::Slot(index / 8, index % 8));
         let words = slots.chain([Word::Read, Word::RefusesLoans, Word::WriterSleeps]);
         Queue {
             words: words.map(|word| (word, AtomicU64::new(0))).collect(),
-            bytes: UnsafeCell::new([0; SHAPE.capacity]),
-            guards: Default::default(),
+            bytes: UnsafeCell::new(vec![0; shape.capacity]),
+            guards: (0..shape.capacity / LINE).map(|_| Default::default()).collect(),
         }
     };
-    let memory = Modelled(Arc::new(std::array::from_fn(queue)));
+    let memory = Modelled(Arc::new(std::array::from_fn(queue)), shape);
     [false, true].map(|first| Rings::new(memory.clone(), first))
 }
 
 impl<const WEAK: bool> Memory for Modelled<WEAK> {
     fn shape(&self) -> Shape {
-        SHAPE
+        self.1
     }
 
     fn load(&self, queue: usize, word: Word, order: Ordering) -> u64 {
@@ -97,7 +100,7 @@ fn await_packet(rings: &Rings<impl Memory>) -> Packet {
 
 /// The third packet reuses the slot and the bytes of the first.
 fn packets_go_round<const WEAK: bool>() {
-    let [mut writer, mut reader] = pair::<WEAK>();
+    let [mut writer, mut reader] = pair::<WEAK>(SMALL);
     let writing = spawn(move || {
         for value in 1..=3 {
             while writer.room(LINE).unwrap().is_none() {
@@ -116,7 +119,7 @@ fn packets_go_round<const WEAK: bool>() {
 }
 
 fn a_reader_is_woken<const WEAK: bool>() {
-    let [mut writer, reader] = pair::<WEAK>();
+    let [mut writer, reader] = pair::<WEAK>(SMALL);
     let writing = spawn(move || {
         writer.write_copy(&[0; HEAD_LEN], 1, &[]);
         writer.take_sleeper()
@@ -127,8 +130,8 @@ fn a_reader_is_woken<const WEAK: bool>() {
 }
 
 fn a_writer_is_woken<const WEAK: bool>() {
-    let [mut writer, mut reader] = pair::<WEAK>();
-    writer.write_copy(&[0; HEAD_LEN], 0, &[0; SHAPE.capacity]);
+    let [mut writer, mut reader] = pair::<WEAK>(SMALL);
+    writer.write_copy(&[0; HEAD_LEN], 0, &[0; SMALL.capacity]);
     let reading =
         spawn(move || reader.release(await_packet(&reader).tail) && reader.take_sleeper());
     writer.announce_sleep();
@@ -136,9 +139,33 @@ fn a_writer_is_woken<const WEAK: bool>() {
     assert!(reading.join().unwrap() || seen, "it would sleep for ever");
 }
 
+fn a_writer_is_woken_by_a_report_that_was_put_off<const WEAK: bool>() {
+    let [mut writer, mut reader] = pair::<WEAK>(LARGE);
+    writer.write_copy(&[0; HEAD_LEN], 0, &[0; LINE]);
+    writer.write_copy(&[0; HEAD_LEN], 0, &vec![0; LARGE.capacity - LINE]);
+    let reading = spawn(move || {
+        assert!(!reader.release(await_packet(&reader).tail));
+        reader.release(await_packet(&reader).tail) && reader.take_sleeper()
+    });
+    writer.announce_sleep();
+    let seen = writer.room(1).unwrap().is_some();
+    assert!(reading.join().unwrap() || seen, "it would sleep for ever");
+}
+
+/// A loan takes next to nothing of the queue, and is reported at once all the same.
+fn a_lender_is_woken<const WEAK: bool>() {
+    let [mut lender, mut borrower] = pair::<WEAK>(LARGE);
+    lender.write(&[0; HEAD_LEN], 0, Tail::Lent { buffer: 0, offset: 0, len: 8 });
+    let reading =
+        spawn(move || borrower.release(await_packet(&borrower).tail) && borrower.take_sleeper());
+    lender.announce_sleep();
+    let seen = lender.look_for_freed().unwrap();
+    assert!(reading.join().unwrap() || seen, "it would sleep for ever");
+}
+
 /// The lender changes its buffer once the loan is returned or recalled, whichever it sees first.
 fn a_loan_is_sound_or_known_not_to_be<const WEAK: bool>() {
-    let [mut lender, mut borrower] = pair::<WEAK>();
+    let [mut lender, mut borrower] = pair::<WEAK>(SMALL);
     let buffer = Arc::new(AtomicU64::new(0));
     let lent = buffer.clone();
     let lending = spawn(move || {
@@ -176,5 +203,7 @@ scenarios!(
     packets_go_round,
     a_reader_is_woken,
     a_writer_is_woken,
+    a_writer_is_woken_by_a_report_that_was_put_off,
+    a_lender_is_woken,
     a_loan_is_sound_or_known_not_to_be
 );
