@@ -10,7 +10,7 @@ use burnring_core::Bootstrap;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::Index;
-use proptest::test_runner::{Config, RngSeed, TestRunner};
+use proptest::test_runner::{Config, RngSeed, TestRunner, contextualize_config};
 
 use crate::harness::*;
 use crate::strangers::call;
@@ -108,7 +108,7 @@ fn fuzz(decoder: fn(&[u8]), valid: &[u8]) {
     let inputs = prop_oneof![9 => mutated, 1 => vec(any::<u8>(), 0..200)];
     let rng_seed = RngSeed::Fixed(1);
     let config = Config { cases: 1000, rng_seed, failure_persistence: None, ..Config::default() };
-    let outcome = TestRunner::new(config).run(&inputs, |bytes| {
+    let outcome = TestRunner::new(contextualize_config(config)).run(&inputs, |bytes| {
         decoder(&bytes);
         Ok(())
     });
