@@ -12,8 +12,8 @@ const WAYS: &[(&str, Way)] = &[
     ("f32 [400000]", |group| sum(group, TensorData::zeros::<f32, _>([400_000]))),
     ("max", |group| group.all_reduce(TensorData::zeros::<f32, _>([2, 3]), ReduceOp::Max).map(drop)),
     ("barrier", |group| group.barrier()),
-    ("root 0", |group| group.broadcast(vec![1_u8; 300_000], 0).map(drop)),
-    ("root 1", |group| group.broadcast(vec![1_u8; 300_000], 1).map(drop)),
+    ("root 0", |group| group.broadcast(vec![1_u8; 600_000], 0).map(drop)),
+    ("root 1", |group| group.broadcast(vec![1_u8; 600_000], 1).map(drop)),
     ("all_gather", |group| group.all_gather(vec![1_u8; 4]).map(drop)),
 ];
 

@@ -21,9 +21,9 @@ pub(super) struct Prices {
 }
 
 const MEMORY: Prices =
-    Prices { message: 100.0, hop: 300.0, byte: 0.1, radix: 8, segment_len: 64 << 10 };
+    Prices { message: 100.0, hop: 300.0, byte: 0.1, radix: 8, segment_len: 256 << 10 };
 const SOCKET: Prices =
-    Prices { message: 3e3, hop: 10e3, byte: 0.4, radix: 4, segment_len: 256 << 10 };
+    Prices { message: 3e3, hop: 10e3, byte: 0.4, radix: 4, segment_len: 512 << 10 };
 const REDUCING_A_BYTE: f64 = 0.05;
 /// How much more a byte costs when several hosts send to one at once.
 const CROWDING: f64 = 1.25;

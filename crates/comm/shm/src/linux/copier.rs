@@ -12,7 +12,7 @@ use super::MAX_RING_LEN;
 
 /// For shorter copies, the latency of main memory outweighs any gain.
 pub(super) const MIN_STREAMED_LEN: usize = 4 << 10;
-const BYTES_BEFORE_TRIALS: usize = 1 << 20;
+const BYTES_BEFORE_TRIALS: usize = 2 * MAX_RING_LEN;
 const BYTES_BETWEEN_TRIALS: usize = 8 << 20;
 /// How often a trial times each way. The fastest counts, since interrupts only ever add time.
 const SAMPLES: usize = 4;

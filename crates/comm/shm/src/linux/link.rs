@@ -10,7 +10,7 @@ use super::region;
 use super::ring::{HEAD_LEN, LENDING_HEAD_LEN, MAX_TAIL_LEN, Mapped, Packet, Rings, Tail};
 
 /// The most that is written before the reader may start on it. The two copies then overlap.
-const PIECE_LEN: usize = 16 << 10;
+const PIECE_LEN: usize = 64 << 10;
 
 /// Below this, a copy costs less than waiting for a loan to come back.
 const MIN_LOAN_LEN: usize = 8 << 10;
