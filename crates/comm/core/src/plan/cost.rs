@@ -3,7 +3,7 @@
 //! Its prices are round figures for a class of link. They are declared and never measured, so that
 //! every run picks the same algorithm and gives the same bits.
 
-use super::{Algorithm, Collective, Topology};
+use super::{Algorithm, Collective, Topology, relayed_segment_len};
 use crate::LinkCost;
 
 /// What work costs on a link, in nanoseconds.
@@ -43,6 +43,8 @@ impl Topology {
     pub(super) fn estimate(&self, collective: Collective, algorithm: Algorithm, len: usize) -> f64 {
         use {Algorithm::*, Collective::*};
         let link = self.prices();
+        let relays = self.relays(collective, algorithm);
+        let segment = len.min(relayed_segment_len(link.segment_len, len, relays)) as f64;
         let (len, ranks, hosts) = (len as f64, self.size() as f64, self.hosts().len() as f64);
         let (peers, part) = (ranks - 1.0, len / ranks);
         let local = self.hosts().iter().map(|host| host.len()).max().unwrap_or(1) as f64;
@@ -58,7 +60,6 @@ impl Topology {
         // How many edges of a tree, which knows nothing of hosts, share the busiest link.
         let branches = if hosts == 1.0 { fan_out } else { (ranks - local).min(local * fan_out) };
         let far_steps = if hosts == 1.0 { peers } else { hosts - 1.0 };
-        let segment = len.min(link.segment_len as f64);
 
         let moving = match (collective, algorithm) {
             (AllReduce, Riding) => link.time(0.0, 0.0, opening * len * all_pairs / peers.max(1.0)),
@@ -76,7 +77,8 @@ impl Topology {
             ),
             (Broadcast(_) | Reduce(_), _) => {
                 let near = (peers - far_steps) * MEMORY.time(1.0, 1.0, segment);
-                near + far_steps * link.time(1.0, 1.0, segment) + link.time(0.0, 0.0, len - segment)
+                let rest = link.time(0.0, (len - segment) / segment.max(1.0), len - segment);
+                near + far_steps * link.time(1.0, 1.0, segment) + rest
             }
             (_, Riding) => link.time(0.0, 0.0, all_pairs * len),
             (_, Direct) => link.time(1.0, peers, all_pairs * len),
@@ -109,6 +111,7 @@ mod tests {
             (2, 4, AllReduce, 4 << 20, Hosts),
             (2, 8, Broadcast(0), 512 << 10, Ring),
             (2, 32, Reduce(0), 4 << 20, Ring),
+            (8, 1, Broadcast(0), 1 << 20, Ring),
             (64, 1, Broadcast(0), 1 << 10, Direct),
             (4, 4, AllGather, 1 << 20, Ring),
         ] {
@@ -117,5 +120,12 @@ mod tests {
             let chosen = Topology::new(&places, link).choose(collective, len);
             assert_eq!(chosen, expected, "{collective:?} of {len} on {hosts} x {ranks_each}");
         }
+    }
+
+    #[test]
+    fn a_longer_chain_has_shorter_segments() {
+        let segment = |len: usize, relays| relayed_segment_len(512 << 10, len << 10, relays) >> 10;
+        assert_eq!([0, 2, 6, 62].map(|relays| segment(1 << 10, relays)), [512, 64, 32, 16]);
+        assert_eq!(segment(1 << 20, 6), 512);
     }
 }

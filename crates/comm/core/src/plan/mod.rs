@@ -21,7 +21,9 @@ mod topology;
 mod tree;
 
 pub use cache::Plans;
-pub(crate) use phase::{Block, Mode, Phase, PhaseBuilder, Place, Send, Source, Write};
+pub(crate) use phase::{
+    Block, Mode, Phase, PhaseBuilder, Place, Send, Source, Write, relayed_segment_len,
+};
 pub use topology::Topology;
 
 use crate::Rank;
@@ -133,7 +135,10 @@ impl Plan {
                 Self { opening, body: Phase { shortest, ..transfers } }
             }
             Algorithm::Riding => Self::of(opening::carrying(transfers, rank, size)),
-            _ => Self { opening: opening::barrier(topology, rank), body: transfers },
+            _ => {
+                let body = Phase { relays: topology.relays(collective, algorithm), ..transfers };
+                Self { opening: opening::barrier(topology, rank), body }
+            }
         }
     }
 

@@ -14,6 +14,17 @@ pub(crate) struct Phase {
     pub(crate) shortest: usize,
     /// In an opening, blocks of this length or more are left to the body.
     pub(super) too_long: Option<usize>,
+    /// In a chain, how many hosts lie between the first and the last.
+    pub(crate) relays: usize,
+}
+
+/// The length of a segment of a block of `len` bytes that passes through `relays` hosts.
+///
+/// Each of them holds the block up for one segment, and all together for at most a quarter of it.
+pub(crate) fn relayed_segment_len(full_len: usize, len: usize, relays: usize) -> usize {
+    const SHORTEST: usize = 16 << 10;
+    let share = len.checked_div(8 * relays);
+    share.map_or(full_len, |share| share.next_power_of_two().max(SHORTEST).min(full_len))
 }
 
 impl Phase {

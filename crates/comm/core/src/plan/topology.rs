@@ -79,6 +79,16 @@ impl Topology {
         self.prices.segment_len
     }
 
+    /// How many hosts pass on what one sends to another. Only a chain waits for that.
+    pub(super) fn relays(&self, collective: Collective, algorithm: Algorithm) -> usize {
+        match (collective, algorithm) {
+            (Collective::Broadcast(_) | Collective::Reduce(_), Algorithm::Ring) => {
+                self.hosts.len().saturating_sub(2)
+            }
+            _ => 0,
+        }
+    }
+
     pub(super) fn prices(&self) -> Prices {
         self.prices
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::plan::{Block, Phase, Place};
+use crate::plan::{Block, Phase, Place, relayed_segment_len};
 
 /// The caller's memory, in the order that the plan's [`Collective`](crate::plan::Collective) states.
 #[derive(Default)]
@@ -64,7 +64,8 @@ impl Segments {
             longest = longest.div_ceil(size).next_multiple_of(ALIGNMENT);
             self.part_len = longest;
         }
-        (self.segment_len, self.lanes, self.passes) = match self.full_len {
+        let full_len = relayed_segment_len(self.full_len, longest, phase.relays);
+        (self.segment_len, self.lanes, self.passes) = match full_len {
             len if longest > len => (len, 2, longest.div_ceil(2 * len)),
             _ => (longest, 1, 1),
         };
