@@ -57,7 +57,8 @@ fn a_second_host_joins_with_the_command_that_the_first_prints() {
 #[test]
 fn four_hosts_of_two_ranks_run_every_collective() {
     let Some(hosts) = hosts(4) else { return };
-    let report = on_four_hosts(&hosts, &format!("bench -c all --sizes 8,64K,700K,5M {QUICK} --json"));
+    let report =
+        on_four_hosts(&hosts, &format!("bench -c all --sizes 8,64K,700K,5M {QUICK} --json"));
     assert_eq!((&report["world_size"], &report["hosts"]), (&json!(8), &json!(4)));
     assert_eq!(report["results"].as_array().unwrap().len(), 9 * 4 + 1);
 }

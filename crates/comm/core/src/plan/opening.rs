@@ -62,7 +62,8 @@ fn exchange(topology: &Topology, rank: Rank, block: Option<Block>) -> Phase {
 pub(super) fn carrying(mut transfers: Phase, rank: Rank, size: WorldSize) -> Phase {
     for peer in (0..size).filter(|peer| *peer != rank) {
         if transfers.sends.iter().all(|send| send.to != peer) {
-            transfers.sends.push(super::Send { to: peer, from: Place::Nothing, after: 0 });
+            let from = Place::Nothing;
+            transfers.sends.push(super::Send { to: peer, from, after: 0, is_overwritten: false });
         }
         let from = Source::Peer(peer);
         if transfers.writes.iter().all(|write| write.from != from) {

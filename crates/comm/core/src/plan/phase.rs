@@ -40,6 +40,8 @@ pub(crate) struct Send {
     pub(crate) from: Place,
     /// How many writes must be done first.
     pub(crate) after: usize,
+    /// Whether a later step writes to the same place.
+    pub(crate) is_overwritten: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -109,7 +111,7 @@ impl PhaseBuilder {
     pub(crate) fn send(&mut self, to: Rank, from: impl Into<Place>) {
         let from = from.into();
         let after = self.written.get(&from.memory()).copied().unwrap_or(0);
-        self.phase.sends.push(Send { to, from, after });
+        self.phase.sends.push(Send { to, from, after, is_overwritten: false });
         self.sent.insert(from.memory(), self.phase.sends.len());
     }
 
@@ -130,7 +132,11 @@ impl PhaseBuilder {
         self.written.insert(into.memory(), self.phase.writes.len());
     }
 
-    pub(crate) fn finish(self) -> Phase {
+    pub(crate) fn finish(mut self) -> Phase {
+        for send in &mut self.phase.sends {
+            let last_write = self.written.get(&send.from.memory());
+            send.is_overwritten = last_write.is_some_and(|last| *last > send.after);
+        }
         self.phase
     }
 }

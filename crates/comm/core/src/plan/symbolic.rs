@@ -126,45 +126,12 @@ fn run(phases: &[&Phase], memories: &mut [Memory], buffered: bool) -> Vec<Vec<u6
     heard
 }
 
-/// A block may be lent and not copied. So whatever overwrites one that was sent must follow, by a
-/// chain of messages, the write in which the receiver read it.
-fn check_lending(bodies: &[&Phase]) {
-    // The index in the receiver's writes for each send, and in the sender's sends for each write.
-    let mut sent = HashMap::<_, VecDeque<usize>>::new();
-    for (rank, body) in bodies.iter().enumerate() {
-        for (index, send) in body.sends.iter().enumerate() {
-            sent.entry((rank, send.to)).or_default().push_back(index);
-        }
-    }
-    let (mut write_of, mut send_of) = (HashMap::new(), HashMap::new());
-    for (rank, body) in bodies.iter().enumerate() {
-        for (index, write) in body.writes.iter().enumerate() {
-            if let Source::Peer(peer) = write.from {
-                let send = sent.get_mut(&(peer, rank)).unwrap().pop_front().unwrap();
-                write_of.insert((peer, send), index);
-                send_of.insert((rank, index), (peer, send));
-            }
-        }
-    }
-    // How many writes each rank is certain to have done before this write can begin.
-    let done_before = |rank: Rank, index: usize| {
-        let (mut done, mut unvisited) = (vec![0; bodies.len()], vec![(rank, index + 1)]);
-        while let Some((rank, count)) = unvisited.pop() {
-            let sends = (done[rank]..count).filter_map(|write| send_of.get(&(rank, write)));
-            unvisited.extend(sends.map(|&(peer, send)| (peer, bodies[peer].sends[send].after)));
-            done[rank] = done[rank].max(count);
-        }
-        done
-    };
-    for (rank, body) in bodies.iter().enumerate() {
-        let writes = body.writes.iter().enumerate();
-        for (index, write) in writes.filter(|(_, write)| matches!(write.into, Place::Block(_))) {
-            let earlier = body.sends[..write.after].iter().enumerate();
-            for (number, send) in earlier.filter(|(_, send)| send.from == write.into) {
-                let is_read = done_before(rank, index)[send.to] > write_of[&(rank, number)];
-                assert!(is_read, "rank {rank} overwrites a block that may be on loan");
-            }
-        }
+/// A send that is not marked as overwritten may be lent, and so must stay as it is to the end.
+fn check_lending(body: &Phase) {
+    for send in &body.sends {
+        let later = &body.writes[send.after..];
+        let is_overwritten = later.iter().any(|write| write.into.memory() == send.from.memory());
+        assert_eq!(send.is_overwritten, is_overwritten, "{send:?}");
     }
 }
 
@@ -196,7 +163,7 @@ fn check(collective: Collective, algorithm: Algorithm, topology: &Topology, plan
         let bodies: Vec<_> = plans.iter().map(|plan| &plan.body).collect();
         run(&bodies, &mut memories, false);
         if size <= 32 {
-            check_lending(&bodies);
+            bodies.into_iter().for_each(check_lending);
         }
     }
 
@@ -297,13 +264,8 @@ fn a_plan_that_needs_buffers_is_caught() {
 }
 
 #[test]
-#[should_panic(expected = "on loan")]
-fn a_swap_in_place_is_caught() {
-    let swap = |peer| {
-        let mut body = PhaseBuilder::default();
-        body.send(peer, Block::Output(0));
-        body.receive(peer, Block::Output(0), Mode::Reduce);
-        body.finish()
-    };
-    check_lending(&[&swap(1), &swap(0)]);
+fn an_all_reduce_lends_only_its_sums() {
+    let sends = direct::all_reduce(0, 3).sends;
+    let lent = sends.iter().filter(|send| !send.is_overwritten).map(|send| send.from);
+    assert_eq!(Vec::from_iter(lent), [Place::Block(Block::Part(0)); 2]);
 }

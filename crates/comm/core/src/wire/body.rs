@@ -145,7 +145,11 @@ impl Body {
                     Header::new(context.start.stream, context.start.fingerprint, payload.len());
                 (Header { wants_receipt, ..header }, 0)
             });
-            let Some(loan) = links.send(peer, header, payload, sent)? else { return Ok(false) };
+            // Overwriting lines that a peer has just read costs more than the copy that a loan saves.
+            let may_lend = !send.is_overwritten;
+            let Some(loan) = links.send(peer, header, payload, sent, may_lend)? else {
+                return Ok(false);
+            };
             self.windows.sent(send.to, header.len, header.wants_receipt);
             self.outgoing = None;
             self.loans.extend(loan.map(|loan| (peer, loan)));
@@ -172,8 +176,8 @@ impl Body {
         Ok(true)
     }
 
-    /// Returns whether all loans are back. Within a run, no plan overwrites a block that it has sent
-    /// before it has heard, directly or not, that the block was read.
+    /// Returns whether all loans are back. Until then nothing changes them, since a block that the
+    /// plan overwrites is not lent.
     fn collect_loans(&mut self, links: &mut Links) -> Result<bool, LinkError> {
         self.forget_returned_loans(links)?;
         let Some(&(peer, loan)) = self.loans.front() else { return Ok(true) };

@@ -188,12 +188,14 @@ impl Links {
         header: &Header,
         payload: &[u8],
         sent: &mut usize,
+        may_lend: bool,
     ) -> Attempt<Option<u64>> {
         if *sent == 0 && self.peers[peer].outbox.in_frame {
             return Ok(None);
         }
         self.attempt(peer, WRITE, |Peer { link, outbox, .. }| {
-            let loan = if *sent == 0 { outbox.lend(&mut **link, header, payload)? } else { None };
+            let lends = may_lend && *sent == 0;
+            let loan = if lends { outbox.lend(&mut **link, header, payload)? } else { None };
             if loan.is_none() {
                 outbox.send(&mut **link, header, payload, sent)?;
             }
