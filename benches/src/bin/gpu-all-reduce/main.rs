@@ -56,6 +56,7 @@ fn main() -> Result<()> {
         return start_ranks(flags.ranks);
     }
     let group = ProcessGroup::from_env()?;
+    copies::leave_out_rings();
     let report = measure(&group, &flags)?;
     match (group.rank(), flags.json) {
         (0, true) => println!("{}", serde_json::to_string(&report)?),

@@ -11,7 +11,9 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 use crate::buffer::ALIGNMENT;
 
 /// Makes a file of `len` zeros. Its pages are taken now, and its size is sealed.
-pub(super) fn create_file(len: usize) -> io::Result<OwnedFd> {
+///
+/// `name` is what `/proc/PID/maps` shows.
+pub(super) fn create_file(name: &str, len: usize) -> io::Result<OwnedFd> {
     let len = len as u64;
     // Passing this limit would raise SIGXFSZ.
     let limit = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
@@ -23,7 +25,7 @@ pub(super) fn create_file(len: usize) -> io::Result<OwnedFd> {
     if u128::from(len) > u128::from(system.totalram) * u128::from(system.mem_unit) {
         return Err(io::ErrorKind::OutOfMemory.into());
     }
-    let file = fs::memfd_create("burnring", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     rustix::io::retry_on_intr(|| fs::fallocate(&file, FallocateFlags::empty(), 0, len))?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(file)

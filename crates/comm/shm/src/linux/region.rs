@@ -18,7 +18,7 @@ pub(crate) struct Region(Mapping);
 
 impl Region {
     pub(crate) fn new(len: usize) -> io::Result<Self> {
-        let file = create_file(len)?;
+        let file = create_file("burnring-buffer", len)?;
         let mapping = Mapping::new(&file, ProtFlags::READ | ProtFlags::WRITE)?;
         let mut regions = REGIONS.write().unwrap_or_else(PoisonError::into_inner);
         regions.insert(mapping.start().addr().get(), (len, Arc::new(file)));

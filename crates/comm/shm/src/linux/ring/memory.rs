@@ -79,7 +79,7 @@ const RING_BYTES_PER_SLOT: usize = 4 * LINE;
 impl Mapped {
     /// Makes the file for two queues whose rings have `capacity` bytes, a power of two.
     pub(crate) fn create_file(capacity: usize) -> io::Result<OwnedFd> {
-        mapping::create_file(Self::file_len(capacity))
+        mapping::create_file("burnring-rings", Self::file_len(capacity))
     }
 
     pub(crate) fn new(file: impl AsFd) -> io::Result<Self> {
