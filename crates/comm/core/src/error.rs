@@ -128,6 +128,8 @@ impl fmt::Debug for CommError {
 }
 
 impl std::error::Error for CommError {
+    // The message has its text already. As a source it keeps its origin inside a user's own error
+    // type, where `TensorError::from_error` finds it.
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
         self.tensor_error().map(|error| error as _)
     }

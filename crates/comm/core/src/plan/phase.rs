@@ -20,7 +20,8 @@ pub(crate) struct Phase {
 
 /// The length of a segment of a block of `len` bytes that passes through `relays` hosts.
 ///
-/// Each of them holds the block up for one segment, and all together for at most a quarter of it.
+/// Each of them holds the block up for one segment, and all together for at most a quarter of it,
+/// unless that would make segments too short to be worth a message.
 pub(crate) fn relayed_segment_len(full_len: usize, len: usize, relays: usize) -> usize {
     const SHORTEST: usize = 16 << 10;
     let share = len.checked_div(8 * relays);
