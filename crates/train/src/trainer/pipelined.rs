@@ -71,7 +71,7 @@ impl<M: Module> Trainer<M> {
         mut stage: impl FnMut(&M, &Micro, Option<Tensor<D>>) -> CommResult<Tensor<D>>,
         mut loss: impl FnMut(&M, Micro, Tensor<D>) -> CommResult<Loss>,
     ) -> CommResult<Option<Step>> {
-        self.check_axis_is(pipeline)?;
+        self.check_pipeline(pipeline)?;
         self.step_with(batches, |model, batch, feed| {
             pipeline.learn(model, split(batch), feed, &mut stage, &mut loss)
         })
@@ -87,14 +87,18 @@ impl<M: Module> Trainer<M> {
         mut stage: impl FnMut(&M, &Micro, Option<Tensor<D>>) -> CommResult<Tensor<D>>,
         mut loss: impl FnMut(&M, Micro, Tensor<D>) -> CommResult<Loss>,
     ) -> CommResult<Option<Step>> {
-        self.check_axis_is(pipeline)?;
+        self.check_pipeline(pipeline)?;
         self.step_on_with(batches, |model, batch, feed| {
             pipeline.learn(model, split(batch), feed, &mut stage, &mut loss)
         })
     }
 
-    /// Along any other axis, the stages would get different batches or average their gradients.
-    fn check_axis_is(&self, pipeline: &Pipeline) -> CommResult<()> {
+    fn check_pipeline(&self, pipeline: &Pipeline) -> CommResult<()> {
+        // A pipeline of one stage shows only here, and not when the trainer is made.
+        if self.session.is_some() {
+            return Err(sharded_stage());
+        }
+        // Along any other axis, the stages would get different batches or average their gradients.
         let alone = [self.group.job_ranks()[self.group.rank()]];
         let axis = self.teams.pipeline.as_ref().map_or(&alone[..], |axis| axis.job_ranks());
         if axis == pipeline.job_ranks() {
@@ -108,4 +112,9 @@ impl<M: Module> Trainer<M> {
         );
         Err(CommError::new(ErrorKind::InvalidCall, message))
     }
+}
+
+pub(super) fn sharded_stage() -> CommError {
+    let message = "the stages of a pipeline cannot have sharded blocks. Use `TrainerOptions::zero`";
+    CommError::new(ErrorKind::InvalidCall, message)
 }

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use super::Trainer;
 use super::elastic::Membership;
+use super::pipelined::sharded_stage;
 use crate::agreement::{Fact, agree};
 use crate::ladder::Ladder;
 use crate::parameters::Role;
@@ -118,9 +119,7 @@ impl<M: Module> Trainer<M> {
             parameters.check()?;
         }
         if self.teams.pipeline.is_some() && Session::is_needed(self.model()) {
-            return refusal(
-                "the stages of a pipeline cannot have sharded blocks. Use `TrainerOptions::zero`",
-            );
+            return Err(sharded_stage());
         }
         parameters.check_ties()?;
         Session::check(self.model(), &self.teams.averaging)?;

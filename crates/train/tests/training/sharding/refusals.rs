@@ -12,6 +12,7 @@ use burnring_group::ProcessGroup;
 use burnring_ir::Handle;
 use burnring_testkit::{Ranks, on_threads};
 use burnring_train::parallel::{Losses, all_reduce};
+use burnring_train::pipeline::Pipeline;
 use burnring_train::sharding::{Sharded, Zero};
 use burnring_train::{Trainer, TrainerOptions};
 
@@ -119,6 +120,26 @@ fn blocks_that_are_nested_tied_to_the_outside_or_on_other_ranks_are_refused() {
 
         let alone = Sharded::new(&group.subgroup(&[group.rank()]).unwrap(), layer(0)).unwrap();
         assert_refused(Trainer::new(&group, alone, sgd(), RATE), kind, "averaged over [0, 1]");
+    });
+}
+
+#[test]
+fn blocks_are_refused_in_a_pipeline_of_one_stage_too() {
+    on_threads(3, |group| {
+        let mesh = group.mesh(&[("data", 3), ("pipeline", 1)]).unwrap();
+        let pipeline = Pipeline::new(mesh.group("pipeline").unwrap(), &device()).unwrap();
+        let block = Sharded::new(mesh.group("data").unwrap(), layer(0)).unwrap();
+        let options = TrainerOptions::default();
+        let mut trainer = Trainer::on_mesh(&mesh, block, sgd(), RATE, options).unwrap();
+
+        let outcome = trainer.step_pipelined_on(
+            &pipeline,
+            [Handle::Existing(())],
+            |()| vec![()],
+            |block, (), _| block.forward(rows(0..2), Linear::forward),
+            |_, (), output: Tensor<2>| Ok(loss(output.flatten(0, 1))),
+        );
+        assert_refused(outcome, ErrorKind::InvalidCall, "cannot have sharded blocks");
     });
 }
 
