@@ -39,6 +39,14 @@ impl Folder {
         Ok(None)
     }
 
+    /// The newest checkpoint in `directory` whose manifest can be read.
+    pub(super) fn newest_readable(directory: &Path) -> CommResult<Option<(Self, Manifest)>> {
+        let read = |(_, folder): (u64, Self)| {
+            Manifest::read(&folder.manifest()).ok().map(|manifest| (folder, manifest))
+        };
+        Ok(steps(directory)?.into_iter().find_map(read))
+    }
+
     pub(super) fn is_named_as_step(&self) -> bool {
         self.0.file_name().and_then(|name| step_number(name.to_str()?)).is_some()
     }

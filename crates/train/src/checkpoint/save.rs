@@ -68,10 +68,10 @@ impl Checkpoints {
             let problem = "is itself a checkpoint. Save to the directory that holds it";
             return Err(unusable(&self.directory, problem));
         };
-        let problem = match Manifest::read(&folder.manifest()) {
-            Ok(manifest) if manifest.run != run => "is of another run".to_owned(),
-            _ if newest > updates => format!("is ahead of this run's {updates} updates"),
-            Err(error) if newest == updates => return Err(error),
+        let (folder, problem) = match Folder::newest_readable(&self.directory)? {
+            Some((other, manifest)) if manifest.run != run => (other, "is of another run".into()),
+            _ if newest > updates => (folder, format!("is ahead of this run's {updates} updates")),
+            _ if newest == updates => return Manifest::read(&folder.manifest()).map(drop),
             // Damage to an earlier checkpoint is all the more reason to save.
             _ => return Ok(()),
         };

@@ -89,6 +89,20 @@ fn a_run_that_forgot_to_resume_does_not_displace_the_earlier_one() {
 }
 
 #[test]
+fn damage_to_its_newest_checkpoint_does_not_cost_an_earlier_run_the_others() {
+    let directory = tempdir().unwrap();
+    let checkpoints = || Checkpoints::new(directory.path());
+    on_threads(1, |group| {
+        train(&group, checkpoints().every(1), 0, 2).unwrap();
+        fs::write(step_folder(directory.path(), 2).join("manifest.json"), "{").unwrap();
+
+        let saved = checkpoints().keep(1).save(&mut uninterrupted(&group, 3));
+        assert_says(saved, &["step-00000001 is of another run"]);
+    });
+    assert_resumes_at(&step_folder(directory.path(), 1), 1);
+}
+
+#[test]
 fn ranks_that_share_no_disk_are_told_to_gather() {
     let disks = [(); 2].map(|()| tempdir().unwrap());
     for in_background in [false, true] {

@@ -2,10 +2,19 @@
 
 use std::path::Path;
 
+use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
+use burn::lr_scheduler::{composed, cosine, linear, noam, sequential, step};
+use burn::nn::Linear;
+use burn::optim::momentum::MomentumConfig;
+use burn::optim::*;
+use burnring_group::ProcessGroup;
 use burnring_testkit::on_threads;
+use burnring_train::Trainer;
 use burnring_train::checkpoint::Checkpoints;
+use serde_json::Value;
 
 use super::run::*;
+use crate::fixture::*;
 
 /// Step 2 of [`train`] on two ranks under ZeRO, with a state of the user's.
 const VERSION_1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/checkpoint-v1");
@@ -17,5 +26,77 @@ fn version_1_resumes() {
         let mut checkpoints = Checkpoints::new(VERSION_1);
         checkpoints.resume_without_batches(&mut start(&group, 1)).unwrap();
         assert_eq!(checkpoints.state().unwrap(), Some(("best".to_owned(), 0.25)));
+    });
+}
+
+/// The names under which one step's state of `optimizer` and `schedule` is stored, in order.
+fn stored_names(
+    group: &ProcessGroup,
+    optimizer: ModuleOptimizer,
+    schedule: ModuleLrScheduler,
+) -> String {
+    let directory = tempfile::tempdir().unwrap();
+    let model = Linear { bias: None, ..layer(0) };
+    let mut trainer = Trainer::new(group, model, optimizer, schedule).unwrap();
+    step(&mut trainer, [0..2], |model, at| squared_errors(model.forward(rows(at.clone())), at));
+    Checkpoints::new(directory.path()).save(&mut trainer).unwrap();
+
+    let manifest = std::fs::read(step_folder(directory.path(), 1).join("manifest.json")).unwrap();
+    let manifest: Value = serde_json::from_slice(&manifest).unwrap();
+    let keys =
+        |it: &Value| Vec::from_iter(it.as_object().into_iter().flatten().map(|it| it.0.clone()));
+    let tensors = keys(&manifest["tensors"]);
+    let tensors = tensors.iter().filter_map(|name| name.strip_prefix("optimizer/weight/"));
+    let mut names = [keys(&manifest["schedule"]), keys(&manifest["optimizer"]["weight"])].concat();
+    names.extend(tensors.map(str::to_owned));
+    names.sort();
+    names.join(" ")
+}
+
+/// The names are Burn's private ones. If Burn changes one, resuming must translate the old.
+#[test]
+fn version_1_names_the_state_of_each_optimizer() {
+    let adam = "momentum.max_moment_2 momentum.moment_1 momentum.moment_2 momentum.time";
+    on_threads(1, |group| {
+        for (optimizer, names) in [
+            (AdafactorConfig::new().init(), "column_second_moment second_moment time"),
+            (AdaGradConfig::new().init(), "lr_decay.sum lr_decay.time"),
+            (AdamConfig::new().with_amsgrad(true).init(), adam),
+            (AdamWConfig::new().with_amsgrad(true).init(), adam),
+            (
+                AdanConfig::new().init(),
+                "momentum.exp_avg momentum.exp_avg_diff momentum.exp_avg_sq momentum.neg_pre_grad \
+             momentum.time",
+            ),
+            (LambConfig::new().init(), "moment_1 moment_2 time"),
+            (LionConfig::new().init(), "momentum"),
+            (MuonConfig::new().init(), "momentum.velocity"),
+            (
+                RmsPropConfig::new().with_centered(true).init(),
+                "centered.avg centered.grad_avg momentum.buf square_avg.square_avg",
+            ),
+            (
+                SgdConfig::new().with_momentum(Some(MomentumConfig::new())).init(),
+                "momentum.velocity",
+            ),
+        ] {
+            assert_eq!(stored_names(&group, optimizer, RATE.into()), names);
+        }
+    });
+}
+
+#[test]
+fn version_1_names_the_state_of_each_schedule() {
+    let composed = composed::ComposedLrSchedulerConfig::new()
+        .cosine(cosine::CosineAnnealingLrSchedulerConfig::new(0.1, 9))
+        .linear(linear::LinearLrSchedulerConfig::new(0.1, 0.2, 9))
+        .noam(noam::NoamLrSchedulerConfig::new(0.1));
+    let stairs = step::StepLrSchedulerConfig::new(0.1, 9);
+    let sequence = sequential::SequentialLrSchedulerConfig::new(vec![stairs.into()], Vec::new());
+
+    on_threads(1, |group| {
+        let names =
+            [composed.init(), sequence.init()].map(|it| stored_names(&group, sgd(), it.unwrap()));
+        assert_eq!(names, ["0.0.current_iter 0.1.remaining_iters 0.2.step", "0.0.iter_idx 0.step"]);
     });
 }
