@@ -49,7 +49,7 @@ mod with_burn {
     #[test]
     fn under_a_launcher_the_other_ranks_are_workers_and_one_may_die() {
         let line = "echo $$ > pid-$RANK; exec \"$0\" serve --listen 0 --token-file token";
-        let server = Running::start(script("-n 3 --min-ranks 1 --no-prefix", line).arg(BURNRING));
+        let server = Running::start(script("-n 3 --min-ranks 2 --no-prefix", line).arg(BURNRING));
         let lines = server.lines("stdout", 4);
         assert!(
             lines[2].starts_with("device 2: ") && lines[2].ends_with(" on rank 2"),

@@ -21,7 +21,7 @@ pub use door::{Door, Guest, Invitation, Visit};
 pub use job::Job;
 pub use mesh::{Departure, Liveness, MAX_NOTICE_BYTES, Observer};
 pub use rendezvous::{DEFAULT_PORT, Place, QUIET_PORTS, Reception};
-pub use settings::{MAX_WORLD_SIZE, Resolved, Settings, read_token_file, trace_dir};
+pub use settings::{MAX_WORLD_SIZE, Resolved, Settings, read_token_file, timeout, trace_dir};
 pub use system::reserve_descriptors;
 
 /// One entry point for each decoder of bytes from the wire. None may panic.

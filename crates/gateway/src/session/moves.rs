@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use burnring_control::{Resolved, Settings};
+use burnring_control::Settings;
 use burnring_core::CommResult;
 use burnring_ir::TensorError;
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -32,7 +32,7 @@ struct Offer<T> {
 
 impl<T> Moves<T> {
     pub(super) fn new() -> CommResult<Self> {
-        let timeout = Resolved::new(&Settings::new().rank(0).world_size(1))?.timeout;
+        let timeout = burnring_control::timeout(&Settings::new())?;
         Ok(Self { offers: Mutex::default(), changed: Condvar::new(), sessions: 0.into(), timeout })
     }
 

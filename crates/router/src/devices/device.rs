@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use burn_backend::{Device, DeviceId, DeviceOps, DeviceSettings};
-use burnring_control::{Resolved, Settings};
+use burnring_control::Settings;
 use burnring_core::{Rank, warn};
 use burnring_ir::TensorError;
 use dashmap::DashMap;
@@ -25,8 +25,7 @@ static DEVICES: LazyLock<DashMap<RouterDevice, Client>> = LazyLock::new(DashMap:
 
 /// `BURNRING_TIMEOUT`, for devices that belong to no group.
 static TIMEOUT: LazyLock<Duration> = LazyLock::new(|| {
-    let resolved = Resolved::new(&Settings::new().rank(0).world_size(1));
-    resolved.map(|settings| settings.timeout).unwrap_or_else(|error| {
+    burnring_control::timeout(&Settings::new()).unwrap_or_else(|error| {
         warn(format_args!("routed devices time out after 1800s, since {error}"));
         Duration::from_secs(1800)
     })

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub(crate) use environment::{Environment, invalid};
-pub use resolved::{MAX_WORLD_SIZE, Resolved};
+pub use resolved::{MAX_WORLD_SIZE, Resolved, timeout};
 use token::Token;
 pub use token::read_token_file;
 pub use trace_dir::trace_dir;

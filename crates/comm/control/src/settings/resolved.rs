@@ -112,10 +112,7 @@ impl Resolved {
         let name = |variable, given, default: &str| {
             text(variable, given).map(|name| name.as_deref().unwrap_or(default).to_lowercase())
         };
-        let seconds = |name, given: Option<Duration>, default| {
-            let parsed = setting(env, name, &given.map(|it| it.as_secs_f64()), parse::seconds);
-            parsed.map(|parsed| parsed.unwrap_or(Duration::from_secs(default)))
-        };
+        let seconds = |name, given, default| seconds(env, name, given, default);
         let interface = text("BURNRING_IFNAME", &settings.ifname)?;
         let ports = settings.port_range.as_ref().map(|it| format!("{}-{}", it.start(), it.end()));
         let advertised = &settings.advertise_addr;
@@ -128,7 +125,7 @@ impl Resolved {
             algorithm: setting(env, "BURNRING_ALGORITHM", &settings.algorithm, parse::algorithm)?
                 .flatten(),
             connect_timeout: seconds("BURNRING_CONNECT_TIMEOUT", settings.connect_timeout, 300)?,
-            timeout: seconds("BURNRING_TIMEOUT", settings.timeout, 1800)?,
+            timeout: timeout(settings)?,
             heartbeat_timeout: seconds(
                 "BURNRING_HEARTBEAT_TIMEOUT",
                 settings.heartbeat_timeout,
@@ -152,6 +149,21 @@ impl Resolved {
             join_receipt: env.get("BURNRING_JOIN_RECEIPT").map(PathBuf::from),
         })
     }
+}
+
+/// [`Resolved::timeout`] alone, for what belongs to no job and so must not judge a job's settings.
+pub fn timeout(settings: &Settings) -> CommResult<Duration> {
+    seconds(&settings.environment, "BURNRING_TIMEOUT", settings.timeout, 1800)
+}
+
+fn seconds(
+    env: &Environment,
+    name: &str,
+    given: Option<Duration>,
+    default: u64,
+) -> CommResult<Duration> {
+    let parsed = setting(env, name, &given.map(|it| it.as_secs_f64()), parse::seconds)?;
+    Ok(parsed.unwrap_or(Duration::from_secs(default)))
 }
 
 /// Reads the option if it was `given`, and else its variable. Both pass the same check.
