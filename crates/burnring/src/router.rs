@@ -19,7 +19,7 @@ pub use burnring_cpu::{Flex, FlexDevice, cpu};
 #[cfg(feature = "gateway")]
 pub use burnring_gateway::{Gateway, GatewayOptions, GatewayServer};
 pub use burnring_router::{
-    Bridge, Channel, Client, Departure, DeviceLoss, HostBridge, MultiBackendBridge, Router,
+    Bridge, Channel, Client, DeviceLoss, HostBridge, MovingTensor, MultiBackendBridge, Router,
     RouterDevice, RouterTensor, Runner, RunnerChannel, RunnerClient, TensorHandle, Workers, burn,
     client, new_id, serve,
 };

@@ -19,7 +19,7 @@ pub use backend::Router;
 pub use channel::{
     HostBridge, MultiBackendBridge, RunnerChannel, RunnerClient, TensorHandle, client,
 };
-pub use devices::{Bridge, Channel, Client, Departure, RouterDevice};
+pub use devices::{Bridge, Channel, Client, MovingTensor, RouterDevice};
 pub use remote::{Workers, serve};
 pub use runner::{DeviceLoss, Runner, failing_op};
 pub use tensor::{RouterTensor, new_id};

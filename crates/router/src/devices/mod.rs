@@ -38,13 +38,13 @@ impl RunnerChannel for Channel {
         device.client()
     }
 
-    fn get_tensor_handle(tensor: &TensorIr, client: &Client) -> Departure {
-        Departure { client: client.clone(), tensor: tensor.clone() }
+    fn get_tensor_handle(tensor: &TensorIr, client: &Client) -> MovingTensor {
+        MovingTensor { client: client.clone(), tensor: tensor.clone() }
     }
 
     fn register_tensor(
         client: &Client,
-        handle: Departure,
+        handle: MovingTensor,
         shape: Vec<usize>,
         dtype: DType,
     ) -> RouterTensor<Client> {
@@ -59,22 +59,22 @@ impl RunnerChannel for Channel {
 pub struct Bridge;
 
 impl MultiBackendBridge for Bridge {
-    type TensorHandle = Departure;
+    type TensorHandle = MovingTensor;
     type Device = RouterDevice;
 
-    fn change_backend(handle: Departure, target: &RouterDevice) -> Departure {
+    fn change_backend(handle: MovingTensor, target: &RouterDevice) -> MovingTensor {
         handle.move_to(&target.client())
     }
 }
 
 /// A tensor on its way over the [`Bridge`]. If it was taken for its last use, dropping this frees it.
 #[derive(Debug)]
-pub struct Departure {
+pub struct MovingTensor {
     client: Client,
     tensor: TensorIr,
 }
 
-impl Departure {
+impl MovingTensor {
     /// Returns the only reference to a tensor with this value on the device of `target`.
     fn move_to(mut self, target: &Client) -> Self {
         let status = TensorStatus::ReadWrite;
@@ -94,7 +94,7 @@ impl Departure {
     }
 }
 
-impl Drop for Departure {
+impl Drop for MovingTensor {
     fn drop(&mut self) {
         if self.tensor.status == TensorStatus::ReadWrite {
             self.client.execute(OperationIr::Drop(self.tensor.clone()));
