@@ -58,7 +58,8 @@ pub(crate) fn all_reduce(client: &Client, call: AllReduceOpIr) {
     let share = Share { output: out.id, op, terms: terms.to_lowercase(), holder };
 
     let window = client.window();
-    let queued = window.admit(byte_len(&tensor)).and_then(|()| match &share.holder {
+    // A window that refuses has ended, which `join` sees.
+    let _ = window.admit(byte_len(&tensor)).and_then(|()| match &share.holder {
         Some(worker) => window.admit(0).map(|()| worker.contribute(tensor, out.id)),
         None => {
             let input = REDUCER.hold(out.id, client.place().expect(out.id));
@@ -71,7 +72,7 @@ pub(crate) fn all_reduce(client: &Client, call: AllReduceOpIr) {
         let cause = "an all_reduce must list each of its devices once, the caller's among them";
         return share.cancel(&TensorError::new(cause).on_device(device));
     }
-    join(members, client, share, queued.err());
+    join(members, client, share);
 }
 
 /// Fails the all-reduces that wait for a call of `device`.
@@ -86,9 +87,15 @@ fn is_one_job(worker: &RemoteDevice, members: &Members) -> bool {
     members.iter().all(|it| it.client().place().remote().is_none_or(|it| it.is_beside(worker)))
 }
 
-fn join(members: Members, client: &Client, share: Share, refusal: Option<TensorError>) {
+fn join(members: Members, client: &Client, share: Share) {
     // The lock is held to the end, so that all ranks hear of reductions in one order.
     let (device, mut meetings) = (client.device(), MEETINGS.lock());
+    if let Some(end) = members.iter().find_map(|member| member.client().window().ending()) {
+        // These devices can never meet again, so no call is left to be matched.
+        let mut waiting = meetings.remove(&members).unwrap_or_default();
+        waiting.iter_mut().for_each(|meeting| meeting.fail(end.clone()));
+        return share.cancel(&end);
+    }
     let queue = meetings.entry(members.clone()).or_default();
     let place = queue.partition_point(|meeting| meeting.shares.contains_key(&device));
     if place == queue.len() {
@@ -104,7 +111,7 @@ fn join(members: Members, client: &Client, share: Share, refusal: Option<TensorE
     });
     meeting.failure.iter().for_each(|failure| share.cancel(failure));
     meeting.shares.insert(device, share);
-    refusal.or(mismatch).into_iter().for_each(|error| meeting.fail(error));
+    mismatch.into_iter().for_each(|error| meeting.fail(error));
 
     let complete = queue.pop_front_if(|meeting| meeting.shares.len() == members.len());
     if queue.is_empty() {

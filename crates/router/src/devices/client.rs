@@ -151,7 +151,9 @@ impl Client {
         collective::abandon(self.device(), &closed);
         // A device that has failed has nothing left to finish.
         let _ = self.sync();
-        self.window().end(closed);
+        self.window().end(closed.clone());
+        // Others may have called while it finished its work.
+        collective::abandon(self.device(), &closed);
         if let Place::Here(executor) = self.place() {
             executor.close();
         }

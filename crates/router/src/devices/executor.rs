@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use burn_backend::TensorData;
 use burn_ir::{OperationIr, TensorId, TensorIr};
@@ -131,11 +132,14 @@ struct Thread {
 
 /// How many jobs that carry no data are reported together.
 const REPORT_EVERY: usize = 512;
+/// Slow jobs are reported sooner, or their queue would seem to stand still.
+const REPORT_AFTER: Duration = Duration::from_millis(10);
 /// How many tensors may be on their way for nobody. No use of them would hold their maker back.
 const MAX_ABANDONED: usize = 16;
 
 impl Thread {
     fn run(mut self) {
+        let mut reported = Instant::now();
         while self.is_open || !self.queue.is_empty() {
             let Some(entry) = self.queue.pop_front() else {
                 self.take_more();
@@ -147,8 +151,10 @@ impl Thread {
                 Entry::Expect(id) => self.expect(id),
             }
             self.unreported += 1;
-            if carries_data || self.unreported >= REPORT_EVERY {
+            if carries_data || self.unreported >= REPORT_EVERY || reported.elapsed() >= REPORT_AFTER
+            {
                 (self.report)(std::mem::take(&mut self.unreported));
+                reported = Instant::now();
             }
         }
     }

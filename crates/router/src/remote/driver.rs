@@ -28,15 +28,15 @@ impl Workers {
         let (mesh, profiles) = Mesh::form(group, None)?;
         let mut workers = Self { mesh: mesh.clone(), devices: Vec::new() };
         for (rank, profiles) in profiles.into_iter().enumerate().skip(1) {
-            let mut windows = Vec::new();
+            let first = workers.devices.len();
             for (index, profile) in profiles.into_iter().enumerate() {
                 let window = Arc::new(Window::new(&profile.name, group.timeout()));
                 let place = Place::Worker(RemoteDevice { mesh: mesh.clone(), rank, index });
-                workers.devices.push(RouterDevice::register(profile, window.clone(), place));
-                windows.push(window);
+                workers.devices.push(RouterDevice::register(profile, window, place));
             }
+            let devices = workers.devices[first..].to_vec();
             let Some(reader) = mesh.start(rank) else { continue };
-            let listening = mesh.spawn("reader", move |mesh| listen(mesh, rank, reader, &windows));
+            let listening = mesh.spawn("reader", move |mesh| listen(mesh, rank, reader, &devices));
             listening.map_err(|error| {
                 mesh.abort(error.root_cause());
                 CommError::new(ErrorKind::Limit, error)
@@ -75,10 +75,11 @@ impl fmt::Debug for Workers {
 }
 
 /// Reads from the worker `rank`, and tells everyone if it is lost.
-fn listen(mesh: &Arc<Mesh>, rank: Rank, reader: Reader, windows: &[Arc<Window>]) {
+fn listen(mesh: &Arc<Mesh>, rank: Rank, reader: Reader, devices: &[RouterDevice]) {
+    let clients: Vec<_> = devices.iter().map(|device| device.client()).collect();
     let ended = reader.read(|message, _| match message {
-        Message::Done { device, places } if device < windows.len() => {
-            windows[device].release(places);
+        Message::Done { device, places } if device < clients.len() => {
+            clients[device].window().release(places);
             Ok(())
         }
         _ => Err(violation("it sent what only a driver may")),
@@ -86,9 +87,10 @@ fn listen(mesh: &Arc<Mesh>, rank: Rank, reader: Reader, windows: &[Arc<Window>])
     let Err(cause) = ended else { return };
     let error = TensorError::new(format_args!("the worker was lost: {cause}"));
     let error = error.on_rank(mesh.job_ranks[rank]);
-    windows.iter().for_each(|window| window.end(error.clone()));
+    clients.iter().for_each(|client| client.window().end(error.clone()));
     let news = Message::Lost { rank, error: error.clone() };
     let others = (1..mesh.size()).filter(|other| *other != rank);
     others.for_each(|other| mesh.link(other).post(Pace::Urgent, &news));
-    mesh.lose(rank, error);
+    mesh.lose(rank, error.clone());
+    devices.iter().for_each(|device| collective::abandon(*device, &error));
 }

@@ -80,6 +80,11 @@ impl Window {
         self.room.notify_all();
     }
 
+    /// Why it takes no more work, if it does not.
+    pub(crate) fn ending(&self) -> Option<TensorError> {
+        self.state.lock().end.clone()
+    }
+
     pub(crate) fn timeout(&self) -> Duration {
         self.state.lock().timeout
     }

@@ -122,7 +122,11 @@ fn closing_a_member_ends_the_wait_for_it() {
 
     members[1].close();
 
-    assert_eq!(lonely.into_data().unwrap_err().to_string(), "the device was closed (on closing)");
+    let assert_closed = |sum: Tensor| {
+        assert_eq!(sum.into_data().unwrap_err().to_string(), "the device was closed (on closing)");
+    };
+    assert_closed(lonely);
+    assert_closed(all_reduce(floats(&[1.0], members[0]), Sum, &members));
 }
 
 #[test]

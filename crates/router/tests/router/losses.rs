@@ -66,6 +66,27 @@ fn so_does_a_frozen_one() {
     lose_a_worker(Signal::STOP, "the worker was lost: rank 2 was silent for 4s");
 }
 
+/// With a thread for each device, that of the lost one meets an error and calls no more.
+#[test]
+fn an_all_reduce_does_not_wait_for_the_call_of_a_lost_worker() {
+    ranks(3).expect_loss_of(2).on_processes(|group| {
+        let runner = with_effect(flex("cpu"), "strike", || strike(Signal::KILL));
+        drive(&group, vec![runner], |devices| {
+            let assert_lost = |sum: Tensor| {
+                let cause = cause(sum);
+                assert!(cause.starts_with("the worker was lost: rank 2 died"), "{cause}");
+            };
+            let call = |member: usize| all_reduce(floats(&[1.0], devices[member]), Sum, devices);
+            let before = [0, 1].map(call);
+            assert_lost(custom("strike", floats(&[1.0], devices[2])));
+
+            before.into_iter().for_each(assert_lost);
+            [0, 1].map(call).into_iter().for_each(assert_lost);
+            assert_eq!([0, 1].map(|member| devices[member].live_handles()), [Ok(0), Ok(0)]);
+        });
+    });
+}
+
 fn lose_the_driver(end: fn(), kind: ErrorKind, words: &'static str) {
     ranks(3).expect_loss_of(0).on_processes(|group| {
         if group.rank() == 0 {

@@ -1,5 +1,6 @@
 use std::convert::identity;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread::sleep;
 use std::time::Duration;
 
 use burnring_router::RouterDevice;
@@ -28,7 +29,7 @@ fn when_blocked<T>(
         let mut seen = 0;
         while seen == 0 || seen != count.load(Ordering::Relaxed) {
             seen = count.load(Ordering::Relaxed);
-            std::thread::sleep(Duration::from_millis(200));
+            sleep(Duration::from_millis(200));
         }
         let sight = look(seen);
         gate.open();
@@ -97,6 +98,24 @@ fn a_device_that_hangs_times_out() {
     gate.open();
     assert!(unanswered.contains("did not answer in 100ms"), "{unanswered}");
     assert!(refused.contains("did not work off its queue in 100ms"), "{refused}");
+}
+
+#[test]
+fn a_slow_device_with_a_full_queue_is_not_taken_for_hung() {
+    let slow = || with_effect(flex("slow"), "nap", || sleep(Duration::from_millis(100)));
+    let fill = |device: RouterDevice| {
+        let start = floats(&[0.0], device);
+        device.sync().unwrap();
+        device.set_timeout(Duration::from_secs(4));
+        let rested = (0..60).fold(start, |tensor, _| custom("nap", tensor));
+        let sum = (0..5000).fold(rested, |sum, _| plus(sum, 1.0));
+        device.set_timeout(PATIENCE);
+        assert_eq!(values(sum), [5000.0]);
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| fill(local(slow())));
+        Ranks::new(2).on_threads(|group| drive(&group, vec![slow()], |all| fill(all[1])));
+    });
 }
 
 #[test]
