@@ -3,6 +3,7 @@
 use std::ops::Deref;
 use std::panic::Location;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use burn_std::DType;
 use burnring_core::{CommError, ErrorKind, Rank, ReduceOp};
@@ -15,6 +16,7 @@ use crate::log::{Entry, Group, Layout, MAX_DIMENSIONS};
 pub struct Track {
     recorder: Arc<Recorder>,
     group: usize,
+    omits_messages: AtomicBool,
 }
 
 /// A call that is not over yet. It borrows its [`Track`], or shares it if it runs in the background.
@@ -54,7 +56,12 @@ impl Track {
             failure_met: false,
             dropped: false,
         });
-        Self { recorder, group }
+        Self { recorder, group, omits_messages: AtomicBool::new(false) }
+    }
+
+    /// Records none of the group's messages from now on. Its failure is still recorded.
+    pub fn omit_messages(&self) {
+        self.omits_messages.store(true, Ordering::Relaxed);
     }
 
     /// Notes that a collective turns to the other ranks, as the group's call `number`.
@@ -119,6 +126,9 @@ impl<T: Deref<Target = Track>> Flight<T> {
         message: Message,
         tensor: Option<Tensor>,
     ) -> Self {
+        if track.omits_messages.load(Ordering::Relaxed) {
+            return Self { track, ticket: None };
+        }
         Self::submit(track, name, location, Some(message), tensor)
     }
 
@@ -169,7 +179,11 @@ impl<T: Deref<Target = Track>> Flight<T> {
     /// Notes the outcome. If that calls for a dump it waits for it, since the process may exit next.
     #[inline]
     pub fn end(mut self, error: Option<&CommError>) {
-        self.ticket.take().into_iter().for_each(|ticket| self.track.end(ticket, error));
+        match self.ticket.take() {
+            Some(ticket) => self.track.end(ticket, error),
+            None if error.is_some() => self.track.recorder.desk.await_written(),
+            None => {}
+        }
     }
 }
 

@@ -54,7 +54,9 @@ impl Mesh {
         let pair = |other: Rank| {
             (other != rank).then(|| for_pairs.subgroup(&[rank.min(other), rank.max(other)]))
         };
-        let pairs = (0..size).map(|other| pair(other).transpose()).collect::<CommResult<_>>()?;
+        let pairs =
+            (0..size).map(|other| pair(other).transpose()).collect::<CommResult<Vec<_>>>()?;
+        pairs.iter().flatten().for_each(ProcessGroup::omit_messages_from_traces);
         let state =
             State { pairs, started: vec![false; size], losses: vec![None; size], threads: 0 };
         let mesh = Self {

@@ -30,6 +30,30 @@ fn processes_compute_move_and_reduce_on_each_transport() {
     }
 }
 
+/// Links always listen, which a trace would report as a deadlock.
+#[test]
+fn a_trace_has_the_all_reduces_and_none_of_the_links_messages() {
+    let dumps = tempfile::tempdir().unwrap();
+    let root = dumps.path().to_owned();
+    Ranks::new(3).configure(move |_, settings| settings.trace_dir(&root)).on_threads(|group| {
+        drive(&group, vec![flex("cpu")], |devices| {
+            let call = |device| all_reduce(moved(floats(&[1.0], devices[1]), device), Sum, devices);
+            let sums: Vec<_> = devices.iter().copied().map(call).collect();
+            sums.into_iter().for_each(|sum| assert_eq!(values(sum), [3.0]));
+
+            let folder = group.dump_trace().unwrap();
+            for rank in 0..3 {
+                let dump = std::fs::read_to_string(folder.join(format!("rank-{rank}.json")));
+                let has = |name: &str| dump.as_ref().unwrap().contains(&format!("{name:?}"));
+                assert_eq!(
+                    ["all_reduce", "send_slice", "recv_from"].map(has),
+                    [true, false, false]
+                );
+            }
+        });
+    });
+}
+
 #[test]
 fn the_driver_knows_what_each_device_can_do() {
     everywhere(|[home, a1, ..]| {

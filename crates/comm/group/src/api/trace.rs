@@ -45,6 +45,13 @@ impl ProcessGroup {
             }
         }
     }
+
+    /// Keeps this group's messages out of the record. A stream that is always listened to would
+    /// look like a deadlock there, and push out the program's own calls.
+    #[doc(hidden)]
+    pub fn omit_messages_from_traces(&self) {
+        self.member.track.omit_messages();
+    }
 }
 
 /// Returns the living ranks that wrote no dump, each with the reason.
