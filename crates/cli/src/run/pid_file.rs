@@ -1,5 +1,7 @@
 //! The file of `--pid-file`: a line for each running rank, with its number and its process id.
 
+use std::fs::File;
+use std::io::{BufReader, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -13,6 +15,11 @@ pub(super) struct PidFile<'a> {
 impl<'a> PidFile<'a> {
     /// Writes an empty list, so that a path that cannot be used is found before any rank starts.
     pub(super) fn new(path: &'a Path) -> Result<Self> {
+        // With its value forgotten, the flag takes the program for the file.
+        ensure!(
+            !path.is_file() || holds_only_numbers(path),
+            "the pid file {path:?} would replace a file that holds something else"
+        );
         write(path, "").map(|()| Self { path, text: String::new() })
     }
 
@@ -33,6 +40,11 @@ impl Drop for PidFile<'_> {
     fn drop(&mut self) {
         let _ = write(self.path, "");
     }
+}
+
+fn holds_only_numbers(path: &Path) -> bool {
+    let fits = |byte: u8| byte.is_ascii_digit() || byte.is_ascii_whitespace();
+    File::open(path).is_ok_and(|file| BufReader::new(file).bytes().all(|it| it.is_ok_and(fits)))
 }
 
 /// By renaming, so that a reader never sees half a list.

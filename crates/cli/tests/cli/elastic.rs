@@ -186,3 +186,19 @@ fn a_pid_file_that_cannot_be_written_is_refused_before_any_rank_starts() {
         assert_refused(&mut script(&format!("--pid-file {file}"), "echo >&2"), "the pid file");
     }
 }
+
+#[test]
+fn a_pid_file_replaces_only_an_earlier_one() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("file");
+    let mut command = script("--pid-file file", "true");
+    command.current_dir(folder.path());
+
+    std::fs::write(&file, "#!/bin/sh\n").unwrap();
+    assert_refused(&mut command, "holds something else");
+    assert_eq!(std::fs::read_to_string(&file).unwrap(), "#!/bin/sh\n");
+
+    std::fs::write(&file, "0 40517\n1 40518\n").unwrap();
+    assert_eq!(finish(&mut command).code, Some(0));
+    assert_eq!(std::fs::read_to_string(&file).unwrap(), "");
+}
