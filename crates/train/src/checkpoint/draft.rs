@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use burnring_core::{CommResult, Rank};
 
-use super::folder::{Folder, sweep, write_whole};
+use super::folder::{Folder, Keep, sweep, write_whole};
 use super::manifest::Manifest;
 use super::notation::Hex;
 use super::snapshot::{Shard, type_of};
@@ -43,7 +43,7 @@ impl Draft {
         let Some(manifest) = &self.manifest else { return Ok(()) };
         self.folder.commit(manifest)?;
         tracing::info!(target: "burnring", path = %self.folder.0.display(), "saved a checkpoint");
-        sweep(&self.directory, self.keep);
+        sweep(&self.directory, self.keep.map(|newest| Keep { run: manifest.run, newest }));
         Ok(())
     }
 

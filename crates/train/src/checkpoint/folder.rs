@@ -78,7 +78,8 @@ impl Folder {
         // The shards are looked for once the draft exists, since a sweep removes drafts first.
         write_whole(&path, &self.0.join(format!("manifest-{}.draft", manifest.id)), |file| {
             if let Some(index) = self.missing_shard(manifest)? {
-                let advice = "is missing. Where ranks share no disk, use `gathered(true)`";
+                let advice = "is missing. Its rank was lost, or the ranks share no disk and need \
+                              `gathered(true)`";
                 return Err(unusable(&self.shard(manifest.id, index), advice).into());
             }
             Ok(file.write_all(manifest.encode()?.as_bytes())?)
@@ -101,9 +102,16 @@ impl Folder {
     }
 }
 
-/// Removes what unfinished and replaced saves have left in `directory`, and all checkpoints but the
-/// newest `keep`. No save may be under way. A failure costs only space, so it is a warning.
-pub(super) fn sweep(directory: &Path, keep: Option<usize>) {
+/// How many of one run's checkpoints stay.
+#[derive(Clone, Copy)]
+pub(super) struct Keep {
+    pub(super) run: Hex,
+    pub(super) newest: usize,
+}
+
+/// Removes what unfinished and replaced saves have left in `directory`, and the checkpoints that
+/// `keep` lets go. No save may be under way. A failure costs only space, so it is a warning.
+pub(super) fn sweep(directory: &Path, keep: Option<Keep>) {
     let mut kept = 0;
     let mut sweep_one = |folder: Folder| {
         let names = names_in(&folder.0)?.into_iter();
@@ -118,8 +126,9 @@ pub(super) fn sweep(directory: &Path, keep: Option<usize>) {
         }
         // What this release cannot read is not its to remove.
         let Ok(manifest) = Manifest::read(&folder.manifest()) else { return Ok(()) };
-        kept += 1;
-        if keep.is_none_or(|keep| kept <= keep) {
+        let keep = keep.filter(|keep| keep.run == manifest.run);
+        kept += usize::from(keep.is_some());
+        if keep.is_none_or(|keep| kept <= keep.newest) {
             return folder.clear(files, Some(manifest.id));
         }
         remove(&folder.manifest())?;

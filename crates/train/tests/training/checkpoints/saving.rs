@@ -103,6 +103,19 @@ fn damage_to_its_newest_checkpoint_does_not_cost_an_earlier_run_the_others() {
 }
 
 #[test]
+fn pruning_leaves_the_older_checkpoints_of_another_run() {
+    let [shared, other] = [(); 2].map(|()| tempdir().unwrap());
+    on_threads(1, |group| {
+        train(&group, Checkpoints::new(shared.path()), 0, 1).unwrap();
+        train(&group, Checkpoints::new(other.path()), 0, 2).unwrap();
+        fs::rename(step_folder(other.path(), 2), step_folder(shared.path(), 2)).unwrap();
+
+        train(&group, Checkpoints::new(shared.path()).keep(1), 0, 3).unwrap();
+    });
+    assert_eq!(names_in(shared.path()), ["step-00000001", "step-00000003"]);
+}
+
+#[test]
 fn ranks_that_share_no_disk_are_told_to_gather() {
     let disks = [(); 2].map(|()| tempdir().unwrap());
     for in_background in [false, true] {

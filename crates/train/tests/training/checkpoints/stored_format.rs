@@ -38,7 +38,7 @@ fn stored_names(
     let directory = tempfile::tempdir().unwrap();
     let model = Linear { bias: None, ..layer(0) };
     let mut trainer = Trainer::new(group, model, optimizer, schedule).unwrap();
-    step(&mut trainer, [0..2], |model, at| squared_errors(model.forward(rows(at.clone())), at));
+    step(&mut trainer, Some(0..2), |model, at| squared_errors(model.forward(rows(at.clone())), at));
     Checkpoints::new(directory.path()).save(&mut trainer).unwrap();
 
     let manifest = std::fs::read(step_folder(directory.path(), 1).join("manifest.json")).unwrap();
