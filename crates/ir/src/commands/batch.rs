@@ -149,6 +149,7 @@ mod tests {
                 team: Team { devices: vec![1, 4, 5], ranks: vec![0, 2] },
                 divisor: 3,
             },
+            Message::DeviceLost { device: 1, error: error.clone() },
             Message::Lost { rank: 2, error },
             Message::Stop,
         ];

@@ -39,6 +39,13 @@ pub enum Message {
         /// How many places in its queue have become free.
         places: usize,
     },
+    /// A device is lost, though its worker goes on.
+    DeviceLost {
+        /// The device's place among the worker's.
+        device: usize,
+        /// The cause.
+        error: TensorError,
+    },
     /// Every member of a [`Collective`](Command::Collective) has called it.
     Reduce {
         /// The outputs of the members that are on this worker.

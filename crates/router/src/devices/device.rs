@@ -9,10 +9,10 @@ use burnring_core::{Rank, warn};
 use burnring_ir::TensorError;
 use dashmap::DashMap;
 
-use super::{Client, Executor, Place};
+use super::{Client, Executor, Place, Report};
 use crate::runner::Profile;
 use crate::sync::Window;
-use crate::{Runner, RunnerClient};
+use crate::{Runner, RunnerClient, collective};
 
 /// A device of the [`Channel`](crate::Channel), in this process or in a worker.
 ///
@@ -40,13 +40,16 @@ impl RouterDevice {
     pub fn local(runner: Runner) -> Self {
         let profile = runner.profile().clone();
         let window = Arc::new(Window::new(&profile.name, *TIMEOUT));
-        let progress = window.clone();
-        let started = Executor::start(runner, move |jobs| progress.release(jobs));
+        let (device, progress) = (Self::next(), window.clone());
+        let started = Executor::start(runner, move |report| match report {
+            Report::Done(jobs) => progress.release(jobs),
+            Report::Lost(error) => device.lose(error),
+        });
         let place = started.map(Place::Here).unwrap_or_else(|error| {
             window.end(error.on_device(&profile.name));
             Place::Nowhere
         });
-        Self::register(profile, window, place)
+        device.register(profile, window, place)
     }
 
     /// The name of its runner.
@@ -82,11 +85,21 @@ impl RouterDevice {
         self.client().close();
     }
 
-    pub(crate) fn register(profile: Profile, window: Arc<Window>, place: Place) -> Self {
+    /// A number that no device has had.
+    pub(crate) fn next() -> Self {
         static NEXT: AtomicU32 = AtomicU32::new(RouterDevice::FIRST.0);
-        let device = Self(NEXT.fetch_add(1, Ordering::Relaxed));
-        DEVICES.insert(device, Client::new(device, profile, window, place));
-        device
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+
+    pub(crate) fn register(self, profile: Profile, window: Arc<Window>, place: Place) -> Self {
+        DEVICES.insert(self, Client::new(self, profile, window, place));
+        self
+    }
+
+    /// Its caller may never come to another all-reduce, so none waits for it.
+    pub(crate) fn lose(self, error: TensorError) {
+        self.client().window().note_loss(error.clone());
+        collective::abandon(self, &error);
     }
 
     pub(crate) fn number(self) -> u32 {

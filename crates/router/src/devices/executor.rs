@@ -65,11 +65,18 @@ impl Pile for Inbox {
     }
 }
 
+/// What a device's thread tells of itself.
+pub(crate) enum Report {
+    /// It has done this many more jobs.
+    Done(usize),
+    /// Its device is lost. It says so once, and goes on to answer its jobs with errors.
+    Lost(TensorError),
+}
+
 impl Executor {
-    /// Starts the thread, which calls `report` from time to time with how many more jobs it has done.
     pub(crate) fn start(
         runner: Runner,
-        report: impl Fn(usize) + Send + 'static,
+        report: impl Fn(Report) + Send + 'static,
     ) -> Result<Self, TensorError> {
         let executor = Self(Arc::default());
         let thread = Thread {
@@ -127,7 +134,7 @@ struct Thread {
     syncs: Vec<(FxHashSet<TensorId>, Promise)>,
     unreported: usize,
     /// Last, so that it is dropped after the runner.
-    report: Box<dyn Fn(usize) + Send>,
+    report: Box<dyn Fn(Report) + Send>,
 }
 
 /// How many jobs that carry no data are reported together.
@@ -139,7 +146,7 @@ const MAX_ABANDONED: usize = 16;
 
 impl Thread {
     fn run(mut self) {
-        let mut reported = Instant::now();
+        let (mut reported, mut is_lost) = (Instant::now(), false);
         while self.is_open || !self.queue.is_empty() {
             let Some(entry) = self.queue.pop_front() else {
                 self.take_more();
@@ -150,10 +157,14 @@ impl Thread {
                 Entry::Job(job) => self.work(job),
                 Entry::Expect(id) => self.expect(id),
             }
+            if !is_lost && let Some(loss) = self.runner.loss() {
+                is_lost = true;
+                (self.report)(Report::Lost(loss));
+            }
             self.unreported += 1;
             if carries_data || self.unreported >= REPORT_EVERY || reported.elapsed() >= REPORT_AFTER
             {
-                (self.report)(std::mem::take(&mut self.unreported));
+                (self.report)(Report::Done(std::mem::take(&mut self.unreported)));
                 reported = Instant::now();
             }
         }
@@ -210,7 +221,7 @@ impl Thread {
         let mut inbox = std::mem::take(&mut self.spare);
         self.is_open = self.outbox.take(&mut inbox, None, || {
             if self.unreported > 0 {
-                (self.report)(std::mem::take(&mut self.unreported));
+                (self.report)(Report::Done(std::mem::take(&mut self.unreported)));
             }
             self.runner.flush();
         });

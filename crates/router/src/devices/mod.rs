@@ -15,7 +15,7 @@ use crate::{MultiBackendBridge, RouterTensor, RunnerChannel, RunnerClient};
 pub use client::Client;
 pub(crate) use client::Place;
 pub use device::RouterDevice;
-pub(crate) use executor::{Executor, Job};
+pub(crate) use executor::{Executor, Job, Report};
 
 /// The channel to [`RouterDevice`]s: any backends, in this process or in [`Workers`](crate::Workers).
 #[derive(Clone, Copy, Debug)]

@@ -32,7 +32,7 @@ impl Workers {
             for (index, profile) in profiles.into_iter().enumerate() {
                 let window = Arc::new(Window::new(&profile.name, group.timeout()));
                 let place = Place::Worker(RemoteDevice { mesh: mesh.clone(), rank, index });
-                workers.devices.push(RouterDevice::register(profile, window, place));
+                workers.devices.push(RouterDevice::next().register(profile, window, place));
             }
             let devices = workers.devices[first..].to_vec();
             let Some(reader) = mesh.start(rank) else { continue };
@@ -80,6 +80,10 @@ fn listen(mesh: &Arc<Mesh>, rank: Rank, reader: Reader, devices: &[RouterDevice]
     let ended = reader.read(|message, _| match message {
         Message::Done { device, places } if device < clients.len() => {
             clients[device].window().release(places);
+            Ok(())
+        }
+        Message::DeviceLost { device, error } if device < devices.len() => {
+            devices[device].lose(error);
             Ok(())
         }
         _ => Err(violation("it sent what only a driver may")),

@@ -9,7 +9,7 @@ use super::link::{Beside, violation};
 use super::mesh::Mesh;
 use crate::Runner;
 use crate::collective::Reducer;
-use crate::devices::{Executor, Job};
+use crate::devices::{Executor, Job, Report};
 use crate::sync::Pace;
 
 const DRIVER: Rank = 0;
@@ -47,8 +47,12 @@ impl Worker {
         for (device, runner) in runners.into_iter().enumerate() {
             // So the runner is dropped before `serve` returns, and the process perhaps exits.
             let running = self.mesh.running();
-            let report = move |places| {
-                running.mesh().link(DRIVER).post(Pace::Batched, &Message::Done { device, places })
+            let report = move |report| {
+                let (pace, message) = match report {
+                    Report::Done(places) => (Pace::Batched, Message::Done { device, places }),
+                    Report::Lost(error) => (Pace::Urgent, Message::DeviceLost { device, error }),
+                };
+                running.mesh().link(DRIVER).post(pace, &message);
             };
             let started = Executor::start(runner.on_rank(self.mesh.job_rank()), report);
             self.executors.push(started.map_err(|error| CommError::new(ErrorKind::Limit, error))?);
@@ -71,7 +75,10 @@ impl Worker {
             Message::Lost { rank, error } => {
                 self.check(rank).map(|()| self.mesh.lose(rank, error))?
             }
-            Message::Deliver { .. } | Message::Done { .. } | Message::Stop => {
+            Message::Deliver { .. }
+            | Message::Done { .. }
+            | Message::DeviceLost { .. }
+            | Message::Stop => {
                 return Err(violation("it sent what only a worker may"));
             }
         }

@@ -166,6 +166,10 @@ impl Runner {
         self.interpreter.free(id);
     }
 
+    pub(crate) fn loss(&self) -> Option<TensorError> {
+        self.context.check_loss().err()
+    }
+
     /// Whether `id` is `NotInit`.
     pub(crate) fn awaits(&self, id: TensorId) -> bool {
         self.interpreter.awaits(id)

@@ -22,6 +22,8 @@ struct State {
     bytes: usize,
     timeout: Duration,
     end: Option<TensorError>,
+    /// A lost device still takes work, since its tensors keep their own causes and must be freed.
+    loss: Option<TensorError>,
 }
 
 impl Window {
@@ -30,8 +32,8 @@ impl Window {
     const BYTES: usize = 256 << 20;
 
     pub(crate) fn new(name: &str, timeout: Duration) -> Self {
-        let state =
-            State { admitted: 0, done: 0, loads: VecDeque::new(), bytes: 0, timeout, end: None };
+        let loads = VecDeque::new();
+        let state = State { admitted: 0, done: 0, loads, bytes: 0, timeout, end: None, loss: None };
         Self { state: Mutex::new(state), room: Condvar::new(), name: name.to_owned() }
     }
 
@@ -80,9 +82,14 @@ impl Window {
         self.room.notify_all();
     }
 
-    /// Why it takes no more work, if it does not.
+    pub(crate) fn note_loss(&self, error: TensorError) {
+        self.state.lock().loss.get_or_insert(error);
+    }
+
+    /// Why the device will make no more values, if it will not.
     pub(crate) fn ending(&self) -> Option<TensorError> {
-        self.state.lock().end.clone()
+        let state = self.state.lock();
+        state.loss.as_ref().or(state.end.as_ref()).cloned()
     }
 
     pub(crate) fn timeout(&self) -> Duration {

@@ -1,10 +1,11 @@
 use std::task::{Context, Waker};
 use std::time::Duration;
 
-use burnring_router::RouterDevice;
 use burnring_router::burn::backend::distributed::ReduceOperation::{Mean, Sum};
 use burnring_router::burn::backend::ops::FloatTensorOps;
 use burnring_router::burn::backend::{DType, TensorData};
+use burnring_router::{DeviceLoss, RouterDevice};
+use burnring_testkit::Ranks;
 
 use crate::support::*;
 
@@ -113,6 +114,27 @@ fn a_member_that_never_calls_is_named_and_a_late_call_matches_no_other() {
         assert_eq!(cause(late), missed);
         assert_eq!([values(next), values(other)], [[30.0], [30.0]]);
     });
+}
+
+/// With a thread for each device, that of the lost one meets an error and calls no more.
+#[test]
+fn the_loss_of_a_member_ends_the_wait_for_it() {
+    let fragile = || {
+        let loss = DeviceLoss::default();
+        with_effect(flex("gpu").lost_on(loss.clone()), "trap", move || loss.report("a trap"))
+    };
+    let check = |members: &[RouterDevice]| {
+        let call = |member: usize| all_reduce(floats(&[1.0], members[member]), Sum, members);
+        let before = [0, 1].map(call);
+        let loss = cause(custom("trap", floats(&[1.0], members[2])));
+
+        assert_eq!(loss, "the device was lost: a trap");
+        assert_eq!(before.map(cause), [&*loss; 2]);
+        assert_eq!([0, 1].map(call).map(cause), [&*loss; 2]);
+        members.iter().for_each(|member| assert_eq!(member.sync().is_ok(), *member != members[2]));
+    };
+    check(&[(); 3].map(|()| local(fragile())));
+    Ranks::new(3).on_threads(|group| drive(&group, vec![fragile()], check));
 }
 
 #[test]
