@@ -77,8 +77,8 @@ impl Lobby {
     /// Keeps one newcomer waiting. Returning early sends it to knock again.
     async fn attend(self: Arc<Self>, mut stream: TcpStream) -> Option<()> {
         let Message::Knock(kit) = hear(&mut stream, 3 * BEAT).await? else { return None };
-        if kit != self.kit {
-            return say(&mut stream, &Message::Refused(self.kit.refuse(&kit))).await;
+        if let Some(refusal) = self.kit.refusal(&kit) {
+            return say(&mut stream, &Message::Refused(refusal)).await;
         }
         let (call, mut called) = oneshot::channel();
         {

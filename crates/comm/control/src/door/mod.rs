@@ -116,9 +116,12 @@ impl std::fmt::Debug for Door {
 async fn locate(settings: &Resolved, local_address: IpAddr) -> CommResult<(IpAddr, Address)> {
     let Venue { host, ports, ip, .. } = Venue::of_master(settings).await?;
     let master = Address { host, port: ports[0] };
-    let narrow =
-        ip.is_unspecified() && settings.advertised_host.is_none() && !is_this_host(&master).await;
-    Ok((if narrow { local_address } else { ip }, master))
+    let listener = match settings.advertised_host {
+        Some(_) => settings.advertised_own_ip(),
+        None => Some(local_address),
+    };
+    let is_wide = ip.is_unspecified() && !is_this_host(&master).await;
+    Ok((listener.filter(|_| is_wide).unwrap_or(ip), master))
 }
 
 fn cannot_run(cause: impl std::fmt::Display) -> CommError {

@@ -15,12 +15,9 @@ use crate::{Place, Resolved, frame};
 /// How often a newcomer is told to stay.
 pub(super) const BEAT: Duration = Duration::from_secs(1);
 
-/// What a newcomer must have in common with the job.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Kit {
-    backend: String,
-    transport: String,
-}
+/// What a newcomer must have in common with the job: a value for each of [`Kit::VARIABLES`].
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Kit([String; 4]);
 
 /// A newcomer's place in the job's next generation.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -47,23 +44,26 @@ pub(super) enum Message {
 }
 
 impl Kit {
+    const VARIABLES: [&str; 4] =
+        ["BURNRING_JOB_ID", "BURNRING_BACKEND", "BURNRING_TRANSPORT", "BURNRING_ALGORITHM"];
+
     pub(super) fn of(settings: &Resolved) -> Self {
-        Self { backend: settings.backend.clone(), transport: settings.transport.clone() }
+        let algorithm = settings.algorithm.map_or("auto", |it| it.name());
+        let job_id = settings.job_id.as_deref().unwrap_or("(unset)");
+        Self([job_id, &settings.backend, &settings.transport, algorithm].map(str::to_owned))
     }
 
-    pub(super) fn refuse(&self, other: &Self) -> CommError {
-        let (variable, ours, theirs) = if self.backend == other.backend {
-            ("BURNRING_TRANSPORT", &self.transport, &other.transport)
-        } else {
-            ("BURNRING_BACKEND", &self.backend, &other.backend)
-        };
-        startup(format!(
+    /// Why a job with this kit cannot let in a newcomer with the `other`.
+    pub(super) fn refusal(&self, other: &Self) -> Option<CommError> {
+        let mut values = Self::VARIABLES.iter().zip(self.0.iter().zip(&other.0));
+        let (variable, (ours, theirs)) = values.find(|(_, (ours, theirs))| ours != theirs)?;
+        Some(startup(format!(
             "the job has {variable}={ours} and this process {theirs}; give it the same"
-        ))
+        )))
     }
 }
 
-/// A newcomer knows neither the job's id nor who answers, so all doors go by one name.
+/// A newcomer knows neither the job's launch nor who answers, so all doors go by one name.
 pub(super) fn credentials(settings: &Resolved) -> Credentials {
     Credentials { key: settings.key.clone(), job: *b"an elastic job's", rank: 0 }
 }

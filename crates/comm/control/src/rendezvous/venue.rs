@@ -118,8 +118,10 @@ pub(super) fn listen_as_rank(
     } else if !settings.may_span_hosts {
         return Err(needs_token("the ranks are on several hosts"));
     } else if let Some(host) = &settings.advertised_host {
-        let own = host.parse().ok().filter(|ip| is_local(*ip));
-        (settings.interface.or(own).unwrap_or(EVERY_INTERFACE), host.clone())
+        (
+            settings.interface.or(settings.advertised_own_ip()).unwrap_or(EVERY_INTERFACE),
+            host.clone(),
+        )
     } else {
         let ip = settings.interface.unwrap_or(layout.outward(route));
         (ip, ip.to_string())

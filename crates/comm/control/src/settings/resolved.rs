@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use burnring_core::plan::Algorithm;
 use burnring_core::{CommResult, Rank, WorldSize};
-use burnring_tcp::{Address, Key, interface_address};
+use burnring_tcp::{Address, Key, interface_address, is_local};
 
 use super::{Environment, Settings, invalid, parse, read_token_file, trace_dir};
 use crate::launcher::Launch;
@@ -41,6 +41,7 @@ pub struct Resolved {
     pub launcher: Option<&'static str>,
     /// Whether all ranks are on this host, if the launcher says.
     pub(crate) one_host: Option<bool>,
+    pub(crate) job_id: Option<String>,
     /// What tells this launch from others: the job's id and the launcher's, as far as there are any.
     pub(crate) launch_id: Option<String>,
     pub(crate) master_host: Option<String>,
@@ -101,7 +102,9 @@ impl Resolved {
                 "BURNRING_MIN_RANKS is {least}, but the job starts with a world of {world_size}"
             )));
         }
-        if join_running && launch.local_rank.is_none() {
+        if (join_running || launcher.is_none())
+            && settings.local_rank.or(launch.local_rank).is_none()
+        {
             launch.local_rank = env.number("LOCAL_RANK")?;
         }
 
@@ -134,6 +137,7 @@ impl Resolved {
             trace_dir: trace_dir(settings),
             launcher,
             one_host: launch.one_host,
+            job_id: job_id.clone(),
             launch_id: job_id.into_iter().chain(launch_id).reduce(|id, more| id + " " + &more),
             master_host: master_host.or(launch.master_host),
             master_port,
@@ -148,6 +152,11 @@ impl Resolved {
             hosts_file: env.get("BURNRING_HOSTS_FILE").map(PathBuf::from),
             join_receipt: env.get("BURNRING_JOIN_RECEIPT").map(PathBuf::from),
         })
+    }
+
+    /// The advertised address, if this host can listen on it.
+    pub(crate) fn advertised_own_ip(&self) -> Option<IpAddr> {
+        self.advertised_host.as_ref()?.parse().ok().filter(|ip| is_local(*ip))
     }
 }
 

@@ -50,6 +50,12 @@ fn a_newcomer_needs_no_rank() {
 }
 
 #[test]
+fn the_local_rank_is_read_beside_a_rank_that_is_given_in_code() {
+    let settings = with_variables("LOCAL_RANK=3").rank(1).world_size(2);
+    assert_eq!(Resolved::new(&settings).unwrap().local_rank, Some(3));
+}
+
+#[test]
 fn an_option_beats_its_variable() {
     let settings = with_variables("RANK=x WORLD_SIZE=9 BURNRING_TIMEOUT=x BURNRING_TRANSPORT=shm");
     let settings = settings.rank(2).world_size(3).timeout(Duration::from_secs(5)).transport("TCP");

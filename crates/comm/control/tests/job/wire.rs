@@ -89,7 +89,7 @@ fn no_decoder_is_upset_by_noise_or_by_mutations_of_real_traffic() {
         }
     }
     // A knock, and an invitation to be rank 2 of 3.
-    fuzz(door_stream, b"\x0d\0\0\0\0\x06native\x04auto");
+    fuzz(door_stream, b"\x16\0\0\0\0\x03job\x06native\x04auto\x04auto");
     fuzz(door_stream, b"\x19\0\0\0\x05\x02h0\x50an id of sixteen\x02\x03\x01\x01");
 }
 

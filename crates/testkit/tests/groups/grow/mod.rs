@@ -2,8 +2,10 @@
 
 mod worker;
 
+use std::collections::BTreeSet;
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use burnring_core::ReduceOp;
@@ -126,6 +128,8 @@ fn strangers_and_misfits_are_turned_away() {
     for (settings, words) in [
         ("BURNRING_TOKEN=other", "a different token"),
         ("BURNRING_TRANSPORT=tcp", "the job has BURNRING_TRANSPORT=auto and this process tcp"),
+        ("BURNRING_ALGORITHM=ring", "the job has BURNRING_ALGORITHM=auto and this process ring"),
+        ("BURNRING_JOB_ID=other", "the job has BURNRING_JOB_ID=(unset) and this process other"),
     ] {
         let error = job.newcomer(settings).next("error");
         assert!(error.contains(words), "{error}");
@@ -193,15 +197,36 @@ fn a_job_spreads_to_another_host_and_outlives_the_first() {
     assert_group(&workers);
 }
 
+/// The addresses at which anything listens on the job's port, as the kernel writes them.
+fn doors(job: &Job, mut cat: Command) -> BTreeSet<String> {
+    let tables = cat.args(["/proc/net/tcp", "/proc/net/tcp6"]).output().unwrap().stdout;
+    let (tables, port) = (String::from_utf8(tables).unwrap(), format!(":{:04X}", job.port));
+    let fields = tables.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+    let listening = fields.filter(|fields| fields[3] == "0A").map(|fields| fields[1]);
+    listening.filter_map(|address| address.strip_suffix(&port)).map(str::to_owned).collect()
+}
+
 #[test]
 fn the_door_of_a_job_on_one_host_is_on_loopback() {
     let job = job("");
     let _workers = job.start(2, alike);
-    let tables = ["tcp", "tcp6"].map(|it| std::fs::read_to_string(format!("/proc/net/{it}")));
-    let tables: String = tables.into_iter().flatten().collect();
-    let fields = tables.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
-    let listening = fields.filter(|fields| fields[3] == "0A").map(|fields| fields[1]);
-    let port = format!(":{:04X}", job.port);
-    let doors: Vec<_> = listening.filter_map(|address| address.strip_suffix(&port)).collect();
-    assert!(!doors.is_empty() && doors.iter().all(|ip| *ip == "0100007F"), "{doors:?}");
+    assert_eq!(Vec::from_iter(doors(&job, Command::new("cat"))), ["0100007F"]);
+}
+
+#[test]
+fn the_door_of_a_rank_that_advertises_its_own_address_is_on_that_alone() {
+    let job = job("");
+    let hosts = match Hosts::new(2) {
+        Ok(hosts) => hosts,
+        Err(why) => return skip_unavailable("a door on another host", &why.to_string()),
+    };
+    let workers = [0, 1].map(|rank| {
+        let (master, own) = (Hosts::address(0), Hosts::address(rank));
+        let settings =
+            format!("RANK={rank} WORLD_SIZE=2 MASTER_ADDR={master} BURNRING_ADVERTISE_ADDR={own}");
+        job.process_through(hosts.command(rank, "env"), &settings)
+    });
+    assert_group(&workers);
+
+    assert_eq!(Vec::from_iter(doors(&job, hosts.command(1, "cat"))), ["02004D0A"]);
 }
