@@ -15,7 +15,7 @@ impl<M: Module> Trainer<M> {
         &mut self,
         mut work: impl FnMut(&ProcessGroup, &Replica<M>) -> CommResult<T>,
     ) -> CommResult<T> {
-        self.together(|trainer| match work(&trainer.teams.whole, &trainer.replica) {
+        self.between_steps(|trainer| match work(&trainer.teams.whole, &trainer.replica) {
             Err(error) if ends_group(&error) => Err(error),
             outcome => Ok(outcome),
         })?

@@ -6,17 +6,17 @@ mod opening;
 mod passes;
 mod pipelined;
 mod start;
+mod together;
 
-use std::error::Error;
 use std::fmt;
 use std::sync::Arc;
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 use burn::module::Module;
 use burn::optim::ModuleOptimizer;
-use burnring_core::{CommError, CommResult, ErrorKind, ReduceOp};
+use burnring_core::CommResult;
 use burnring_group::{Mesh, ProcessGroup};
-use burnring_ir::{Handle, TensorError};
+use burnring_ir::Handle;
 use parking_lot::Mutex;
 
 use crate::agreement::Fact;
@@ -160,6 +160,9 @@ impl<M: Module> Trainer<M> {
     /// row are skipped, or if communication fails. For a lost rank an elastic job fails only with
     /// [`ErrorKind::NoQuorum`], if this rank is on the losing side, or with
     /// [`ErrorKind::TooFewRanks`]. The model keeps the weights of the last step that this rank finished.
+    ///
+    /// [`ErrorKind::NoQuorum`]: burnring_core::ErrorKind::NoQuorum
+    /// [`ErrorKind::TooFewRanks`]: burnring_core::ErrorKind::TooFewRanks
     pub fn step<B: Send + 'static, L: Into<CommResult<Loss>>>(
         &mut self,
         batches: &mut Batches<B>,
@@ -197,45 +200,6 @@ impl<M: Module> Trainer<M> {
             Some(session) => session.evaluate(&model, || work(&model)).flatten(),
             None => work(&model),
         }
-    }
-
-    /// Runs `work` on all ranks between steps or after the last, to evaluate or to save. Every rank
-    /// must call it, and `work` may make collective calls on [`group`](Self::group).
-    ///
-    /// If an elastic job loses a rank before all have finished `work`, the survivors run it again.
-    /// So what it leaves to rank 0 is done at least once, whichever ranks die.
-    ///
-    /// # Errors
-    ///
-    /// If `work` fails on any rank, all get its cause, as [`ErrorKind::ErroredInput`]. Also as
-    /// [`step`](Self::step) fails, and on a newcomer before its first step, since the other ranks are
-    /// then waiting in that step.
-    pub fn together<T, E>(&mut self, mut work: impl FnMut(&Self) -> Result<T, E>) -> CommResult<T>
-    where
-        E: Into<Box<dyn Error + Send + Sync>>,
-    {
-        if self.membership.is_newcomer {
-            let message = "a process that has joined a running job must take a step first. Leave \
-                           out what comes before the loop if `group.is_newcomer()`";
-            return Err(CommError::new(ErrorKind::InvalidCall, message));
-        }
-        let mut result = None;
-        self.take_turn(|trainer| {
-            let outcome = match work(trainer).map_err(Into::into) {
-                Ok(value) => {
-                    result = Some(value);
-                    Handle::Existing(Vec::<u8>::new())
-                }
-                Err(error) => match error.downcast_ref::<CommError>() {
-                    Some(error) if elastic::ends_group(error) => return Err(error.clone()),
-                    _ => Handle::Errored(TensorError::from_error(&*error)),
-                },
-            };
-            Ok(trainer.teams.whole.all_reduce(outcome, ReduceOp::Max)?.into_result().map(drop)?)
-        })?;
-        // No rank may exit before all know that the work is done, or they would do it again.
-        self.take_turn(|trainer| trainer.teams.whole.barrier())?;
-        Ok(result.expect("no rank passes the reduction before all have done the work"))
     }
 
     /// The ranks that train now. In an elastic job, any step may change them and this rank's number,

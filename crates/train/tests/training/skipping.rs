@@ -1,12 +1,16 @@
 //! A failure on one rank costs all ranks the same step.
 
 use std::any::Any;
+use std::error::Error;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use burn::lr_scheduler::{LrScheduler, LrSchedulerRecord};
 use burn::optim::AdamConfig;
-use burnring_core::{AnyTensor, DeviceBuffer, DeviceMemory, ErrorKind, register_device_memory};
+use burnring_core::{
+    AnyTensor, CommResult, DeviceBuffer, DeviceMemory, ErrorKind, ReduceOp, register_device_memory,
+};
+use burnring_group::ProcessGroup;
 use burnring_ir::{Handle, TensorError};
 use burnring_testkit::{Ranks, on_processes, on_threads};
 use burnring_train::{Trainer, TrainerOptions};
@@ -182,5 +186,28 @@ fn work_that_fails_on_one_rank_between_steps_fails_on_all() {
         let cause = error.tensor_error().unwrap();
         assert_eq!((cause.root_cause(), cause.rank()), ("disk full", Some(1)));
         trainer.together(|_| save(0)).unwrap();
+    });
+}
+
+#[test]
+fn work_that_fails_before_a_collective_releases_the_ranks_that_wait_in_it() {
+    let calls: [fn(&ProcessGroup) -> CommResult<()>; 3] = [
+        |group| group.all_reduce(vec![1.0f32], ReduceOp::Sum).map(drop),
+        |group| group.all_gather_object(&(0, None::<TensorError>)).map(drop),
+        |group| group.on_main(|| ()).map(drop),
+    ];
+    on_threads(3, |group| {
+        let mut trainer = trainer(&group, Net::new(0), sgd());
+        for call in calls {
+            let outcome = trainer.together(|trainer| match trainer.group().rank() {
+                1 => Err(Box::<dyn Error + Send + Sync>::from("no test set")),
+                _ => Ok(call(trainer.group())?),
+            });
+
+            let error = outcome.unwrap_err();
+            let cause = error.tensor_error().unwrap();
+            assert_eq!((cause.root_cause(), cause.rank()), ("no test set", Some(1)));
+            trainer.together(|trainer| call(trainer.group())).unwrap();
+        }
     });
 }

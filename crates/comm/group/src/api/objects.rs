@@ -37,7 +37,19 @@ impl ProcessGroup {
         &self,
         value: &T,
     ) -> CommResult<Vec<T>> {
-        self.call("all_gather_object", |operation| gather(operation, encode(value), None))
+        self.all_gather_object_as("all_gather_object", value)
+    }
+
+    /// [`all_gather_object`](Self::all_gather_object) under another `name`, so that no call of the
+    /// program's own can be taken for it.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn all_gather_object_as<T: Serialize + DeserializeOwned>(
+        &self,
+        name: &'static str,
+        value: &T,
+    ) -> CommResult<Vec<T>> {
+        self.call(name, |operation| gather(operation, encode(value), None))
     }
 
     /// [`all_gather_object`](Self::all_gather_object) without blocking.

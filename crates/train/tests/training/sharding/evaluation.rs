@@ -2,7 +2,7 @@
 
 use burn::nn::Linear;
 use burn::prelude::*;
-use burnring_core::{CommResult, ErrorKind, ReduceOp};
+use burnring_core::{CommError, CommResult, ErrorKind, ReduceOp};
 use burnring_testkit::on_threads;
 use burnring_train::sharding::Sharded;
 
@@ -30,6 +30,21 @@ fn ranks_evaluate_unequal_numbers_of_batches_and_count_each_sample_once() {
             assert_close(&total.unwrap(), &[expected], 1e-5);
         });
     }
+}
+
+#[test]
+fn a_rank_that_fails_before_the_others_evaluate_gives_them_its_cause() {
+    on_threads(3, |group| {
+        let mut trainer = trainer(&group, Sharded::new(&group, layer(0)).unwrap(), sgd());
+        let outcome = trainer.together(|trainer| match trainer.group().rank() {
+            1 => Err(CommError::new(ErrorKind::InvalidCall, "no test set")),
+            _ => trainer.evaluate(|block| outputs(block, 0..1)),
+        });
+
+        let error = outcome.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Aborted);
+        assert!(error.to_string().contains("no test set"), "{error}");
+    });
 }
 
 #[test]

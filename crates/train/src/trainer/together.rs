@@ -1,0 +1,92 @@
+//! The caller's work between steps, which ends alike on all ranks.
+
+use std::cmp::Reverse;
+use std::error::Error;
+
+use burn::module::Module;
+use burnring_core::{CommError, CommResult, ErrorKind};
+use burnring_group::ProcessGroup;
+use burnring_ir::TensorError;
+
+use super::Trainer;
+use super::elastic::ends_group;
+
+/// Ranks whose work makes this many more calls than another's are not going to stop.
+const MAX_STRAY_CALLS: u32 = 8;
+
+impl<M: Module> Trainer<M> {
+    /// Runs `work` on all ranks between steps or after the last, to evaluate or to save. Every rank
+    /// must call it, and `work` may make collective calls on [`group`](Self::group).
+    ///
+    /// If an elastic job loses a rank before all have finished `work`, the survivors run it again.
+    /// So what it leaves to rank 0 is done at least once, whichever ranks die.
+    ///
+    /// # Errors
+    ///
+    /// If `work` fails on any rank, all get its cause, as [`ErrorKind::ErroredInput`]. Also as
+    /// [`step`](Self::step) fails, and on a newcomer before its first step, since the other ranks are
+    /// then waiting in that step.
+    pub fn together<T, E>(&mut self, mut work: impl FnMut(&Self) -> Result<T, E>) -> CommResult<T>
+    where
+        E: Into<Box<dyn Error + Send + Sync>>,
+    {
+        self.between_steps(|trainer| {
+            let outcome = match work(trainer).map_err(Into::into) {
+                Ok(value) => Ok(value),
+                Err(error) => match error.downcast_ref::<CommError>() {
+                    Some(error) if ends_group(error) => return Err(error.clone()),
+                    _ => Err(TensorError::from_error(&*error)),
+                },
+            };
+            share_outcome(&trainer.group, outcome)
+        })
+    }
+
+    /// Takes a turn for `work`, which must fail on all ranks or on none.
+    pub(super) fn between_steps<T>(
+        &mut self,
+        mut work: impl FnMut(&Self) -> CommResult<T>,
+    ) -> CommResult<T> {
+        if self.membership.is_newcomer {
+            let message = "a process that has joined a running job must take a step first. Leave \
+                           out what comes before the loop if `group.is_newcomer()`";
+            return Err(CommError::new(ErrorKind::InvalidCall, message));
+        }
+        let mut result = None;
+        self.take_turn(|trainer| {
+            result = Some(work(trainer)?);
+            trainer.teams.whole.barrier()
+        })?;
+        // No rank may exit before all know that the work is done, or they would do it again.
+        self.take_turn(|trainer| trainer.teams.whole.barrier())?;
+        Ok(result.expect("no rank passes the barrier before all have done the work"))
+    }
+}
+
+/// Returns `own` if the work passed on all ranks, and otherwise the failure that came first.
+///
+/// This is in the caller's group, where ranks may wait for a call that a failed one never made.
+/// Meeting this call instead is a mismatch, which releases them.
+fn share_outcome<T>(group: &ProcessGroup, own: Result<T, TensorError>) -> CommResult<T> {
+    let own = own.map_err(|error| error.on_rank(group.job_ranks()[group.rank()]));
+    let (failure, mut stray_calls) = (own.as_ref().err(), 0);
+    let outcomes = loop {
+        let outcome = (stray_calls, failure.cloned());
+        match group.all_gather_object_as("end_of_together", &outcome) {
+            Ok(outcomes) => break outcomes,
+            Err(error) => match (error.kind(), failure) {
+                (ErrorKind::Mismatch, _) if stray_calls < MAX_STRAY_CALLS => stray_calls += 1,
+                (ErrorKind::Mismatch, Some(failure)) => group.abort(failure),
+                (ErrorKind::Mismatch, None) => group.abort(error),
+                (ErrorKind::Timeout, Some(failure)) => return Err(error.context(failure)),
+                _ => return Err(error),
+            },
+        }
+    };
+    // The rank that met the most calls was here first, and the others' failures follow from that.
+    let failures = outcomes.into_iter().filter_map(|(calls, failure)| Some((calls, failure?)));
+    match failures.min_by_key(|(calls, _)| Reverse(*calls)) {
+        Some((_, first)) => Err(first.into()),
+        None => Ok(own?),
+    }
+}
