@@ -191,8 +191,7 @@ fn a_pid_file_that_cannot_be_written_is_refused_before_any_rank_starts() {
 fn a_pid_file_replaces_only_an_earlier_one() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("file");
-    let mut command = script("--pid-file file", "true");
-    command.current_dir(folder.path());
+    let mut command = script(&format!("--pid-file {}", file.display()), "true");
 
     std::fs::write(&file, "#!/bin/sh\n").unwrap();
     assert_refused(&mut command, "holds something else");
