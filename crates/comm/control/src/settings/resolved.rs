@@ -105,7 +105,11 @@ impl Resolved {
         if (join_running || launcher.is_none())
             && settings.local_rank.or(launch.local_rank).is_none()
         {
-            launch.local_rank = env.number("LOCAL_RANK")?;
+            launch.local_rank = match env.get("LOCAL_RANK").as_deref() {
+                // PyTorch's scripts say this for a process that is not distributed.
+                Some("-1") => None,
+                _ => env.number("LOCAL_RANK")?,
+            };
         }
 
         let token = token(settings)?;

@@ -53,6 +53,7 @@ fn a_newcomer_needs_no_rank() {
 fn the_local_rank_is_read_beside_a_rank_that_is_given_in_code() {
     let settings = with_variables("LOCAL_RANK=3").rank(1).world_size(2);
     assert_eq!(Resolved::new(&settings).unwrap().local_rank, Some(3));
+    assert_eq!(resolve("LOCAL_RANK=-1").unwrap().local_rank, None);
 }
 
 #[test]
