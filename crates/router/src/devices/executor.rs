@@ -148,6 +148,10 @@ impl Thread {
     fn run(mut self) {
         let (mut reported, mut is_lost) = (Instant::now(), false);
         while self.is_open || !self.queue.is_empty() {
+            if !is_lost && let Some(loss) = self.runner.loss() {
+                is_lost = true;
+                (self.report)(Report::Lost(loss));
+            }
             let Some(entry) = self.queue.pop_front() else {
                 self.take_more();
                 continue;
@@ -156,10 +160,6 @@ impl Thread {
             match entry {
                 Entry::Job(job) => self.work(job),
                 Entry::Expect(id) => self.expect(id),
-            }
-            if !is_lost && let Some(loss) = self.runner.loss() {
-                is_lost = true;
-                (self.report)(Report::Lost(loss));
             }
             self.unreported += 1;
             if carries_data || self.unreported >= REPORT_EVERY || reported.elapsed() >= REPORT_AFTER
