@@ -65,6 +65,10 @@ impl Pass {
         self.communicated
     }
 
+    pub(crate) fn groups(&self) -> &[ProcessGroup] {
+        &self.groups
+    }
+
     /// Returns `loss` such that backward from it runs every custom operation of the pass, also
     /// those whose result this rank's loss does not use.
     pub(crate) fn seal<const D: usize>(&mut self, loss: Tensor<D>) -> Tensor<D> {

@@ -95,7 +95,16 @@ impl Teams {
     pub(crate) fn abort(&self, cause: &CommError) {
         let always = [&self.whole, &self.averaging, &self.data];
         let optional = [&self.batch, &self.tensor, &self.pipeline].into_iter().flatten();
-        for group in always.into_iter().chain(optional).chain(&self.of_layers) {
+        self.abort_each(always.into_iter().chain(optional).chain(&self.of_layers), cause);
+    }
+
+    /// Releases the ranks that wait for this one in a split layer.
+    pub(crate) fn abort_layers(&self, cause: &CommError) {
+        self.abort_each(self.of_layers.iter(), cause);
+    }
+
+    fn abort_each<'a>(&self, groups: impl Iterator<Item = &'a ProcessGroup>, cause: &CommError) {
+        for group in groups {
             // A group of all ranks learns of a lost one by itself, and can then say which.
             if cause.kind() != ErrorKind::RankLost || group.world_size() < self.whole.world_size() {
                 group.abort(cause);

@@ -67,7 +67,7 @@ impl Checkpoints {
         Self { period: Some(updates), ..self }
     }
 
-    /// Removes all but the newest `count` checkpoints after each save. By default all are kept.
+    /// After each save, removes this run's checkpoints but the newest `count`. By default all stay.
     #[must_use]
     pub fn keep(self, count: usize) -> Self {
         Self { keep: Some(count), ..self }

@@ -79,10 +79,17 @@ where
         // The caller's collectives, such as a metric's, must not fall between ours.
         let private = group.duplicate()?;
         // Burn panics on a missing checkpoint, where the other ranks are waiting for this one.
-        TensorError::catching(|| Ok(launch(self, &private, learner))).unwrap_or_else(|panic| {
+        let launched = TensorError::catching(|| Ok(launch(self, &private, learner)));
+        let outcome = launched.unwrap_or_else(|panic| {
             private.abort(&panic);
             let error = CommError::from(panic.on_rank(group.job_ranks()[group.rank()]));
             Err(error.about([group.rank()]).context("the Learner panicked"))
+        });
+        // The other ranks learn of a lost one by themselves, but not of this rank's error.
+        outcome.inspect_err(|error| {
+            if error.kind() != ErrorKind::RankLost {
+                private.abort(error);
+            }
         })
     }
 }

@@ -72,10 +72,12 @@ impl<M: Module> Replica<M> {
         let ids = &self.parameters.ids;
         let header = leads.then(|| Header { progress: self.progress.clone(), ids: ids.clone() });
         let header = group.broadcast_object(header.as_ref(), leader)?;
-        let optimizer = leads.then(|| self.optimizer.into_bytes()).transpose();
-        let optimizer = broadcast_bytes(group, optimizer.map_err(unusable)?, leader)?;
+        let release = |error: &CommError| group.abort(error);
+        let optimizer = leads.then(|| self.optimizer.into_bytes()).transpose().map_err(unusable);
+        let optimizer = broadcast_bytes(group, optimizer.inspect_err(release)?, leader)?;
         let schedule = leads.then(|| self.schedule.to_record().into_bytes()).transpose();
-        let schedule = broadcast_bytes(group, schedule.map_err(unusable)?, leader)?;
+        let schedule = schedule.map_err(unusable).inspect_err(release)?;
+        let schedule = broadcast_bytes(group, schedule, leader)?;
         let weights = Weights::broadcast(group, self.model(), leader)?;
         // They may be more precise than the model's copy.
         let statistics = self.statistics.iter().cloned();

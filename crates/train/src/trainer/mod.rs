@@ -45,6 +45,8 @@ pub struct Trainer<M> {
     /// The caller's, or what shrinking and growing have made of it.
     group: ProcessGroup,
     teams: Teams,
+    /// Where the last forward pass made collectives, and so where other ranks may wait in the next.
+    forward_groups: Mutex<Vec<ProcessGroup>>,
     /// Shared with the hook inside backward.
     pub(crate) reducer: Arc<Mutex<Reducer>>,
     ladder: Ladder,
@@ -194,11 +196,15 @@ impl<M: Module> Trainer<M> {
     /// Gives `work` the model's `valid()` copy. With [sharded](crate::sharding::Sharded) blocks
     /// every rank must call it, and ranks may then evaluate unequal numbers of batches: one that has
     /// finished lends its shards until all have. So add up the ranks' scores after it, not in it.
+    ///
+    /// An error of `work` ends a mesh's `"tensor"` and `"sequence"` groups, in whose layers other
+    /// ranks may be waiting.
     pub fn evaluate<T>(&self, work: impl FnOnce(&M) -> CommResult<T>) -> CommResult<T> {
         let model = self.model().valid();
+        let work = || work(&model).inspect_err(|error| self.teams.abort_layers(error));
         match &self.session {
-            Some(session) => session.evaluate(&model, || work(&model)).flatten(),
-            None => work(&model),
+            Some(session) => session.evaluate(&model, work).flatten(),
+            None => work(),
         }
     }
 

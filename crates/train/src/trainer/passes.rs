@@ -8,7 +8,7 @@ use burn::Tensor;
 use burn::backend::DispatchTensor;
 use burn::module::Module;
 use burnring_core::{CommError, CommResult, ErrorKind, ReduceOp};
-use burnring_group::Payload;
+use burnring_group::{Payload, ProcessGroup};
 use burnring_ir::{Handle, TensorError};
 use parking_lot::Mutex;
 
@@ -28,6 +28,7 @@ pub(crate) struct Feed<'a> {
     is_last_batch: bool,
     is_elastic: bool,
     pub(crate) shares_layers: bool,
+    forward_groups: &'a Mutex<Vec<ProcessGroup>>,
     pub(crate) waited: &'a mut Duration,
 }
 
@@ -51,6 +52,7 @@ impl<M: Module> Trainer<M> {
             is_last_batch: false,
             is_elastic: self.group.min_ranks().is_some(),
             shares_layers: !self.teams.of_layers.is_empty(),
+            forward_groups: &self.forward_groups,
             waited,
         };
         let mut outcome = Ok(Tally::default());
@@ -100,15 +102,18 @@ impl<M: Module> Trainer<M> {
 impl Feed<'_> {
     /// The plain schedule: one forward pass and one backward pass.
     pub(super) fn pass(&mut self, forward: impl FnOnce() -> CommResult<Loss>) -> CommResult<Tally> {
-        // The ranks that share the batch may be waiting in a layer, so the step cannot be skipped.
-        let forward = || match forward() {
-            Err(error) if self.shares_layers && error.tensor_error().is_some() => {
-                Err(CommError::new(ErrorKind::Aborted, error))
+        let expected = std::mem::take(&mut *self.forward_groups.lock());
+        // Other ranks may be waiting in a layer, so the step cannot be skipped.
+        let release = |error: CommError| {
+            expected.iter().for_each(|group| group.abort(&error));
+            if error.tensor_error().is_some() && (self.shares_layers || !expected.is_empty()) {
+                return CommError::new(ErrorKind::Aborted, error);
             }
-            outcome => outcome,
+            error
         };
         let mut pass = Pass::default();
-        let loss = pass.try_forward(forward)?;
+        let loss = pass.try_forward(|| forward().map_err(release))?;
+        *self.forward_groups.lock() = pass.groups().to_vec();
         let samples = loss.samples as f64;
         if pass.communicated() {
             if self.is_elastic {

@@ -50,6 +50,7 @@ impl<M: Module> Trainer<M> {
         let mut trainer = Self {
             group: group.clone(),
             teams: Teams::flat(group.clone()),
+            forward_groups: Mutex::default(),
             reducer: Arc::new(Mutex::new(Reducer::new(group.clone(), Vec::new(), &options))),
             ladder: Ladder::default(),
             session: None,

@@ -31,18 +31,11 @@ impl<M: Module> Trainer<M> {
         E: Into<Box<dyn Error + Send + Sync>>,
     {
         self.between_steps(|trainer| {
-            let outcome = match work(trainer).map_err(Into::into) {
-                Ok(value) => Ok(value),
-                Err(error) => match error.downcast_ref::<CommError>() {
-                    Some(error) if ends_group(error) => return Err(error.clone()),
-                    _ => Err(TensorError::from_error(&*error)),
-                },
-            };
-            share_outcome(&trainer.group, outcome)
-        })
+            share_outcome(&trainer.group, work(trainer).map_err(Into::into))
+        })?
     }
 
-    /// Takes a turn for `work`, which must fail on all ranks or on none.
+    /// Takes a turn for `work`, whose error means that the group has ended.
     pub(super) fn between_steps<T>(
         &mut self,
         mut work: impl FnMut(&Self) -> CommResult<T>,
@@ -63,12 +56,19 @@ impl<M: Module> Trainer<M> {
     }
 }
 
-/// Returns `own` if the work passed on all ranks, and otherwise the failure that came first.
+/// Returns `own` if the work passed on all ranks, and otherwise the failure that came first. The
+/// outer error is the group's.
 ///
 /// This is in the caller's group, where ranks may wait for a call that a failed one never made.
 /// Meeting this call instead is a mismatch, which releases them.
-fn share_outcome<T>(group: &ProcessGroup, own: Result<T, TensorError>) -> CommResult<T> {
-    let own = own.map_err(|error| error.on_rank(group.job_ranks()[group.rank()]));
+fn share_outcome<T>(
+    group: &ProcessGroup,
+    own: Result<T, Box<dyn Error + Send + Sync>>,
+) -> CommResult<CommResult<T>> {
+    let comm_error = own.as_ref().err().and_then(|error| error.downcast_ref::<CommError>());
+    let ending = comm_error.filter(|error| ends_group(error)).cloned();
+    let rank = group.job_ranks()[group.rank()];
+    let own = own.map_err(|error| TensorError::from_error(&*error).on_rank(rank));
     let (failure, mut stray_calls) = (own.as_ref().err(), 0);
     let outcomes = loop {
         let outcome = (stray_calls, failure.cloned());
@@ -78,15 +78,14 @@ fn share_outcome<T>(group: &ProcessGroup, own: Result<T, TensorError>) -> CommRe
                 (ErrorKind::Mismatch, _) if stray_calls < MAX_STRAY_CALLS => stray_calls += 1,
                 (ErrorKind::Mismatch, Some(failure)) => group.abort(failure),
                 (ErrorKind::Mismatch, None) => group.abort(error),
-                (ErrorKind::Timeout, Some(failure)) => return Err(error.context(failure)),
-                _ => return Err(error),
+                // No other rank may have heard of it.
+                (_, Some(failure)) => return Err(ending.unwrap_or_else(|| error.context(failure))),
+                (_, None) => return Err(error),
             },
         }
     };
     // The rank that met the most calls was here first, and the others' failures follow from that.
     let failures = outcomes.into_iter().filter_map(|(calls, failure)| Some((calls, failure?)));
-    match failures.min_by_key(|(calls, _)| Reverse(*calls)) {
-        Some((_, first)) => Err(first.into()),
-        None => Ok(own?),
-    }
+    let first = failures.min_by_key(|(calls, _)| Reverse(*calls));
+    Ok(first.map_or(own, |(_, failure)| Err(failure)).map_err(CommError::from))
 }

@@ -13,7 +13,7 @@ use burnring_train::{Loss, Trainer, TrainerOptions};
 
 use super::models::{Split, Text, Whole};
 use super::support::*;
-use crate::fixture::{RATE, device, sgd, values};
+use crate::fixture::{RATE, device, layer, rows, sgd, values};
 
 /// A ring that sends what `fault` gives in place of a message, once it has made `exchanges_left` more.
 struct Doomed {
@@ -151,6 +151,44 @@ fn an_error_in_one_ranks_forward_reaches_the_ranks_that_went_on() {
 
         let model = split(&group);
         assert_fails(differentiate(|| loss(&model, text)), ErrorKind::Aborted, "no luck");
+    });
+}
+
+#[test]
+fn an_error_before_forwards_first_collective_reaches_the_ranks_that_wait_in_it() {
+    on_threads(3, |group| {
+        let mut trainer = Trainer::new(&group, layer(0), sgd(), RATE).unwrap();
+        let mut step = |fails: bool| {
+            trainer.step_on([Handle::Existing(group.rank())], |model, at| {
+                if fails {
+                    return Err(TensorError::new("no luck").into());
+                }
+                let sum = all_reduce(&group, model.forward(rows(at..at + 1)), Losses::Summed)?;
+                CommResult::Ok(Loss::mean(sum.sum(), 1))
+            })
+        };
+        step(false).unwrap();
+
+        assert_fails(step(group.rank() == 1), ErrorKind::Aborted, "no luck");
+    });
+}
+
+#[test]
+fn an_error_in_evaluation_reaches_the_ranks_that_wait_in_a_layer() {
+    on_threads(2, |group| {
+        let mesh = group.mesh(&[("tensor", 2)]).unwrap();
+        let model = Split::from_whole(with_noise(Whole::init()), mesh.group("tensor").unwrap());
+        let options = TrainerOptions::default();
+        let mut trainer = Trainer::on_mesh(&mesh, model, sgd(), RATE, options).unwrap();
+        let outcome = trainer.together(|trainer| {
+            trainer.evaluate(|_| match group.rank() {
+                1 => Err(TensorError::new("no luck").into()),
+                _ => all_reduce(mesh.group("tensor")?, rows(0..1), Losses::Summed).map(drop),
+            })
+        });
+
+        let error = outcome.unwrap_err().to_string();
+        assert!(error.contains("no luck"), "{error}");
     });
 }
 
