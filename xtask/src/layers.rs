@@ -14,7 +14,7 @@ const LAYERS: &[(&str, &[&str])] = &[
     // These get only the traits that an outside author has.
     ("comm/gloo", &["ir", "comm/core"]),
     ("comm/mpi", &["ir", "comm/core"]),
-    ("comm/nccl", &["ir", "comm/core"]),
+    ("comm/nccl", &["ir", "comm/core", "backends/cuda"]),
     ("comm/shm", &["ir", "comm/core"]),
     ("comm/tcp", &["ir", "comm/core"]),
     ("comm/control", &["ir", "comm/core", "comm/tcp"]),
@@ -24,9 +24,12 @@ const LAYERS: &[(&str, &[&str])] = &[
     // `doctor` lists the GPUs, which is why their inventory must depend on nothing.
     ("comm/probe", &["ir", "comm", "backends/vulkan"]),
     ("backends/vulkan", &[]),
+    // NCCL needs the CUDA driver, so these lie below the group.
+    ("backends/cuda", &["ir", "comm/core", "backends/cube"]),
+    ("backends/cube", &["ir", "comm/core"]),
     ("router", &["ir", "comm/core", "comm/control", "comm/group"]),
     ("gateway", &["ir", "comm/core", "comm/control", "router"]),
-    ("backends", &["ir", "comm/core", "comm/group", "comm/nccl", "router", "backends"]),
+    ("backends", &["ir", "comm/core", "comm/group", "router", "backends"]),
     ("train", &["ir", "comm/core", "comm/group"]),
     ("testkit", &["ir", "comm", "router"]),
     ("cli", &["ir", "comm", "router", "gateway", "backends"]),

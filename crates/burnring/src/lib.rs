@@ -27,7 +27,7 @@
 //! | `router` | one program on devices in any process, in `router` |
 //! | `gateway` | `burn::Tensor` on routed devices, through `router::Gateway` |
 //! | `mpi`, `gloo` | backends over those libraries: see [`DistributedBackend`] |
-//! | `cuda` | Burn's CUDA backend, whose packed tensors NCCL reduces on the card |
+//! | `cuda` | Burn's CUDA backend, whose tensors stay on the card in collectives |
 //! | `testkit` | tests on several ranks and the conformance suite, in `testkit` |
 
 #[cfg(feature = "router")]
@@ -41,7 +41,8 @@ pub use burnring_train::learner;
 pub use burnring_train::{checkpoint, parallel, pipeline, sharding};
 
 pub use burnring_core::{
-    Backend, CommError, CommResult, DeviceBuffer, ErrorKind, Rank, ReduceOp, Store, WorldSize,
+    Backend, CommError, CommResult, Counters, DeviceBuffer, ErrorKind, Rank, ReduceOp, Store,
+    WorldSize,
 };
 #[cfg(feature = "burn")]
 #[doc(inline)]
@@ -56,7 +57,7 @@ pub use burnring_ir::{Handle, TensorError};
 #[cfg(feature = "testkit")]
 pub use burnring_testkit as testkit;
 
-/// What a program needs beside `BURNRING_BACKEND=nccl` if it has CUDA memory of its own.
+/// What a program needs if it has CUDA memory of its own.
 #[cfg(feature = "nccl")]
 pub mod nccl {
     pub use burnring_nccl::{CudaBuffer, card_count, card_for};
@@ -68,17 +69,21 @@ pub mod nccl {
 /// |---|---|---|
 /// | A way to move bytes between two ranks | [`Transport`](extend::Transport) and [`Link`](extend::Link) | [`register_transport`](extend::register_transport) |
 /// | A library of whole collectives | [`Backend`], or [`Library`](extend::Library) if it lacks some | [`register_backend`](extend::register_backend) |
+/// | A library that queues collectives on a card | [`CardBackend`](extend::CardBackend) | [`register_card_backend`](extend::register_card_backend) |
 /// | Memory on a device | [`DeviceMemory`](extend::DeviceMemory) and [`DeviceBuffer`] | [`register_device_memory`](extend::register_device_memory) |
 ///
 /// The repository has a guide, `docs/writing-a-backend.md`, and a crate to copy,
 /// `examples/custom-backend`. The suites in `testkit::conformance` check the result.
 pub mod extend {
     pub use burnring_core::{
-        AnyTensor, Backend, Bootstrap, Call, Composed, DeviceBuffer, DeviceMemory, Interest,
-        Lender, Library, Link, LinkCost, PIECE_LEN, RawSocket, Reduction, Transport, Wakeup,
-        device_memory_for, register_device_memory, through_host, wait_for,
+        AnyTensor, Backend, Bootstrap, Call, CardBackend, CardBuffer, CardId, CardStream, Composed,
+        DeviceBuffer, DeviceMemory, Event, Interest, Lender, Library, Link, LinkCost, PIECE_LEN,
+        RawSocket, Reduction, Transport, Wakeup, Work, device_memory_for, register_device_memory,
+        through_host, wait_for,
     };
-    pub use burnring_group::{register_backend, register_transport};
+    pub use burnring_group::{
+        DeviceTensor, register_backend, register_card_backend, register_transport,
+    };
 }
 
 /// `burnring bench` and `burnring doctor` as library calls, for any transport or backend.

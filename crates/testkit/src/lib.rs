@@ -8,6 +8,7 @@
 //! assert_eq!(sums, [[3], [3], [3]]);
 //! ```
 
+pub mod card;
 pub mod conformance;
 mod processes;
 mod ranks;

@@ -51,6 +51,7 @@ struct Round {
     in_flight: Vec<InFlight>,
     /// How many slots at the front of the next bucket are complete.
     complete: usize,
+    unread_losses: Vec<Weighted>,
 }
 
 #[derive(Clone, Default)]
@@ -80,6 +81,8 @@ pub(crate) struct Wishes {
 /// The sums over all ranks.
 pub(crate) struct Totals {
     pub(crate) tally: Tally,
+    /// This rank's own losses that are not in the tally, since they are still on its device.
+    pub(crate) unread_losses: Vec<Weighted>,
     /// What any rank wishes.
     pub(crate) wishes: Wishes,
     /// By slot, the sum over the number of samples, of the values that this rank updates. A slot has
@@ -125,6 +128,17 @@ impl Reducer {
                 self.send_next_bucket();
             }
         }
+    }
+
+    /// Keeps the mean loss of `samples` for after the buckets have left.
+    pub(crate) fn add_unread_loss(&mut self, mean: Tensor<1>, samples: f64) {
+        self.round.unread_losses.push(Weighted { tensor: mean, weight: samples });
+    }
+
+    /// Waits until the sums are there on every rank's card, if they were only queued.
+    #[cfg(feature = "learner")]
+    pub(crate) fn confirm(&self) -> CommResult<()> {
+        self.group.card_backend().map_or(Ok(()), |_| self.group.barrier())
     }
 
     /// A slot that was given a contribution, although no bucket would carry it.
@@ -194,6 +208,7 @@ impl Reducer {
         }
         Ok(Ok(Totals {
             tally: Tally { loss: head[0], samples: head[1] },
+            unread_losses: std::mem::take(&mut self.round.unread_losses),
             wishes: Wishes { stop: head[2] > 0.0, admit: head[3] > 0.0 },
             means,
             used: used.iter().map(|&ranks| ranks > 0.0).collect(),
@@ -268,6 +283,7 @@ impl Round {
             contributions: 0,
             in_flight: Vec::new(),
             complete: 0,
+            unread_losses: Vec::new(),
         }
     }
 }

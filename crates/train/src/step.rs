@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use burn::Tensor;
-use burnring_core::CommResult;
+use burnring_core::{CommResult, Counters};
 use burnring_ir::TensorError;
 use serde::{Deserialize, Serialize};
 
 /// What happened in one call of [`Trainer::step`](crate::Trainer::step). All fields but `waited`
-/// are the same on every rank.
+/// and `counters` are the same on every rank.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Step {
@@ -25,6 +25,9 @@ pub struct Step {
     pub skipped: Option<TensorError>,
     /// How long this rank waited on communication, which includes waiting for slower ranks.
     pub waited: Duration,
+    /// What burnring has caused on this rank in the step: bytes between the host and a GPU, waits for
+    /// a GPU, and native rounds. Loading the batch is not counted.
+    pub counters: Counters,
 }
 
 /// The loss of one batch, with the count that weighs it against other batches and ranks.

@@ -93,9 +93,18 @@ impl Teams {
 
     /// Releases every rank that waits for this one.
     pub(crate) fn abort(&self, cause: &CommError) {
+        self.abort_each(self.all(), cause);
+    }
+
+    /// Waits for what any of the groups has queued on this rank's card.
+    pub(crate) fn synchronize(&self) -> CommResult<()> {
+        self.all().try_for_each(|group| group.synchronize())
+    }
+
+    fn all(&self) -> impl Iterator<Item = &ProcessGroup> {
         let always = [&self.whole, &self.averaging, &self.data];
         let optional = [&self.batch, &self.tensor, &self.pipeline].into_iter().flatten();
-        self.abort_each(always.into_iter().chain(optional).chain(&self.of_layers), cause);
+        always.into_iter().chain(optional).chain(&self.of_layers)
     }
 
     /// Releases the ranks that wait for this one in a split layer.

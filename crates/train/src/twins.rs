@@ -41,6 +41,10 @@ impl Twins {
         self.0.iter().for_each(|(group, _)| group.abort(cause));
     }
 
+    pub(crate) fn synchronize(&self) -> CommResult<()> {
+        self.0.iter().try_for_each(|(group, _)| group.synchronize())
+    }
+
     /// Adds up the holders' gradients, for twins that were found among `slots`. It goes through all
     /// of them even after an errored one, since other ranks may not know of that.
     pub(crate) fn sum(
@@ -80,6 +84,7 @@ pub(crate) fn equalized<M: Module>(axis: &ProcessGroup, model: &M) -> CommResult
         for position in positions.into_iter().filter(|&position| has_values(&own[position])) {
             first.insert(position, group.broadcast(bare(own[position].clone()), 0)?);
         }
+        group.synchronize()?;
     }
     Ok(map_floats(model.clone(), |position, old| match first.remove(&position) {
         Some(value) => Guise::of(&old).on(value),

@@ -62,7 +62,7 @@ fn train<M: Mode>(group: &ProcessGroup, flags: &Flags, text: Text) -> Result<Exi
     }
     let mut report = Report::new(flags, parameters, &device);
     while let Some(step) = mode.step(&mut trainer, &mut batches)? {
-        report.record(trainer.group(), &step);
+        report.record(&trainer, &step);
         if let Some(checkpoints) = &mut checkpoints {
             checkpoints.save_if_due(&mut trainer).map_err(shared)?;
         }

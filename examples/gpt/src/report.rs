@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use burn::module::Module;
 use burn::tensor::Device;
+use burnring::device::{Description, Kind};
 use burnring::train::{Step, Trainer};
-use burnring::{CommResult, ProcessGroup, ReduceOp};
+use burnring::{CommResult, Counters, ReduceOp};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
@@ -18,12 +19,13 @@ pub(crate) struct Report {
     /// Only on rank 0.
     bar: Option<ProgressBar>,
     heading: String,
-    device: String,
+    device: Description,
     ranks: usize,
     steps: u64,
     started: Instant,
     tokens: u64,
     waited: Duration,
+    counters: Vec<Counters>,
 }
 
 impl Report {
@@ -31,16 +33,19 @@ impl Report {
         Self {
             bar: None,
             heading: format!("parameters: {parameters}, sequences per step: {}", flags.batch),
-            device: burnring::device::describe(device).to_string(),
+            device: burnring::device::describe(device),
             ranks: 0,
             steps: flags.steps as u64,
             started: Instant::now(),
             tokens: 0,
             waited: Duration::ZERO,
+            counters: Vec::new(),
         }
     }
 
-    pub(crate) fn record(&mut self, group: &ProcessGroup, step: &Step) {
+    pub(crate) fn record(&mut self, trainer: &Trainer<impl Module>, step: &Step) {
+        let group = trainer.group();
+        self.counters.push(step.counters);
         self.tokens += step.samples;
         self.waited += step.waited;
         if group.rank() != 0 {
@@ -56,7 +61,13 @@ impl Report {
         });
         let is_news = std::mem::replace(&mut self.ranks, group.world_size()) != self.ranks;
         if is_news {
-            bar.suspend(|| eprintln!("ranks: {}, {}", self.ranks, self.heading));
+            let path = match (trainer.card_backend(), self.device.kind) {
+                (Some(library), _) => format!("on the cards, through {library}"),
+                (None, Some(Kind::Cpu)) => "in host memory".to_owned(),
+                (None, _) if self.ranks == 1 => "on the GPU".to_owned(),
+                (None, _) => "from the GPUs through the host".to_owned(),
+            };
+            bar.suspend(|| eprintln!("ranks: {}, {}, tensors: {path}", self.ranks, self.heading));
             bar.reset_eta();
         }
         let status = format!("loss {:.3}  {speed:.0} tokens/s  {waiting:.0}% waiting", step.loss);
@@ -72,8 +83,8 @@ impl Report {
     pub(crate) fn summarize(&self, trainer: &Trainer<impl Module>) -> CommResult<Summary> {
         self.bar.iter().for_each(ProgressBar::finish_and_clear);
         let (group, digest) = (trainer.group(), format!("{:016x}", trainer.weight_digest()?));
-        let mut devices = group.all_gather_object(&self.device)?;
-        if devices.iter().all(|device| *device == self.device) {
+        let mut devices = group.all_gather_object(&self.device.to_string())?;
+        if devices.iter().all(|device| *device == devices[0]) {
             devices.truncate(1);
         }
         let sharing = if trainer.shares_updates() { " (updates are shared)" } else { "" };
@@ -82,9 +93,20 @@ impl Report {
             backend: group.backend_name().to_owned(),
             losses: trainer.losses().to_vec(),
             tokens_per_second: self.speed(),
+            per_step: PerStep {
+                host_bytes: self.median(|step| step.host_bytes),
+                blocking_reads: self.median(|step| step.blocking_reads),
+                rounds: self.median(|step| step.rounds),
+            },
             waiting: group.all_reduce(vec![self.waiting()], ReduceOp::Mean)?[0],
             weight_digests: group.all_gather_object(&digest)?,
         })
+    }
+
+    fn median(&self, count: fn(&Counters) -> u64) -> u64 {
+        let mut counts: Vec<_> = self.counters.iter().map(count).collect();
+        counts.sort_unstable();
+        counts.get(counts.len() / 2).copied().unwrap_or(0)
     }
 
     /// Tokens per second, over all ranks.
@@ -104,12 +126,21 @@ pub(crate) struct Summary {
     losses: Vec<f64>,
     tokens_per_second: f64,
     weight_digests: Vec<String>,
+    per_step: PerStep,
     #[serde(skip)]
     waiting: f64,
     #[serde(skip)]
     devices: String,
     #[serde(skip)]
     backend: String,
+}
+
+/// The medians of this rank's [`Counters`].
+#[derive(Serialize)]
+struct PerStep {
+    host_bytes: u64,
+    blocking_reads: u64,
+    rounds: u64,
 }
 
 impl Summary {

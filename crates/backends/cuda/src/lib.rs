@@ -1,12 +1,24 @@
-//! Device memory for Burn's CUDA tensors, which NCCL then reduces on the card.
+//! The CUDA driver, memory of any framework on a card, and with the feature `cuda` Burn's tensors there.
 //!
-//! This crate is a part of `burnring`, and only what that crate re-exports is stable.
+//! The driver is loaded at run time, so this builds with none installed. This crate is a part of
+//! `burnring`, and only what that crate re-exports is stable.
 
-#![cfg(feature = "cuda")]
-
-mod bucket;
-mod card;
+mod buffer;
+#[cfg(feature = "cuda")]
+mod burn;
+mod context;
+mod driver;
+mod kernels;
+pub mod library;
 mod memory;
+mod polling;
+mod stream;
 
-pub use card::{Card, cards};
-pub use memory::{card_of, open};
+pub use buffer::CudaBuffer;
+#[cfg(feature = "cuda")]
+pub use burn::{Card, card_of, cards, open};
+pub use context::{API, Context, card_count, card_for};
+pub use driver::has_driver;
+pub use memory::{Allocation, Pinned};
+pub use polling::poll;
+pub use stream::{CudaEvent, Stream};

@@ -1,52 +1,85 @@
-use std::any::Any;
-use std::sync::Arc;
+//! Memory that burnring allocates for itself. Freeing it waits for all work on the card.
 
-use burn::tensor::Device;
-use burnring_core::{
-    AnyTensor, CommError, CommResult, DeviceBuffer, DeviceMemory, ErrorKind, register_device_memory,
-};
-use burnring_cube::one_line;
-use burnring_ir::TensorError;
-use parking_lot::Mutex;
+#![allow(unsafe_code)]
 
-use crate::{Card, bucket};
+use std::ptr::null_mut;
+use std::sync::atomic::AtomicU32;
 
-static OPEN: Mutex<Vec<Arc<CardMemory>>> = Mutex::new(Vec::new());
+use burnring_core::CommResult;
+use cudarc::driver::sys::CUdeviceptr;
 
-/// Opens `card` for Burn, and makes its tensors be packed where they are.
-pub fn open(card: &Card) -> CommResult<Device> {
-    let (device, mut open) = (Device::cuda(card.index), OPEN.lock());
-    if !open.iter().any(|memory| memory.device == device) {
-        // Burn starts a card when it is first used, and panics if it cannot.
-        TensorError::catching(|| device.sync().map_err(TensorError::new)).map_err(|error| {
-            let message = format!("cannot open {}: {}", card.name, one_line(error));
-            CommError::new(ErrorKind::Backend, message)
-        })?;
-        let memory = Arc::new(CardMemory { card: card.clone(), device: device.clone() });
-        register_device_memory(memory.clone());
-        open.push(memory);
-    }
-    Ok(device)
+use crate::context::{Context, cuda};
+
+/// Memory on a card.
+pub struct Allocation {
+    context: &'static Context,
+    address: CUdeviceptr,
 }
 
-/// The card behind `device`, if [`open`] made it.
-pub fn card_of(device: &Device) -> Option<Card> {
-    OPEN.lock().iter().find(|memory| memory.handles(device)).map(|memory| memory.card.clone())
-}
-
-struct CardMemory {
-    card: Card,
-    device: Device,
-}
-
-impl DeviceMemory for CardMemory {
-    fn handles(&self, device: &dyn Any) -> bool {
-        burnring_cube::is_device(device, &self.device)
+impl Allocation {
+    /// Allocates `len` bytes, which are not initialised.
+    pub fn new(context: &'static Context, len: usize) -> CommResult<Self> {
+        let (_current, mut address) = (context.enter()?, 0);
+        // SAFETY: The driver only writes the address.
+        unsafe { cuda!(context.driver, cuMemAlloc_v2(&mut address, len)) }?;
+        Ok(Self { context, address })
     }
 
-    fn pack(&self, tensors: Vec<AnyTensor>) -> Result<Box<dyn DeviceBuffer>, TensorError> {
-        let buffer = TensorError::catching(|| bucket::pack(tensors, &self.device));
-        let name = format_args!("CUDA card {}", self.card.index);
-        Ok(Box::new(buffer.map_err(|error| error.on_device(name))?))
+    /// Where it starts.
+    pub fn address(&self) -> CUdeviceptr {
+        self.address
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        let _current = self.context.enter();
+        // SAFETY: It is ours, and whoever queued work on it has waited for that.
+        unsafe { (self.context.driver.cuMemFree_v2)(self.address) };
+    }
+}
+
+/// Host memory that a card reaches too, at the same address.
+pub struct Pinned {
+    context: &'static Context,
+    bytes: *mut [u8],
+}
+
+// SAFETY: It owns the memory, which belongs to no thread.
+unsafe impl Send for Pinned {}
+// SAFETY: A shared reference gives only raw pointers and atomics.
+unsafe impl Sync for Pinned {}
+
+impl Pinned {
+    /// Allocates `len` zeros.
+    pub fn new(context: &'static Context, len: usize) -> CommResult<Self> {
+        let (_current, mut start) = (context.enter()?, null_mut::<u8>());
+        // SAFETY: The driver only writes the address, which then has `len` bytes.
+        unsafe {
+            cuda!(context.driver, cuMemAllocHost_v2((&raw mut start).cast(), len))?;
+            start.write_bytes(0, len);
+        }
+        Ok(Self { context, bytes: std::ptr::slice_from_raw_parts_mut(start, len) })
+    }
+
+    /// The first `len` bytes, which the host must leave alone while the card works on them.
+    pub fn prefix(&self, len: usize) -> *mut [u8] {
+        assert!(len <= self.bytes.len(), "{len} bytes are not pinned");
+        std::ptr::slice_from_raw_parts_mut(self.bytes.cast(), len)
+    }
+
+    /// A word through which the host and the card tell each other something with no call of the driver.
+    pub fn word(&self, index: usize) -> &AtomicU32 {
+        let words = self.prefix((index + 1) * size_of::<u32>()).cast::<u32>();
+        // SAFETY: It lies in the memory, which is initialised and starts on a page.
+        unsafe { AtomicU32::from_ptr(words.add(index)) }
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        let _current = self.context.enter();
+        // SAFETY: It is ours, and whoever queued work on it has waited for that.
+        unsafe { (self.context.driver.cuMemFreeHost)(self.bytes.cast()) };
     }
 }

@@ -7,10 +7,11 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use burn::tensor::Tensor;
 use burn_cubecl::tensor::CubeTensor;
 use burn_std::DType;
 use burn_std::id::StreamId;
-use burnring_core::{AnyTensor, DeviceBuffer, PIECE_LEN};
+use burnring_core::{AnyTensor, Counters, DeviceBuffer, PIECE_LEN};
 use burnring_cube::{Layout, concatenated, from_raw, into_raw, one_line};
 use burnring_ir::TensorError;
 use cubecl::client::Client;
@@ -59,7 +60,8 @@ impl Bucket {
         if layout.lens().iter().rev().skip(1).any(|len| !is_whole_words(len * width)) {
             tensors = vec![concatenated(tensors)];
         }
-        let tensors: Vec<_> = tensors.into_iter().map(into_raw).collect::<Result<_, _>>()?;
+        let raw = |tensor: Tensor<1>| into_raw(tensor.into_dispatch());
+        let tensors: Vec<_> = tensors.into_iter().map(raw).collect::<Result<_, _>>()?;
         let parts = match tensors.first().map(|tensor| tensor.client.clone()) {
             // One trip to Burn's thread serves all tensors.
             Some(client) => client.exclusive(|| claim(&client, tensors)).flatten(),
@@ -141,6 +143,7 @@ impl DeviceBuffer for Bucket {
                 encoder.copy_buffer_to_buffer(buffer, in_buffer, slot, in_slot, len);
             }
         })?;
+        Counters::count_copy(piece.len());
         self.out.push((piece, arriving));
         Ok(())
     }
@@ -151,6 +154,7 @@ impl DeviceBuffer for Bucket {
         timeout: Option<Duration>,
     ) -> Result<&mut [u8], TensorError> {
         let place = self.place_of(&piece)?;
+        Counters::count_blocking_read();
         self.staging.lend(&self.queue, &mut self.out[place].1, timeout)
     }
 
@@ -161,6 +165,7 @@ impl DeviceBuffer for Bucket {
                 encoder.copy_buffer_to_buffer(slot, in_slot, buffer, in_buffer, len);
             }
         })?;
+        Counters::count_copy(piece.len());
         self.last_upload = Some(submission);
         Ok(())
     }
@@ -175,7 +180,8 @@ impl DeviceBuffer for Bucket {
     fn unpack(self: Box<Self>) -> Result<Vec<AnyTensor>, TensorError> {
         let Self { queue, layout, parts, .. } = *self;
         let unpacked = TensorError::catching(|| {
-            let mut tensors: Vec<_> = parts.into_iter().map(|part| from_raw(part.tensor)).collect();
+            let tensor = |part: Part| Tensor::from_dispatch(from_raw(part.tensor));
+            let mut tensors: Vec<_> = parts.into_iter().map(tensor).collect();
             if tensors.len() < layout.lens().len() {
                 tensors = layout.split(&tensors[0]);
             }

@@ -3,12 +3,11 @@ use std::sync::Arc;
 
 use burn::tensor::wgpu::{WgpuBackend, WgpuSetup};
 use burn::tensor::{Device, DeviceKind};
-use burn_cubecl::CubeDevice;
 use burn_std::future::block_on;
 use burnring_core::{
     AnyTensor, CommError, CommResult, DeviceBuffer, DeviceMemory, ErrorKind, register_device_memory,
 };
-use burnring_cube::{is_device, one_line};
+use burnring_cube::{cube_device, is_device, one_line};
 use burnring_ir::TensorError;
 use parking_lot::Mutex;
 use wgpu::DeviceType;
@@ -187,13 +186,4 @@ fn open_through_burn(adapter: &Adapter) -> Result<(Device, WgpuSetup), TensorErr
         if backend == wgpu::Backend::Metal { WgpuBackend::Metal } else { WgpuBackend::Vulkan };
     let options = Device::wgpu_options().device_kind(kind).graphics_api(api);
     options.init_with_setup().map_err(TensorError::new)
-}
-
-pub(crate) fn cube_device(device: &Device) -> &CubeDevice {
-    match device.as_dispatch() {
-        burn::backend::DispatchDevice::Cube(device) => device,
-        // Which other kinds there are depends on Burn's features.
-        #[allow(unreachable_patterns)]
-        _ => unreachable!("Burn's wgpu devices are CubeCL's"),
-    }
 }

@@ -1,9 +1,10 @@
 use burn::tensor::Device;
 use burn_cubecl::Cube;
 use burnring_core::{CommError, CommResult, ErrorKind};
+use burnring_cube::cube_device;
 use burnring_router::Runner;
 
-use crate::gpu::{Gpu, cube_device};
+use crate::gpu::Gpu;
 
 /// A runner for a GPU that `burnring::device` has opened through wgpu.
 ///

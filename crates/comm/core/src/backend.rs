@@ -134,7 +134,8 @@ pub trait Backend: Send + Sync {
     }
 
     /// [`all_reduce`](Self::all_reduce) for a buffer that may be on a device. Unless this is
-    /// overridden, the buffer goes [`through_host`].
+    /// overridden, the buffer goes [`through_host`]. A library that queues its work on a stream is a
+    /// [`CardBackend`](crate::CardBackend) instead.
     ///
     /// An override downcasts the buffer, and sends any other kind through the host. The ranks of one
     /// call may have different kinds, so either both ways exchange the same pieces, or the ranks first
@@ -149,12 +150,6 @@ pub trait Backend: Send + Sync {
         reduction: Reduction,
     ) -> CommResult<()> {
         through_host(call, buffer, |piece| self.all_reduce(call, piece, reduction))
-    }
-
-    /// Like [`all_reduce_device`](Self::all_reduce_device), for a mean that is taken on the device.
-    /// With `None`, which all ranks must return alike, the group takes it in host memory.
-    fn average_device(&self, _: &Call, _: &mut dyn DeviceBuffer) -> Option<CommResult<()>> {
-        None
     }
 
     /// Whether the backend itself compares fingerprints and watches for lost ranks. If not, the

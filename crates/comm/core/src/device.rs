@@ -14,7 +14,7 @@ use std::time::Duration;
 use burn_std::DType;
 use burnring_ir::TensorError;
 
-use crate::{Call, CommResult};
+use crate::{Call, CardBuffer, CardStream, CommResult, ErrorKind, Event};
 
 /// A tensor of some framework, such as a flat `burn::Tensor<1>`.
 pub type AnyTensor = Box<dyn Any + Send>;
@@ -30,6 +30,12 @@ pub trait DeviceMemory: Send + Sync {
     /// Lays `tensors` end to end in one buffer. There is at least one, and all have one dtype and
     /// device. Writing to the buffer must not change a clone of any of them.
     fn pack(&self, tensors: Vec<AnyTensor>) -> Result<Box<dyn DeviceBuffer>, TensorError>;
+
+    /// The stream on which the calling thread computes, if a [`CardBackend`](crate::CardBackend) can
+    /// work on this memory.
+    fn stream(&self) -> Option<Arc<dyn CardStream>> {
+        None
+    }
 
     /// Why nothing that is read from the device can be trusted any more, if that is so.
     fn failure(&self) -> Option<TensorError> {
@@ -78,6 +84,17 @@ pub trait DeviceBuffer: Any + Send {
         Ok(())
     }
 
+    /// The same memory, if a [`CardBackend`](crate::CardBackend) can reduce it where it is.
+    fn on_card(&self) -> Option<CardBuffer> {
+        None
+    }
+
+    /// Takes the event after which such a reduction is done. Returns whether `unpack` makes later work
+    /// wait for it on the card. If not, the call waits for it on the host.
+    fn order_after(&mut self, _done: Arc<dyn Event>) -> bool {
+        false
+    }
+
     /// Splits the buffer back into tensors like those that were packed.
     fn unpack(self: Box<Self>) -> Result<Vec<AnyTensor>, TensorError>;
 }
@@ -120,10 +137,16 @@ pub fn through_host(
             health = health.and_then(|()| buffer.download(piece_at(piece.end)));
         }
         health = match health.and_then(|()| buffer.lend(piece.clone(), call.timeout)) {
-            Ok(bytes) => {
-                work(bytes)?;
-                buffer.upload(piece)
-            }
+            Ok(bytes) => match work(bytes) {
+                Ok(()) => buffer.upload(piece),
+                Err(error) => {
+                    if error.kind() == ErrorKind::Mismatch {
+                        // A device that fails here fails the repeated call too.
+                        let _ = put_back(call, buffer, [piece.clone(), piece_at(piece.end)]);
+                    }
+                    return Err(error);
+                }
+            },
             Err(error) => {
                 work(&mut vec![0; piece.len()])?;
                 Err(error)
@@ -131,4 +154,18 @@ pub fn through_host(
         };
     }
     Ok(health.and_then(|()| buffer.wait(call.timeout))?)
+}
+
+/// Leaves no piece out, since the group may repeat a call that the ranks disagreed on.
+fn put_back(
+    call: &Call,
+    buffer: &mut dyn DeviceBuffer,
+    [lent, next]: [Range<usize>; 2],
+) -> Result<(), TensorError> {
+    buffer.upload(lent)?;
+    if !next.is_empty() {
+        buffer.lend(next.clone(), call.timeout)?;
+        buffer.upload(next)?;
+    }
+    Ok(())
 }

@@ -5,6 +5,8 @@
 
 mod backend;
 mod bootstrap;
+mod card;
+mod counters;
 mod device;
 mod error;
 mod kernels;
@@ -19,6 +21,8 @@ pub mod wire;
 
 pub use backend::{Backend, Call};
 pub use bootstrap::Bootstrap;
+pub use card::{CardBackend, CardBuffer, CardId, CardStream, Event, Work};
+pub use counters::Counters;
 pub use device::{
     AnyTensor, DeviceBuffer, DeviceMemory, PIECE_LEN, device_memory_for, register_device_memory,
     through_host,
@@ -29,7 +33,7 @@ pub use rank_list::RankList;
 pub use reduction::{ReduceOp, Reduction, dtype_name};
 pub use store::{Store, StoreEntries};
 pub use transport::{Interest, Lender, Link, LinkCost, RawSocket, Transport, Wakeup};
-pub use warning::warn;
+pub use warning::{inform, warn};
 
 /// A process's number within a group, from 0.
 pub type Rank = usize;

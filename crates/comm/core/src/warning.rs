@@ -10,3 +10,12 @@ pub fn warn(message: impl fmt::Display) {
         eprintln!("burnring: warning: {message}");
     }
 }
+
+/// Tells the user, in the same way, of a choice that was made for them.
+pub fn inform(message: impl fmt::Display) {
+    if tracing::dispatcher::has_been_set() {
+        tracing::info!(target: "burnring", "{message}");
+    } else {
+        eprintln!("burnring: {message}");
+    }
+}

@@ -1,18 +1,18 @@
 //! How the members of a group find each other.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, RwLock};
 
 use burn_std::DType;
 use burnring_control::Resolved;
 use burnring_core::{
-    Backend, Bootstrap, Call, CommResult, ErrorKind, LinkCost, ReduceOp, Reduction,
+    Backend, Bootstrap, Call, CommResult, ErrorKind, LinkCost, Rank, ReduceOp, Reduction,
 };
 use burnring_trace::Track;
 
 use crate::ProcessGroup;
 use crate::background::Lease;
 use crate::call::{Member, Site, Terms};
+use crate::card::CardPath;
 use crate::hash::hash;
 use crate::native::Native;
 use crate::node::{Node, View, WHOLE_JOB};
@@ -31,12 +31,16 @@ impl ProcessGroup {
 
     /// Waits for the other members of `scope`, and opens its backend.
     pub(crate) fn form(scope: Arc<Scope>, lease: Arc<Lease>, site: Site) -> CommResult<Self> {
-        let native = Native::new(scope.clone(), Self::dearest_link(&scope, site)?);
+        let (cost, card_path) = Self::compare_ranks(&scope, site)?;
+        let native = match card_path {
+            Some(_) => Native::repeating(scope.clone(), cost),
+            None => Native::new(scope.clone(), cost),
+        };
         let backend = match &scope.node.open_backend {
             Some(open) => Self::open_backend(open, &scope, &native)?,
             None => Box::new(native.clone()),
         };
-        Ok(Self::of_member(Member::new(scope, native, backend), lease))
+        Ok(Self::of_member(Member::new(scope, native, backend, card_path), lease))
     }
 
     /// Returns once all members have theirs, so that none is left behind in its library's start-up.
@@ -68,12 +72,14 @@ impl ProcessGroup {
         Self { lease, member: Arc::new(member), turnstile, offspring, is_newcomer: false }
     }
 
-    /// Plans depend on it, so the members find it in a passing group whose plans do not.
-    fn dearest_link(scope: &Scope, site: Site) -> CommResult<LinkCost> {
+    /// Finds the dearest link, and whether all members have a card backend. Plans depend on the link,
+    /// so they do that in a passing group whose plans do not.
+    fn compare_ranks(scope: &Scope, site: Site) -> CommResult<(LinkCost, Option<CardPath>)> {
         let Scope { node, members, rank, .. } = scope;
-        let routes = members.iter().filter_map(|member| node.routes[*member].as_ref());
-        let mut any_socket =
-            [u8::from(routes.map(|route| route.cost).any(|cost| cost != LinkCost::MEMORY))];
+        let mut routes = members.iter().filter_map(|member| node.routes[*member].as_ref());
+        let card_path = CardPath::new(node);
+        let mut flags =
+            [routes.any(|route| route.cost != LinkCost::MEMORY), card_path.is_none()].map(u8::from);
 
         let passing =
             Scope::new(node.clone(), hash(&(scope.id, "forming")), members.clone(), *rank);
@@ -81,9 +87,12 @@ impl ProcessGroup {
             operation.timeout = Some(node.settings.connect_timeout);
             let any = Reduction::new(DType::U8, ReduceOp::Max)?;
             let terms = Terms::default().detail(format!("job ranks {members:?}"));
-            operation.round(&terms, |backend, call| backend.all_reduce(call, &mut any_socket, any))
+            operation.round(&terms, |backend, call| backend.all_reduce(call, &mut flags, any))
         });
-        result.map(|()| if any_socket == [0] { LinkCost::MEMORY } else { LinkCost::SOCKET })
+        result?;
+        let [any_has_socket, any_lacks_cards] = flags.map(|flag| flag != 0);
+        let cost = if any_has_socket { LinkCost::SOCKET } else { LinkCost::MEMORY };
+        Ok((cost, card_path.filter(|_| !any_lacks_cards)))
     }
 }
 
@@ -91,13 +100,30 @@ impl Member {
     /// One whose plans suit any links.
     fn provisional(scope: Arc<Scope>) -> Self {
         let native = Native::new(scope.clone(), LinkCost::SOCKET);
-        Self::new(scope, native.clone(), Box::new(native))
+        Self::new(scope, native.clone(), Box::new(native), None)
     }
 
-    fn new(scope: Arc<Scope>, native: Native, backend: Box<dyn Backend>) -> Self {
+    /// The group in which the first of two `ranks` sends its tensors on cards to the second.
+    pub(crate) fn pair_group(&self, ranks: [Rank; 2]) -> ProcessGroup {
+        let scope = self.scope.pair(ranks);
+        let (native, card_path) =
+            (Native::new(scope.clone(), LinkCost::SOCKET), CardPath::new(&scope.node));
+        let member = Self::new(scope, native.clone(), Box::new(native), card_path);
+        // The message itself is recorded in this group.
+        member.track.omit_messages();
+        ProcessGroup::of_member(member, Arc::default())
+    }
+
+    fn new(
+        scope: Arc<Scope>,
+        native: Native,
+        backend: Box<dyn Backend>,
+        card_path: Option<CardPath>,
+    ) -> Self {
         let recorder = scope.node.monitor.recorder.clone();
         let track = Arc::new(Track::new(recorder, scope.id, scope.members.clone()));
         let backend = Arc::new(RwLock::new(backend));
-        Self { scope, native, backend, track, calls: AtomicU64::new(0), next_sender: 0.into() }
+        let (pairs, calls, next_sender) = Default::default();
+        Self { scope, native, backend, card_path, pairs, track, calls, next_sender }
     }
 }

@@ -1,12 +1,15 @@
+use std::any::Any;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, RwLock};
 
-use burnring_core::{Backend, Bootstrap, CommError, CommResult, ErrorKind, Rank, Store, WorldSize};
+use burnring_core::{
+    Backend, Bootstrap, CommError, CommResult, Counters, ErrorKind, Rank, Store, WorldSize,
+};
 use burnring_trace::Flight;
 
 use crate::BackendType;
-use crate::background::{Lease, Pending, Turnstile, catching};
+use crate::background::{Lease, Output, Pending, Turnstile, catching};
 use crate::call::{Member, Operation, Site, brief};
 use crate::node::Node;
 use crate::offspring::Offspring;
@@ -101,6 +104,30 @@ impl ProcessGroup {
         self.node().settings.timeout
     }
 
+    /// The library through which this group's tensors have stayed on their cards, such as
+    /// `NCCL 2.30.7`. It is `None` if they go through the host, and before the first call on one.
+    pub fn card_backend(&self) -> Option<String> {
+        self.member.card_path.as_ref()?.library()
+    }
+
+    /// Makes `device`, such as a `burn::Device`, the place of the results of calls that have no input,
+    /// in all groups of the job. `device::pick` calls it.
+    pub fn set_device(&self, device: impl Any + Send + Sync) {
+        *self.node().device.lock() = Some(Arc::new(device));
+    }
+
+    /// Waits until this rank's card has finished the calls that the group has queued on it. With no
+    /// card backend it returns at once.
+    ///
+    /// # Errors
+    ///
+    /// If that work was aborted, with the cause. Its results are then NaN.
+    #[track_caller]
+    pub fn synchronize(&self) -> CommResult<()> {
+        let site = Site::here("synchronize");
+        self.member.synchronize().map_err(|error| site.blame(error))
+    }
+
     /// The group's own key-value store.
     pub fn store(&self) -> Store {
         self.member.scope.view("store").store()
@@ -152,14 +179,25 @@ impl ProcessGroup {
         name: &'static str,
         body: impl FnOnce(&mut Operation) -> CommResult<T> + Send + 'static,
     ) -> Pending<T> {
+        self.queue_async(name, |operation| body(operation).map(Output::Ready))
+    }
+
+    /// [`call_async`](Self::call_async) for a call whose results may be on a card.
+    #[track_caller]
+    pub(crate) fn queue_async<T: Send + 'static>(
+        &self,
+        name: &'static str,
+        body: impl FnOnce(&mut Operation) -> CommResult<Output<T>> + Send + 'static,
+    ) -> Pending<T> {
         let (site, member, in_flight) = (Site::here(name), self.member.clone(), self.lease.begin());
         let flight = Flight::collective(member.track.clone(), name, site.location);
         Pending::new(self, |promise| {
             let job = move || {
-                let call = catching(|| member.run(flight, site, body));
+                let (call, counted) =
+                    Counters::apart(|| catching(|| member.run(flight, site, body)));
                 let (result, refusal) =
                     call.unwrap_or_else(|panic| (Err(member.scope.fail(panic)), None));
-                promise.fulfil(result);
+                promise.fulfil_with(result, counted);
                 refusal.into_iter().for_each(|refusal| member.settle(refusal));
                 drop((member, in_flight));
             };

@@ -64,6 +64,7 @@ impl ProcessGroup {
     }
 
     fn join(settings: Resolved) -> CommResult<Self> {
+        crate::payload::readers::TIMEOUT.set(settings.timeout);
         if settings.join_running {
             return Self::join_running(&settings);
         }

@@ -2,7 +2,7 @@
 //!
 //! From the bottom up: a process has one `node` for each job that it is in. Each group on it has a
 //! `scope` and a `native` backend. A user's `call` is checked against the other ranks' before it
-//! reaches a backend, and `api` has the public methods.
+//! reaches a backend or is queued on a `card`, and `api` has the public methods.
 //!
 //! This crate is a part of `burnring`, and only what that crate re-exports is stable.
 
@@ -10,6 +10,7 @@ mod api;
 mod backend_type;
 mod background;
 mod call;
+mod card;
 mod communicator;
 mod forming;
 #[cfg(test)]
@@ -36,7 +37,7 @@ pub use burnring_shm::SharedBuffer;
 pub use communicator::{Communicator, TcpComm};
 pub use group::ProcessGroup;
 pub use libraries::DistributedBackend;
-pub use payload::Payload;
+pub use payload::{DeviceTensor, Payload};
 #[cfg(feature = "burn")]
 pub use payload::{pack, unpack};
-pub use registry::{register_backend, register_transport};
+pub use registry::{register_backend, register_card_backend, register_transport};

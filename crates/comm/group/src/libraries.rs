@@ -6,6 +6,7 @@ use std::sync::Arc;
 use burnring_core::{Backend, Bootstrap, CommError, CommResult, ErrorKind};
 
 use crate::BackendType;
+use crate::card::CardChoice;
 use crate::registry::Opener;
 
 /// An external collective library, which a group can have as its backend.
@@ -32,29 +33,26 @@ pub enum DistributedBackend {
 struct Entry {
     library: DistributedBackend,
     version: fn() -> CommResult<String>,
-    open: Open,
+    /// `None` for a library that works only on cards.
+    open: Option<Open>,
 }
 
 type Open = fn(Arc<dyn Bootstrap>) -> CommResult<Box<dyn Backend>>;
 
 const COMPILED_IN: &[Entry] = &[
     #[cfg(feature = "nccl")]
-    Entry {
-        library: DistributedBackend::NCCL,
-        version: burnring_nccl::version,
-        open: burnring_nccl::open,
-    },
+    Entry { library: DistributedBackend::NCCL, version: burnring_nccl::version, open: None },
     #[cfg(feature = "mpi")]
     Entry {
         library: DistributedBackend::MPI,
         version: burnring_mpi::version,
-        open: burnring_mpi::open,
+        open: Some(burnring_mpi::open),
     },
     #[cfg(feature = "gloo")]
     Entry {
         library: DistributedBackend::Gloo,
         version: burnring_gloo::version,
-        open: burnring_gloo::open,
+        open: Some(burnring_gloo::open),
     },
 ];
 
@@ -82,9 +80,9 @@ impl DistributedBackend {
     }
 
     /// Fails if the library is absent, before any rank is kept waiting for it.
-    pub(crate) fn opener(self) -> CommResult<Opener<dyn Backend>> {
+    pub(crate) fn opener(self) -> CommResult<Option<Opener<dyn Backend>>> {
         self.version()?;
-        Ok(Arc::new(self.entry()?.open))
+        Ok(self.entry()?.open.map(|open| Arc::new(open) as _))
     }
 
     fn entry(self) -> CommResult<&'static Entry> {
@@ -102,6 +100,26 @@ impl DistributedBackend {
             CommError::new(ErrorKind::InvalidSetting, message)
         })
     }
+}
+
+/// If it `is_required`, this fails without a card, before any rank is kept waiting.
+#[cfg(feature = "nccl")]
+pub(crate) fn nccl(is_required: bool) -> CommResult<Option<CardChoice>> {
+    if is_required {
+        burnring_nccl::check_machine()?;
+    } else if !burnring_nccl::has_driver() {
+        return Ok(None);
+    }
+    Ok(Some(CardChoice {
+        api: burnring_nccl::API,
+        open: Arc::new(burnring_nccl::open),
+        is_required,
+    }))
+}
+
+#[cfg(not(feature = "nccl"))]
+pub(crate) fn nccl(_is_required: bool) -> CommResult<Option<CardChoice>> {
+    Ok(None)
 }
 
 impl From<DistributedBackend> for BackendType {

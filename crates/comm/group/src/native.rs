@@ -4,8 +4,8 @@ use std::sync::atomic::Ordering;
 use burnring_core::plan::{Collective, Plans, Topology};
 use burnring_core::wire::{Blocks, Execution, Outcome, Start, Stream};
 use burnring_core::{
-    Backend, Bootstrap, Call, CommError, CommResult, ErrorKind, LinkCost, Rank, Reduction,
-    WorldSize,
+    Backend, Bootstrap, Call, CommError, CommResult, Counters, ErrorKind, LinkCost, Rank,
+    Reduction, WorldSize,
 };
 use parking_lot::Mutex;
 
@@ -16,6 +16,8 @@ use crate::scope::{Scope, Watch};
 pub(crate) struct Native {
     scope: Arc<Scope>,
     runner: Arc<Mutex<Runner>>,
+    /// Whether a reduction that the ranks disagree on leaves its data as it was.
+    may_repeat: bool,
 }
 
 struct Runner {
@@ -26,6 +28,15 @@ struct Runner {
 impl Native {
     /// `cost` is that of the dearest link between any two members.
     pub(crate) fn new(scope: Arc<Scope>, cost: LinkCost) -> Self {
+        Self::with(scope, cost, false)
+    }
+
+    /// For a group with cards, which repeats a call on the host if only some ranks made it there.
+    pub(crate) fn repeating(scope: Arc<Scope>, cost: LinkCost) -> Self {
+        Self::with(scope, cost, true)
+    }
+
+    fn with(scope: Arc<Scope>, cost: LinkCost, may_repeat: bool) -> Self {
         let hosts: Vec<_> =
             scope.members.iter().map(|rank| scope.node.job.host_of(*rank)).collect();
         let topology = Topology::new(&hosts, cost).preferring(scope.node.settings.algorithm);
@@ -33,7 +44,7 @@ impl Native {
         let start = Start { stream, fingerprint: 0, dissent: false, reduction: None };
         let execution = Execution::new(scope.members.clone(), topology.segment_len(), start);
         let runner = Runner { plans: Plans::new(topology, scope.rank), execution };
-        Self { scope, runner: Arc::new(Mutex::new(runner)) }
+        Self { scope, runner: Arc::new(Mutex::new(runner)), may_repeat }
     }
 
     /// Meets the other ranks' next collective, whatever it is, and makes it fail as a mismatch.
@@ -70,14 +81,22 @@ impl Native {
         // Only the holder of the runner counts, which spares a locked instruction.
         let sequence = scope.health.entered.load(Ordering::Relaxed);
         scope.health.entered.store(sequence + 1, Ordering::Release);
+        Counters::count_round();
         let stream = Stream::collective(scope.id, sequence);
         execution.restart(Start { stream, fingerprint: call.fingerprint, dissent, reduction });
+
+        // Short data is reduced in the opening, before this rank has heard from all.
+        let is_at_risk = self.may_repeat && reduction.is_some() && !plan.has_body();
+        let kept = blocks.outputs.first().filter(|_| is_at_risk).map(|data| data.to_vec());
 
         let watch = Watch::new(Some(sequence), call.timeout);
         let result = scope.drive(watch, |links| execution.advance(plan, &mut blocks, links));
         match result {
             Ok(_) => scope.health.finished.store(sequence + 1, Ordering::Release),
             Err(_) => execution.abandon(plan, &blocks, &mut scope.node.links.lock()),
+        }
+        if let (Ok(Outcome::Dissent), Some(kept)) = (&result, kept) {
+            blocks.outputs[0].copy_from_slice(&kept);
         }
         result
     }

@@ -3,17 +3,29 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use burnring_core::{Backend, Bootstrap, CommError, CommResult, ErrorKind, Transport};
+use burnring_control::Resolved;
+use burnring_core::{
+    Backend, Bootstrap, CardBackend, CardId, CommError, CommResult, ErrorKind, Transport,
+};
 use parking_lot::Mutex;
 
+use crate::card::CardChoice;
 use crate::{BackendType, DistributedBackend};
 
 pub(crate) type Opener<T> = Arc<dyn Fn(Arc<dyn Bootstrap>) -> CommResult<Box<T>> + Send + Sync>;
 
-static TRANSPORTS: Registry<dyn Transport> =
+/// What a backend's name stands for.
+#[derive(Clone)]
+enum Entry {
+    Host(Opener<dyn Backend>),
+    /// It works beside the native backend, which keeps the payloads in host memory.
+    Card(CardChoice),
+}
+
+static TRANSPORTS: Registry<Opener<dyn Transport>> =
     Registry::new("transport", "BURNRING_TRANSPORT", &["auto", "shm", "tcp"], &[]);
-static BACKENDS: Registry<dyn Backend> =
-    Registry::new("backend", "BURNRING_BACKEND", &["native"], &["gloo", "mpi", "nccl"]);
+static BACKENDS: Registry<Entry> =
+    Registry::new("backend", "BURNRING_BACKEND", &["auto", "native"], &["gloo", "mpi", "nccl"]);
 
 /// Lets `BURNRING_TRANSPORT` and [`Settings::transport`](crate::Settings::transport) choose a
 /// transport by `name`, in any case. Pairs of ranks that it does not reach use the built-in ones.
@@ -35,7 +47,22 @@ pub fn register_backend(
     name: &str,
     open: impl Fn(Arc<dyn Bootstrap>) -> CommResult<Box<dyn Backend>> + Send + Sync + 'static,
 ) -> CommResult<()> {
-    BACKENDS.insert(name, Arc::new(open))
+    BACKENDS.insert(name, Entry::Host(Arc::new(open)))
+}
+
+/// Like [`register_backend`], for a library that works on the cards of `api`. Payloads that are not
+/// on such a card on every rank take the native backend.
+///
+/// Every member calls `open` once for each group, in the first call that has a payload on its card.
+pub fn register_card_backend(
+    name: &str,
+    api: &'static str,
+    open: impl Fn(Arc<dyn Bootstrap>, CardId) -> CommResult<Box<dyn CardBackend>>
+    + Send
+    + Sync
+    + 'static,
+) -> CommResult<()> {
+    BACKENDS.insert(name, Entry::Card(CardChoice { api, open: Arc::new(open), is_required: true }))
 }
 
 /// `None` stands for a built-in one.
@@ -46,8 +73,21 @@ pub(crate) fn transport(name: &str) -> CommResult<Option<Opener<dyn Transport>>>
 /// `None` stands for the native one.
 pub(crate) fn backend(name: &str) -> CommResult<Option<Opener<dyn Backend>>> {
     match library(name) {
-        Some(library) => library.opener().map(Some),
-        None => BACKENDS.find(name),
+        Some(library) => library.opener(),
+        None => match BACKENDS.find(name)? {
+            Some(Entry::Host(open)) => Ok(Some(open)),
+            _ => Ok(None),
+        },
+    }
+}
+
+pub(crate) fn card_backend(settings: &Resolved) -> CommResult<Option<CardChoice>> {
+    if settings.backend_is_auto || library(&settings.backend) == Some(DistributedBackend::NCCL) {
+        return crate::libraries::nccl(!settings.backend_is_auto);
+    }
+    match BACKENDS.openers.lock().get(&settings.backend) {
+        Some(Entry::Card(choice)) => Ok(Some(choice.clone())),
+        _ => Ok(None),
     }
 }
 
@@ -58,16 +98,16 @@ pub(crate) fn library(name: &str) -> Option<DistributedBackend> {
     library.filter(|_| !BACKENDS.openers.lock().contains_key(name))
 }
 
-struct Registry<T: ?Sized> {
+struct Registry<T> {
     noun: &'static str,
     variable: &'static str,
     built_in: &'static [&'static str],
     /// Also built in, but a registration may replace them.
     libraries: &'static [&'static str],
-    openers: Mutex<BTreeMap<String, Opener<T>>>,
+    openers: Mutex<BTreeMap<String, T>>,
 }
 
-impl<T: ?Sized> Registry<T> {
+impl<T: Clone> Registry<T> {
     const fn new(
         noun: &'static str,
         variable: &'static str,
@@ -77,7 +117,7 @@ impl<T: ?Sized> Registry<T> {
         Self { noun, variable, built_in, libraries, openers: Mutex::new(BTreeMap::new()) }
     }
 
-    fn insert(&self, name: &str, opener: Opener<T>) -> CommResult<()> {
+    fn insert(&self, name: &str, opener: T) -> CommResult<()> {
         let (noun, name) = (self.noun, name.trim().to_lowercase());
         if name.is_empty() || self.built_in.contains(&name.as_str()) {
             return Err(invalid(format!(
@@ -88,7 +128,7 @@ impl<T: ?Sized> Registry<T> {
         Ok(())
     }
 
-    fn find(&self, name: &str) -> CommResult<Option<Opener<T>>> {
+    fn find(&self, name: &str) -> CommResult<Option<T>> {
         let openers = self.openers.lock();
         if self.built_in.contains(&name) || openers.contains_key(name) {
             return Ok(openers.get(name).cloned());

@@ -25,12 +25,45 @@ pub(crate) struct Scope {
     pub(crate) members: Arc<[Rank]>,
     pub(crate) rank: Rank,
     pub(crate) health: Arc<Health>,
+    /// The group that this one works for. The two fail together, and name ranks as that one does.
+    parent: Option<Arc<Scope>>,
 }
 
 impl Scope {
     pub(crate) fn new(node: Arc<Node>, id: u64, members: Arc<[Rank]>, rank: Rank) -> Arc<Self> {
         let health = node.monitor.health(id);
-        Arc::new(Self { node, id, members, rank, health })
+        Arc::new(Self { node, id, members, rank, health, parent: None })
+    }
+
+    /// That of two `ranks`, of which this is one, for the messages from the first to the second.
+    pub(crate) fn pair(self: &Arc<Self>, ranks: [Rank; 2]) -> Arc<Self> {
+        let (node, id) = (self.node.clone(), hash(&(self.id, "pair", ranks)));
+        let (members, rank) =
+            (ranks.map(|rank| self.members[rank]), (self.rank == ranks[1]).into());
+        let (health, parent) = (node.monitor.health(id), Some(self.clone()));
+        Arc::new(Self { node, id, members: members.into(), rank, health, parent })
+    }
+
+    /// This rank's number, as errors give it.
+    pub(crate) fn named_rank(&self) -> Rank {
+        self.roster().rank
+    }
+
+    /// The number of the group's next native round.
+    pub(crate) fn next_round(&self) -> u64 {
+        self.health.entered.load(Ordering::Relaxed)
+    }
+
+    /// Why the group has ended, if this rank knows that it has.
+    pub(crate) fn cause(&self) -> Option<CommError> {
+        self.failure().map(|failure| failure.cause)
+    }
+
+    /// The loss of a member that has not left in good order.
+    pub(crate) fn loss(&self) -> Option<CommError> {
+        let mut lost = self.departures();
+        lost.retain(|(_, how)| *how != Departure::Left);
+        self.roster().loss(&lost)
     }
 
     pub(crate) fn view(&self, purpose: &str) -> View {
@@ -128,6 +161,7 @@ impl Scope {
     }
 
     fn fail_from(&self, sequence: Option<u64>, cause: CommError) -> CommError {
+        let cause = self.parent.iter().fold(cause, |cause, parent| parent.fail(cause));
         let from = sequence.unwrap_or_else(|| self.health.finished.load(Ordering::SeqCst));
         let cause = self.node.monitor.record(self.id, Failure { from, cause });
         let mut told_from = self.health.told_from.lock();
@@ -146,7 +180,12 @@ impl Scope {
         }
     }
 
-    fn ask(&self, ranks: &[Rank], question: &Question, limit: Duration) -> Vec<Option<u64>> {
+    pub(crate) fn ask(
+        &self,
+        ranks: &[Rank],
+        question: &Question,
+        limit: Duration,
+    ) -> Vec<Option<u64>> {
         let question = postcard::to_stdvec(question).unwrap_or_default();
         let number = |answer: Option<Vec<u8>>| answer?.try_into().map(u64::from_le_bytes).ok();
         self.node.job.ask(ranks, &question, limit).into_iter().map(number).collect()
@@ -156,7 +195,8 @@ impl Scope {
 /// While all is well, looking for trouble takes no lock.
 impl Witness for Scope {
     fn roster(&self) -> Roster<'_> {
-        Roster { members: &self.members, rank: self.rank }
+        let Self { members, rank, .. } = self.parent.as_deref().unwrap_or(self);
+        Roster { members, rank: *rank }
     }
 
     fn now(&self) -> Instant {
@@ -168,7 +208,8 @@ impl Witness for Scope {
     }
 
     fn failure(&self) -> Option<Failure> {
-        self.node.monitor.troubled().then(|| self.health.failure.lock().clone())?
+        let inherited = || Some(Failure { from: 0, cause: self.parent.as_ref()?.cause()? });
+        self.node.monitor.troubled().then(|| inherited().or(self.health.failure.lock().clone()))?
     }
 
     fn departures(&self) -> Vec<(Rank, Departure)> {
@@ -179,7 +220,9 @@ impl Witness for Scope {
     }
 
     fn roll_call(&self) -> Vec<Option<u64>> {
-        self.ask(&self.members, &Question::Entered(self.id), ROLL_CALL_LIMIT)
+        let counts = self.ask(&self.members, &Question::Entered(self.id), ROLL_CALL_LIMIT);
+        let count_of = |rank: &Rank| counts[self.members.iter().position(|it| it == rank)?];
+        self.roster().members.iter().map(count_of).collect()
     }
 
     fn undelivered(&self, peers: &[Rank]) -> Vec<(Rank, u64)> {

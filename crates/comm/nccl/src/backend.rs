@@ -1,212 +1,173 @@
-use std::any::Any;
-use std::sync::{Arc, Once, OnceLock};
+//! NCCL as a group's card backend.
+
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use burn_std::DType;
 use burnring_core::{
-    Backend, Bootstrap, Call, CommError, CommResult, Composed, DeviceBuffer, ErrorKind, Rank,
-    ReduceOp, Reduction, WorldSize, through_host, warn,
+    Call, CardBackend, CommError, CommResult, ErrorKind, Event, Rank, ReduceOp, Work, WorldSize,
 };
+use burnring_cuda::{Allocation, Context, Pinned, Stream, poll};
+use parking_lot::Mutex;
 
-use crate::card::{Card, card_for};
-use crate::communicator::{ABORT_LIMIT, Communicator};
-use crate::staged::{MAX_RANKS, Staged};
-use crate::step::Arithmetic;
-use crate::turns::Turn;
-use crate::watch::Watch;
-use crate::{CudaBuffer, environment};
+use crate::arithmetic::Arithmetic;
+use crate::communicator::Communicator;
+use crate::launch::{Launcher, SCRATCH_LEN};
 
-/// Opens the NCCL backend of one group, on the card that [`card_for`] gives this rank.
-pub fn open(group: Arc<dyn Bootstrap>) -> CommResult<Box<dyn Backend>> {
-    let (rank, size) = (group.rank(), group.world_size());
-    if size > MAX_RANKS {
-        let message = format!("a group on NCCL has at most {MAX_RANKS} ranks, not {size}");
-        return Err(CommError::new(ErrorKind::Limit, message));
-    }
-    environment::prepare(&*group)?;
-    let seat = Seat::new(&*group)?;
-    let (mut call, aborted) = (Call::default(), Arc::<OnceLock<_>>::default());
-    call.timeout = Some(group.connect_timeout());
-    let watch = Watch { aborted: &aborted, timeout: call.timeout };
+/// An aborted kernel runs on without waiting for data, and hands its peers garbage. So the peers get
+/// this long to hear of the failure first. At an orderly end, it lets the last bytes out.
+const GRACE: Duration = Duration::from_millis(100);
+/// How long a drop waits for the abort, which on a wedged card never ends.
+const ABORT_LIMIT: Duration = Duration::from_secs(10);
 
-    let mut address = if rank == 0 { Communicator::listen(seat.card)? } else { [0; _] };
-    seat.native.broadcast(&call, &mut address, 0)?;
-    let turn = seat.take_turn(&call, watch)?;
-    let communicator =
-        Communicator::connect(seat.card, address, (rank, size), watch, || group.check()).map_err(
-            |error| match error.kind() {
-                ErrorKind::Backend => error.context(format_args!("on card {}", seat.card.index)),
-                _ => error,
-            },
-        )?;
-    drop(turn);
+/// The pinned word in which the stream counts the marks that it has passed.
+const PASSED: usize = 0;
+/// The pinned word that tells the stream to spoil its results.
+const SPOILED: usize = 1;
 
-    let staged = Staged { rank, size, communicator: Arc::new(communicator.into()), aborted };
-    let on_host = Composed::new(staged.clone(), rank, size);
-    Ok(Box::new(NcclBackend { seat, staged, on_host }))
+pub(crate) struct NcclBackend {
+    pub(crate) shared: Arc<Shared>,
+    aborted_at: OnceLock<Instant>,
 }
 
-/// Runs each call while the group has the [turn](crate::turns) on its cards.
-struct NcclBackend {
-    seat: Seat,
-    staged: Staged,
-    on_host: Composed<Staged>,
-}
-
-/// A group's place on this rank's card.
-struct Seat {
-    card: &'static Card,
-    /// The same on all members, and different for each group.
-    id: u64,
-    native: Arc<dyn Backend>,
-}
-
-impl Seat {
-    fn new(group: &dyn Bootstrap) -> CommResult<Self> {
-        let card = Card::open(card_for(group.local_rank())?)?;
-        let id = bytemuck::pod_read_unaligned(&group.secret("turns")[..8]);
-        let native = group.native().ok_or_else(|| {
-            CommError::new(ErrorKind::InvalidCall, "NCCL can only be opened as a group's backend")
-        })?;
-        Ok(Self { card, id, native })
-    }
-
-    fn take_turn(&self, call: &Call, watch: Watch) -> CommResult<Turn<'static>> {
-        self.card.turns.take(self.id, watch, |numbers| self.greatest(call, numbers))
-    }
-
-    /// The greatest of each number over all members.
-    fn greatest<const N: usize>(&self, call: &Call, mut numbers: [u64; N]) -> CommResult<[u64; N]> {
-        let greatest = Reduction::new(DType::U64, ReduceOp::Max)?;
-        self.native.all_reduce(call, bytemuck::cast_slice_mut(&mut numbers), greatest)?;
-        Ok(numbers)
-    }
+/// The thread that aborts holds this too, so nothing is freed under work that has not stopped.
+pub(crate) struct Shared {
+    pub(crate) communicator: Communicator,
+    pub(crate) stream: Stream,
+    pub(crate) scratch: Allocation,
+    words: Pinned,
+    rank: Rank,
+    size: WorldSize,
+    /// Held while work is put on the stream.
+    queueing: Mutex<()>,
+    recorded: AtomicU64,
+    has_stopped: AtomicBool,
 }
 
 impl NcclBackend {
-    fn in_turn(&self, call: &Call, work: impl FnOnce() -> CommResult<()>) -> CommResult<()> {
-        let _turn = self.seat.take_turn(call, self.staged.watch(call))?;
-        work()
-    }
-
-    /// Reduces `buffer` where it is, if NCCL can do that on every rank.
-    fn reduce_on_card(
-        &self,
-        call: &Call,
-        buffer: &mut dyn DeviceBuffer,
-        op: ReduceOp,
-    ) -> Option<CommResult<()>> {
-        let dtype = Some(buffer.dtype()).filter(|_| buffer.byte_len() > 0)?;
-        // As on the native backend, where a sum of f16 is kept from overflowing.
-        let wide = if dtype == DType::F16 { DType::F32 } else { dtype };
-        let (arithmetic, mean_in) = match op {
-            ReduceOp::Mean if dtype.is_float() => {
-                (Arithmetic::new(wide, ReduceOp::Sum)?, Some(wide))
-            }
-            _ => (Arithmetic::new(dtype, op)?, None),
+    /// One that is not connected yet.
+    pub(crate) fn new(context: &'static Context, rank: Rank, size: WorldSize) -> CommResult<Self> {
+        let shared = Shared {
+            communicator: Communicator::new(context)?,
+            stream: Stream::new(context)?,
+            scratch: Allocation::new(context, SCRATCH_LEN)?,
+            words: Pinned::new(context, 2 * size_of::<u32>())?,
+            rank,
+            size,
+            queueing: Mutex::default(),
+            recorded: 0.into(),
+            has_stopped: false.into(),
         };
-        let buffer = (buffer as &mut dyn Any).downcast_mut::<CudaBuffer>();
-        let buffer = buffer.filter(|buffer| self.reaches(buffer));
-        let buffer = buffer.and_then(|buffer| buffer.wait(call.timeout).is_ok().then_some(buffer));
-        // A rank that stages its buffer makes a launch for each piece, and so must all.
-        let buffer = match self.seat.greatest(call, [u64::from(buffer.is_none())]) {
-            Ok([any_is_staged]) => buffer.filter(|_| any_is_staged == 0)?,
-            Err(error) => return Some(Err(error)),
-        };
-        let watch = self.staged.watch(call);
-        Some(self.in_turn(call, || {
-            self.staged.communicator.lock().all_reduce(buffer, arithmetic, mean_in, watch)
-        }))
-    }
-
-    fn reaches(&self, buffer: &CudaBuffer) -> bool {
-        static WARNING: Once = Once::new();
-        let own = self.seat.card.index;
-        let Some(other) = buffer.card().filter(|card| *card != own) else { return true };
-        WARNING.call_once(|| {
-            warn(format_args!(
-                "a buffer on card {other} goes through the host, since this rank's NCCL is on \
-                 card {own}; use that card, or narrow CUDA_VISIBLE_DEVICES"
-            ));
-        });
-        false
+        Ok(Self { shared: Arc::new(shared), aborted_at: OnceLock::new() })
     }
 }
 
-impl Backend for NcclBackend {
-    fn rank(&self) -> Rank {
-        self.staged.rank
+impl Shared {
+    pub(crate) fn launcher<'a>(&'a self, check: &'a dyn Fn() -> CommResult<()>) -> Launcher<'a> {
+        let Self { communicator, stream, scratch, rank, size, .. } = self;
+        Launcher { communicator, stream, scratch, rank: *rank, size: *size, check }
     }
 
-    fn world_size(&self) -> WorldSize {
-        self.staged.size
+    /// Nothing is put on a stream that an abort has seen stop.
+    fn queue<T>(&self, work: impl FnOnce() -> CommResult<T>) -> CommResult<T> {
+        let _queueing = self.queueing.lock();
+        self.communicator.check_ended().and_then(|()| work())
     }
 
-    fn abort(&self, cause: &CommError) {
-        self.on_host.abort(cause);
+    fn stop(&self) {
+        std::thread::sleep(GRACE);
+        self.communicator.abort();
+        drop(self.queueing.lock());
+        // After an error the card runs nothing any more.
+        let _ = self.stream.wait();
+        self.has_stopped.store(true, Ordering::SeqCst);
+    }
+}
+
+impl CardBackend for NcclBackend {
+    fn name(&self) -> String {
+        format!("NCCL {}", crate::version().unwrap_or_default())
     }
 
-    fn all_reduce(&self, call: &Call, data: &mut [u8], reduction: Reduction) -> CommResult<()> {
-        self.in_turn(call, || self.on_host.all_reduce(call, data, reduction))
+    fn reduces(&self, dtype: DType, op: ReduceOp) -> bool {
+        Arithmetic::new(dtype, op).is_some()
     }
 
-    fn all_to_all(
-        &self,
-        call: &Call,
-        inputs: &[&[u8]],
-        outputs: &mut [&mut [u8]],
-    ) -> CommResult<()> {
-        self.in_turn(call, || self.on_host.all_to_all(call, inputs, outputs))
+    fn wait_event(&self, event: &dyn Event) -> CommResult<()> {
+        self.shared.queue(|| self.shared.stream.wait_event(event))
     }
 
-    fn broadcast(&self, call: &Call, data: &mut [u8], root: Rank) -> CommResult<()> {
-        self.in_turn(call, || self.on_host.broadcast(call, data, root))
-    }
-
-    fn all_gather(&self, call: &Call, input: &[u8], outputs: &mut [&mut [u8]]) -> CommResult<()> {
-        self.in_turn(call, || self.on_host.all_gather(call, input, outputs))
-    }
-
-    fn reduce(
-        &self,
-        call: &Call,
-        data: &mut [u8],
-        reduction: Reduction,
-        root: Rank,
-    ) -> CommResult<()> {
-        self.in_turn(call, || self.on_host.reduce(call, data, reduction, root))
-    }
-
-    fn reduce_scatter(
-        &self,
-        call: &Call,
-        inputs: &[&[u8]],
-        output: &mut [u8],
-        reduction: Reduction,
-    ) -> CommResult<()> {
-        self.in_turn(call, || self.on_host.reduce_scatter(call, inputs, output, reduction))
-    }
-
-    fn all_reduce_device(
-        &self,
-        call: &Call,
-        buffer: &mut dyn DeviceBuffer,
-        reduction: Reduction,
-    ) -> CommResult<()> {
-        self.reduce_on_card(call, buffer, reduction.op()).unwrap_or_else(|| {
-            through_host(call, buffer, |piece| self.all_reduce(call, piece, reduction))
+    fn enqueue(&self, _: &Call, work: &Work) -> CommResult<()> {
+        let shared = &*self.shared;
+        let mut written: Vec<Range<u64>> = Vec::new();
+        for output in work.buffers(shared.rank)[1].iter().filter(|it| it.byte_len() > 0) {
+            let end = output.address() + output.byte_len() as u64;
+            match written.last_mut().filter(|last| last.end == output.address()) {
+                Some(last) => last.end = end,
+                None => written.push(output.address()..end),
+            }
+        }
+        // SAFETY: Only the group has this backend. It lays out the work, and holds the buffers until the
+        // stream has passed them. The word lives as long as the stream has work.
+        shared.queue(|| unsafe {
+            // The group's watchdog ends a launch that takes too long.
+            shared.launcher(&|| Ok(())).enqueue(work)?;
+            written
+                .into_iter()
+                .try_for_each(|it| shared.stream.spoil_if(shared.words.word(SPOILED), it))
         })
     }
 
-    fn average_device(&self, call: &Call, buffer: &mut dyn DeviceBuffer) -> Option<CommResult<()>> {
-        self.reduce_on_card(call, buffer, ReduceOp::Mean)
+    fn record(&self) -> CommResult<Arc<dyn Event>> {
+        let Shared { stream, words, recorded, .. } = &*self.shared;
+        self.shared.queue(|| {
+            let count = recorded.fetch_add(1, Ordering::SeqCst) + 1;
+            // SAFETY: The word lives as long as the stream has work.
+            unsafe { stream.write(words.word(PASSED), count as u32) }?;
+            stream.record()
+        })
+    }
+
+    fn finished(&self) -> u64 {
+        let Shared { words, recorded, has_stopped, .. } = &*self.shared;
+        if has_stopped.load(Ordering::SeqCst) {
+            return u64::MAX;
+        }
+        // The word has only the low half of the count.
+        let (passed, recorded) =
+            (words.word(PASSED).load(Ordering::SeqCst), recorded.load(Ordering::SeqCst));
+        recorded - u64::from((recorded as u32).wrapping_sub(passed))
+    }
+
+    fn check(&self) -> CommResult<()> {
+        self.shared.communicator.is_ready("NCCL's work").map(drop)
+    }
+
+    fn abort(&self, cause: &CommError) {
+        self.aborted_at.get_or_init(|| {
+            let shared = self.shared.clone();
+            shared.words.word(SPOILED).store(1, Ordering::SeqCst);
+            shared.communicator.ended.get_or_init(|| cause.clone());
+            let thread = std::thread::Builder::new().name("burnring-abort".into());
+            if thread.spawn(move || shared.stop()).is_err() {
+                // The work goes on, so nothing of it may be freed.
+                std::mem::forget(self.shared.clone());
+            }
+            Instant::now()
+        });
     }
 }
 
+/// `ncclCommDestroy` would wait for the other ranks of the host to call it too.
 impl Drop for NcclBackend {
     fn drop(&mut self) {
-        // An abort should not meet another group's call, but must not wait for ever for one either.
-        let watch = Watch { aborted: &OnceLock::new(), timeout: Some(ABORT_LIMIT) };
-        let _turn = self.seat.card.turns.take_here(self.seat.id, watch);
-        self.staged.communicator.lock().abort();
+        self.abort(&CommError::new(ErrorKind::Aborted, "the group has been dropped"));
+        let left = self.aborted_at.get().map(|start| ABORT_LIMIT.saturating_sub(start.elapsed()));
+        // The group has warned of a card that does not stop.
+        let _ = poll("the abort", left, || Ok(Arc::strong_count(&self.shared) == 1));
     }
 }

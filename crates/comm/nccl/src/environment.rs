@@ -7,12 +7,18 @@ use std::sync::Once;
 
 use burnring_core::{Bootstrap, CommError, CommResult, ErrorKind};
 
-/// Refuses what would let NCCL hang, and passes on the job's interface unless NCCL is given its own.
-pub(crate) fn prepare(group: &dyn Bootstrap) -> CommResult<()> {
+/// Refuses what would let NCCL hang.
+pub(crate) fn check() -> CommResult<()> {
     if var("NCCL_COMM_BLOCKING").is_ok_and(|value| value.trim().parse() == Ok(1)) {
         let message = "NCCL_COMM_BLOCKING=1 would let NCCL hang when a rank is lost: unset it";
         return Err(CommError::new(ErrorKind::InvalidSetting, message));
     }
+    Ok(())
+}
+
+/// Passes on the job's interface, unless NCCL is given its own.
+pub(crate) fn prepare(group: &dyn Bootstrap) -> CommResult<()> {
+    check()?;
     static INTERFACE: Once = Once::new();
     INTERFACE.call_once(|| {
         let is_given = var_os("NCCL_SOCKET_IFNAME").is_some_and(|value| !value.is_empty());

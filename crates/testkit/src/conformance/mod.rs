@@ -10,6 +10,7 @@
 //! Each check panics if it fails, and says what was wrong.
 
 mod buckets;
+mod card;
 mod collectives;
 mod concurrency;
 mod device_memory;
@@ -26,6 +27,7 @@ use burnring_core::{ErrorKind, ReduceOp, WorldSize};
 use burnring_group::{ProcessGroup, Settings};
 
 use crate::Ranks;
+pub use card::check_card;
 pub use device_memory::check_device_memory;
 #[cfg(feature = "burn")]
 pub use tensors::{check_device, check_tensors};

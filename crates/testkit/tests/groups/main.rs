@@ -1,5 +1,6 @@
 //! Process groups as their users meet them, on threads and on real processes.
 
+mod card;
 mod conformance;
 mod data;
 mod device_buffers;

@@ -61,6 +61,7 @@ impl Averaging {
         }
         let (tally, mut waited) = (Tally { loss: 0.0, samples: share }, Duration::ZERO);
         let mut means = self.reducer.finish(Ok(tally), Wishes::default(), &mut waited)??.means;
+        self.reducer.confirm()?;
         for (slot, agreed) in &mut self.statistics {
             if let Some(change) = means[*slot].take() {
                 *agreed = agreed.clone() + change;

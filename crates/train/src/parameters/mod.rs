@@ -16,7 +16,8 @@ use burn::backend::TensorMetadata;
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::optim::GradientsParams;
 use burn::tensor::{BoolStore, DType, Device};
-use burnring_core::{CommError, CommResult, ErrorKind};
+use burnring_core::{CommError, CommResult, ErrorKind, device_memory_for};
+use burnring_group::Payload;
 
 use crate::agreement::Fact;
 use crate::backward::Leaf;
@@ -125,6 +126,11 @@ impl Parameters {
         self.defect.as_deref().map_or(Ok(()), refusal)
     }
 
+    /// Whether some device computes while the host goes on, so that a read has to wait for it.
+    pub(crate) fn is_on_gpu(&self) -> bool {
+        self.devices.iter().any(|device| device_memory_for(device).is_some())
+    }
+
     /// Whether this rank holds or updates only a part of some parameter.
     pub(crate) fn is_split(&self) -> bool {
         self.has_pieces || self.has_divided_rows()
@@ -209,11 +215,12 @@ impl Parameters {
 
 /// Converts on the host, since devices differ in which way they round.
 fn rounded(value: &Tensor<1>, dtype: DType) -> Tensor<1> {
-    match (value.dtype() != dtype).then(|| value.clone().try_into_data()) {
-        Some(Ok(data)) => Tensor::from_data(data.convert_dtype(dtype), (&value.device(), dtype)),
-        // A tensor that cannot be read carries its error on.
-        _ => value.clone().cast(dtype),
-    }
+    let on_host = || {
+        let (data, device) = value.clone().into_host().ok()?;
+        Tensor::from_host(data.convert_dtype(dtype), device).ok()
+    };
+    // A tensor that cannot be read carries its error on.
+    (value.dtype() != dtype).then(on_host).flatten().unwrap_or_else(|| value.clone().cast(dtype))
 }
 
 struct Shaper<'a> {

@@ -32,8 +32,10 @@ pub(super) fn arrival(
             InFlight::Own(scattering) => scattering.wait().map(Arrived::Own),
         })
     };
-    let sums: CommResult<Vec<_>> = timed(waited, || in_flight.into_iter().map(wait).collect());
-    Ok(sums?.into_iter().collect())
+    // They finish in order, so this thread stops only for the last.
+    let sums: CommResult<Vec<_>> =
+        timed(waited, || in_flight.into_iter().rev().map(wait).collect());
+    Ok(sums?.into_iter().rev().collect())
 }
 
 /// Tells an errored tensor, which costs only the step, from a failure of the call itself.

@@ -95,7 +95,7 @@ impl<M: Module> Replica<M> {
                     CommError::new(ErrorKind::Protocol, message)
                 })?;
                 let data = TensorData::from_bytes_vec(bytes.to_vec(), [*len], *stored);
-                let value = (index, Tensor::from_data(data, (device, *stored)));
+                let value = (index, Tensor::from_host(data, device.clone())?);
                 match role {
                     Role::Weight => weights.push(value),
                     Role::Statistic => {

@@ -4,9 +4,10 @@ use std::iter::Peekable;
 use std::time::Duration;
 
 use burn::module::Module;
-use burnring_core::{CommError, CommResult, ErrorKind, device_memory_for, warn};
+use burnring_core::{CommError, CommResult, Counters, ErrorKind, device_memory_for, warn};
 use burnring_ir::{Handle, TensorError};
 
+use super::check::Checked;
 use super::elastic::ends_group;
 use super::opening::Opening;
 use super::{Feed, Trainer};
@@ -58,9 +59,9 @@ impl<M: Module> Trainer<M> {
         attempt: impl FnMut(&mut Self) -> CommResult<()>,
     ) -> CommResult<Option<Step>> {
         let number = self.replica.progress.position + 1;
-        self.take_turn(attempt)
-            .map_err(|error| error.context(format_args!("training step {number}")))?;
-        Ok(self.replica.progress.last_step.clone())
+        let (outcome, counters) = Counters::during(|| self.take_turn(attempt));
+        outcome.map_err(|error| error.context(format_args!("training step {number}")))?;
+        Ok(self.replica.progress.last_step.clone().map(|step| Step { counters, ..step }))
     }
 
     /// Learns from `batches` and records the step, or records none if no rank has a batch.
@@ -95,6 +96,7 @@ impl<M: Module> Trainer<M> {
             has_batch: first.is_some(),
             has_unloaded_batch: first.is_some_and(|batch| !matches!(batch, Handle::Existing(_))),
             may_communicate: self.habit.may_communicate(),
+            is_on_gpu: self.replica.parameters.is_on_gpu(),
             wishes: self.wishes(),
         };
         let opening = own.send(&self.teams.whole);
@@ -140,7 +142,9 @@ impl<M: Module> Trainer<M> {
         // The later wishes are lost with a failed batch, and batches may fail for a long time.
         let wishes = totals.as_ref().map_or(opening.wishes, |totals| totals.wishes);
         let step = match totals {
-            Ok(totals) if totals.tally.samples > 0.0 => self.apply(totals, shards, waited)?,
+            Ok(totals) if totals.tally.samples > 0.0 => {
+                self.apply(totals, shards, opening.is_on_gpu, waited)?
+            }
             Ok(_) => self.skip(TensorError::new("no rank's loss counts any samples"), waited)?,
             Err(cause) => self.skip(cause, waited)?,
         };
@@ -189,9 +193,11 @@ impl<M: Module> Trainer<M> {
         &mut self,
         totals: Totals,
         mut shards: Sums,
+        any_is_on_gpu: bool,
         mut waited: Duration,
     ) -> CommResult<Step> {
-        let Totals { tally: Tally { loss, samples }, mut means, mut used, .. } = totals;
+        let Totals { tally: Tally { loss, samples }, unread_losses, mut means, mut used, .. } =
+            totals;
         let parameters = &self.replica.parameters;
         for (mean, slot) in means.iter_mut().zip(&parameters.slots) {
             if let Some(sum) = shards.remove(&parameters.ids[slot.position]) {
@@ -205,11 +211,15 @@ impl<M: Module> Trainer<M> {
                 return self.skip(cause, waited);
             }
         }
-        let clipped = self.options.clip_norm.map(|limit| self.clip(&mut means, limit, &mut waited));
-        let gradient_norm = match apart(clipped.transpose())? {
-            Ok(norm) => norm,
+        let checked = match any_is_on_gpu || self.options.clip_norm.is_some() {
+            true => self.check(&means, unread_losses, &mut waited)?,
+            false => Ok(Checked { loss: 0.0, norm: None }),
+        };
+        let (loss, gradient_norm) = match checked {
+            Ok(checked) => (loss + checked.loss, checked.norm),
             Err(cause) => return self.skip(cause, waited),
         };
+        gradient_norm.inspect(|norm| self.clip(&mut means, *norm));
 
         let updated = self.replica.update_together(&self.teams, means, &used, &mut waited);
         // Only some of the weights may be updated, and must not be trained on or saved.
@@ -227,7 +237,15 @@ impl<M: Module> Trainer<M> {
         let (number, loss, samples) = (progress.position + 1, loss / samples, samples as u64);
         progress.losses.push(loss);
         progress.skipped_in_a_row = 0;
-        Ok(Step { number, loss, samples, gradient_norm, skipped: None, waited })
+        Ok(Step {
+            number,
+            loss,
+            samples,
+            gradient_norm,
+            skipped: None,
+            waited,
+            counters: Counters::default(),
+        })
     }
 
     /// Releases every rank that waits for this one.
@@ -255,6 +273,14 @@ impl<M: Module> Trainer<M> {
             warn(format_args!("all ranks skip a training step: {cause}"));
         }
         let (number, skipped) = (progress.position + 1, Some(cause));
-        Ok(Step { number, loss: f64::NAN, samples: 0, gradient_norm: None, skipped, waited })
+        Ok(Step {
+            number,
+            loss: f64::NAN,
+            samples: 0,
+            gradient_norm: None,
+            skipped,
+            waited,
+            counters: Counters::default(),
+        })
     }
 }

@@ -1,5 +1,5 @@
+mod check;
 mod checkpoints;
-mod clipping;
 mod elastic;
 mod learn;
 mod opening;
@@ -260,6 +260,12 @@ impl<M: Module> Trainer<M> {
     /// or runs. It involves no other rank, so ranks that hold different parts of the model differ.
     pub fn weight_digest(&self) -> CommResult<u64> {
         weights::digest(self.model())
+    }
+
+    /// The library through which gradients stay on their cards, such as `NCCL 2.30.7`, or `None` if they
+    /// go through the host. It is known once the first step is done.
+    pub fn card_backend(&self) -> Option<String> {
+        self.teams.averaging.card_backend()
     }
 
     fn wishes(&self) -> Wishes {

@@ -27,6 +27,8 @@ pub(crate) struct Feed<'a> {
     unit: f64,
     is_last_batch: bool,
     is_elastic: bool,
+    /// Whether a loss is left for the step's [one read](super::check).
+    reads_late: bool,
     pub(crate) shares_layers: bool,
     forward_groups: &'a Mutex<Vec<ProcessGroup>>,
     pub(crate) waited: &'a mut Duration,
@@ -51,6 +53,8 @@ impl<M: Module> Trainer<M> {
             unit: self.unit,
             is_last_batch: false,
             is_elastic: self.group.min_ranks().is_some(),
+            // On a mesh, losses are summed in other groups than the norm is.
+            reads_late: self.teams.batch.is_none() && self.replica.parameters.is_on_gpu(),
             shares_layers: !self.teams.of_layers.is_empty(),
             forward_groups: &self.forward_groups,
             waited,
@@ -129,7 +133,14 @@ impl Feed<'_> {
             self.backward(pass.seal(loss.mean.clone()), samples, true, &[]);
         }
         pass.check()?;
-        let loss = if samples > 0.0 { samples * read(loss.mean)? } else { 0.0 };
+        let loss = match (samples > 0.0, self.reads_late) {
+            (false, _) => 0.0,
+            (true, false) => samples * read(loss.mean)?,
+            (true, true) => {
+                self.reducer.lock().add_unread_loss(loss.mean.without_autodiff(), samples);
+                0.0
+            }
+        };
         Ok(Tally { loss, samples })
     }
 

@@ -1,5 +1,6 @@
 //! The trainer and the sampler on several ranks, checked against plain Burn on one process.
 
+mod card;
 mod checkpoints;
 #[cfg(unix)]
 mod elastic;

@@ -25,6 +25,8 @@ pub struct Resolved {
     pub local_rank: Option<usize>,
     /// The backend's name, in lower case.
     pub backend: String,
+    /// Whether that is `native` only by default, so that cards may have a backend of their own.
+    pub backend_is_auto: bool,
     /// The transport's name, in lower case.
     pub transport: String,
     /// The algorithm that overrides the cost model.
@@ -119,6 +121,7 @@ impl Resolved {
         let name = |variable, given, default: &str| {
             text(variable, given).map(|name| name.as_deref().unwrap_or(default).to_lowercase())
         };
+        let backend = name("BURNRING_BACKEND", &settings.backend, "auto")?;
         let seconds = |name, given, default| seconds(env, name, given, default);
         let interface = text("BURNRING_IFNAME", &settings.ifname)?;
         let ports = settings.port_range.as_ref().map(|it| format!("{}-{}", it.start(), it.end()));
@@ -127,7 +130,8 @@ impl Resolved {
             rank,
             world_size,
             local_rank: settings.local_rank.or(launch.local_rank),
-            backend: name("BURNRING_BACKEND", &settings.backend, "native")?,
+            backend_is_auto: backend == "auto",
+            backend: if backend == "auto" { "native".to_owned() } else { backend },
             transport: name("BURNRING_TRANSPORT", &settings.transport, "auto")?,
             algorithm: setting(env, "BURNRING_ALGORITHM", &settings.algorithm, parse::algorithm)?
                 .flatten(),

@@ -96,6 +96,11 @@ impl Collective {
 }
 
 impl Plan {
+    /// Whether anything follows the opening.
+    pub fn has_body(&self) -> bool {
+        !(self.body.sends.is_empty() && self.body.writes.is_empty())
+    }
+
     /// Lists what `rank` does. `algorithm` is one that [`Topology::choose`] may pick.
     pub fn new(
         collective: Collective,

@@ -14,7 +14,7 @@ use crate::Rank;
 use crate::plan::{Block, Mode, PhaseBuilder, Plan};
 
 /// The longest payload that is sent without waiting for its receiver, while there is credit.
-const EAGER_LEN: usize = 64 << 10;
+pub const EAGER_LEN: usize = 64 << 10;
 
 const SEGMENT_LEN: usize = 256 << 10;
 
@@ -76,6 +76,11 @@ impl Sending {
     pub fn new(line: Line, label: Vec<u8>, links: &mut Links) -> Self {
         let transfer = Transfer::new(line, Direction::Out, links);
         Self { transfer, label: Some(label), awaits_receipt: false }
+    }
+
+    /// Replaces the label, before the first [`advance`](Self::advance).
+    pub fn relabel(&mut self, label: Vec<u8>) {
+        self.label = Some(label);
     }
 
     /// Does what can be done now, and returns whether the message is out.

@@ -23,4 +23,4 @@ pub use blocks::Blocks;
 pub use execution::{Execution, Outcome, Start};
 pub use frame::Stream;
 pub use links::{LinkError, Links};
-pub use message::{Line, Receiving, Sending};
+pub use message::{EAGER_LEN, Line, Receiving, Sending};

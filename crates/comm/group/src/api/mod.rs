@@ -14,3 +14,4 @@ mod subgroups;
 mod trace;
 
 pub use mesh::Mesh;
+pub(crate) use messages::Pair;

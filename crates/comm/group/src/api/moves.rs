@@ -1,18 +1,20 @@
 //! Collectives that move payloads unchanged.
 //!
-//! Where lengths may differ, a first round tells them and a second moves the bytes. An errored input
+//! On the host, where lengths may differ, a first round tells them and a second moves the bytes. An errored input
 //! spoils only the outputs that are copies of it.
 
 use burnring_core::{CommError, CommResult, ErrorKind, Rank};
 use burnring_ir::TensorError;
 
 use super::objects::broadcast_bytes;
+use crate::background::Output;
 use crate::call::{Faults, Offer, Operation, Terms};
-use crate::payload::{HostTensor, Input, Layout, give, take};
+use crate::card::Collective;
+use crate::payload::{Destination, HostTensor, Input, Layout, Operand};
 use crate::{Payload, Pending, ProcessGroup};
 
 impl ProcessGroup {
-    /// Returns once every rank has called it.
+    /// Returns once every rank has called it, and has [synchronized](Self::synchronize) its card.
     #[track_caller]
     pub fn barrier(&self) -> CommResult<()> {
         self.call("barrier", barrier)
@@ -27,76 +29,119 @@ impl ProcessGroup {
     /// Gives every rank the `value` of `root`. All pass the same dtype and shape.
     #[track_caller]
     pub fn broadcast<T: Payload>(&self, value: T, root: Rank) -> CommResult<T> {
-        self.call("broadcast", |operation| broadcast(operation, value, root))
+        let value = Operand::new(value, &self.member);
+        self.call("broadcast", |operation| broadcast(operation, value, root)?.finish())
     }
 
     /// [`broadcast`](Self::broadcast) without blocking.
     #[track_caller]
     pub fn broadcast_async<T: Payload>(&self, value: T, root: Rank) -> Pending<T> {
-        self.call_async("broadcast", move |operation| broadcast(operation, value, root))
+        let value = Operand::new(value, &self.member);
+        self.queue_async("broadcast", move |operation| broadcast(operation, value, root))
     }
 
     /// Gives every rank the `value` of each, in order of rank. Dimension 0 may differ by rank.
     #[track_caller]
     pub fn all_gather<T: Payload>(&self, value: T) -> CommResult<Vec<T>> {
-        self.call("all_gather", |operation| gather(operation, value, None))
+        let value = Operand::new(value, &self.member);
+        self.call("all_gather", |operation| gather(operation, value, None)?.finish())
     }
 
     /// [`all_gather`](Self::all_gather) without blocking.
     #[track_caller]
     pub fn all_gather_async<T: Payload>(&self, value: T) -> Pending<Vec<T>> {
-        self.call_async("all_gather", |operation| gather(operation, value, None))
+        let value = Operand::new(value, &self.member);
+        self.queue_async("all_gather", |operation| gather(operation, value, None))
     }
 
     /// Gives `root` the `value` of each rank, in order of rank. Dimension 0 may differ by rank.
     #[track_caller]
     pub fn gather<T: Payload>(&self, value: T, root: Rank) -> CommResult<Option<Vec<T>>> {
-        self.call("gather", |operation| gather_on(operation, value, root))
+        let value = Operand::new(value, &self.member);
+        self.call("gather", |operation| gather_on(operation, value, root)?.finish())
     }
 
     /// [`gather`](Self::gather) without blocking.
     #[track_caller]
     pub fn gather_async<T: Payload>(&self, value: T, root: Rank) -> Pending<Option<Vec<T>>> {
-        self.call_async("gather", move |operation| gather_on(operation, value, root))
+        let value = Operand::new(value, &self.member);
+        self.queue_async("gather", move |operation| gather_on(operation, value, root))
     }
 
     /// Gives rank `r` the value `values[r]` of `root`, of whatever dtype and shape. The other ranks
-    /// pass `None`, and get a `burn::Tensor` on the default device.
+    /// pass `None`, and get a `burn::Tensor` on their [own device](Self::set_device).
     #[track_caller]
     pub fn scatter<T: Payload>(&self, values: Option<Vec<T>>, root: Rank) -> CommResult<T> {
-        self.call("scatter", |operation| scatter(operation, values, root))
+        let values = self.scattered(values, root);
+        self.call("scatter", |operation| scatter(operation, values, root)?.finish())
     }
 
     /// [`scatter`](Self::scatter) without blocking.
     #[track_caller]
     pub fn scatter_async<T: Payload>(&self, values: Option<Vec<T>>, root: Rank) -> Pending<T> {
-        self.call_async("scatter", move |operation| scatter(operation, values, root))
+        let values = self.scattered(values, root);
+        self.queue_async("scatter", move |operation| scatter(operation, values, root))
     }
 
     /// Sends `values[r]` to rank `r`, and returns what each rank sent here. Dimension 0 may differ
     /// between all of them, and may be 0.
     #[track_caller]
     pub fn all_to_all<T: Payload>(&self, values: Vec<T>) -> CommResult<Vec<T>> {
-        self.call("all_to_all", |operation| all_to_all(operation, values))
+        let values = self.operands(values);
+        self.call("all_to_all", |operation| all_to_all(operation, values)?.finish())
     }
 
     /// [`all_to_all`](Self::all_to_all) without blocking.
     #[track_caller]
     pub fn all_to_all_async<T: Payload>(&self, values: Vec<T>) -> Pending<Vec<T>> {
-        self.call_async("all_to_all", |operation| all_to_all(operation, values))
+        let values = self.operands(values);
+        self.queue_async("all_to_all", |operation| all_to_all(operation, values))
     }
+
+    fn operands<T: Payload>(&self, values: Vec<T>) -> Vec<Operand<T>> {
+        values.into_iter().map(|value| Operand::new(value, &self.member)).collect()
+    }
+
+    fn scattered<T: Payload>(&self, values: Option<Vec<T>>, root: Rank) -> Scattered<T> {
+        match self.rank() == root {
+            true => Scattered::Values(self.operands(values.unwrap_or_default())),
+            false => Scattered::To(Destination::new(self.node().placement::<T>(), &self.member)),
+        }
+    }
+}
+
+/// What the root brings to a scatter, and what the others do.
+pub(super) enum Scattered<T: Payload> {
+    Values(Vec<Operand<T>>),
+    To(Option<Destination<T>>),
 }
 
 /// A piece as its receiver is told of it.
 type Announced = Result<Layout<'static>, TensorError>;
 
 pub(super) fn barrier(operation: &mut Operation) -> CommResult<()> {
+    operation.member().synchronize()?;
     operation.round(&Terms::default(), |backend, call| backend.barrier(call))
 }
 
-fn broadcast<T: Payload>(operation: &Operation, value: T, root: Rank) -> CommResult<T> {
+pub(super) fn broadcast<T: Payload>(
+    operation: &Operation,
+    value: Operand<T>,
+    root: Rank,
+) -> CommResult<Output<T>> {
     operation.require_root(root)?;
-    let (input, placement) = take(value, operation.job_rank());
+    if let Some(queued) = value.queue(operation, Collective::Broadcast(root))? {
+        return Ok(queued.only());
+    }
+    let (input, placement) = value.take(operation.scope());
+    operation.give(broadcast_on_host(operation, input, root)?, &placement).map(Output::Ready)
+}
+
+pub(super) fn broadcast_on_host(
+    operation: &Operation,
+    input: Input,
+    root: Rank,
+) -> CommResult<Input> {
     let mut input = input.and_then(HostTensor::made_writable);
     let attempt = |input: &mut Input| {
         let terms = Terms::new(Offer::of(input)).root(root);
@@ -114,20 +159,28 @@ fn broadcast<T: Payload>(operation: &Operation, value: T, root: Rank) -> CommRes
             input = Err(faults.first);
         }
     }
-    give(input, &placement)
+    Ok(input)
 }
 
 fn gather_on<T: Payload>(
     operation: &Operation,
-    value: T,
+    value: Operand<T>,
     root: Rank,
-) -> CommResult<Option<Vec<T>>> {
+) -> CommResult<Output<Option<Vec<T>>>> {
     operation.require_root(root)?;
-    Ok(Some(gather(operation, value, Some(root))?).filter(|_| operation.rank() == root))
+    let is_root = operation.rank() == root;
+    Ok(gather(operation, value, Some(root))?.map(move |all| is_root.then_some(all)))
 }
 
-fn gather<T: Payload>(operation: &Operation, value: T, root: Option<Rank>) -> CommResult<Vec<T>> {
-    let (input, placement) = take(value, operation.job_rank());
+fn gather<T: Payload>(
+    operation: &Operation,
+    value: Operand<T>,
+    root: Option<Rank>,
+) -> CommResult<Output<Vec<T>>> {
+    if let Some(queued) = value.queue(operation, Collective::Gather(root))? {
+        return Ok(queued);
+    }
+    let (input, placement) = value.take(operation.scope());
     let mut sizes = vec![Size::default(); operation.size()];
     let faults = operation.attempt(
         &Terms::new(Offer::of(&input)).root(root).any_rows(),
@@ -151,21 +204,30 @@ fn gather<T: Payload>(operation: &Operation, value: T, root: Option<Rank>) -> Co
         }
     })?;
     if let Some(error) = first_error.filter(|_| !receives) {
-        give::<T>(Err(error), &placement)?;
+        operation.give::<T>(Err(error), &placement)?;
     }
-    outputs.into_iter().map(|output| give(output, &placement)).collect()
+    give_all(operation, outputs, &placement)
 }
 
 pub(super) fn scatter<T: Payload>(
     operation: &Operation,
-    values: Option<Vec<T>>,
+    values: Scattered<T>,
     root: Rank,
-) -> CommResult<T> {
+) -> CommResult<Output<T>> {
     operation.require_root(root)?;
-    let is_root = operation.rank() == root;
-    let (inputs, placement) = match is_root {
-        true => take_one_for_each(operation, values.unwrap_or_default())?,
-        false => (Vec::new(), None),
+    let queued = match &values {
+        Scattered::Values(values) => {
+            Operand::queue_all(values, operation, Collective::Scatter(root))?
+        }
+        Scattered::To(Some(card)) => card.queue(operation, Collective::Scatter(root), &[])?,
+        Scattered::To(None) => None,
+    };
+    if let Some(queued) = queued {
+        return Ok(queued.only());
+    }
+    let (inputs, placement) = match values {
+        Scattered::Values(values) => take_one_for_each(operation, values)?,
+        Scattered::To(_) => (Vec::new(), None),
     };
     let layouts: Vec<_> =
         inputs.iter().map(|input| input.as_ref().map(|tensor| &tensor.layout)).collect();
@@ -181,7 +243,7 @@ pub(super) fn scatter<T: Payload>(
             root,
         )
     })?;
-    give(output, &placement)
+    operation.give(output, &placement).map(Output::Ready)
 }
 
 fn announced_to(rank: Rank, described: &[u8], root: Rank) -> CommResult<Announced> {
@@ -191,7 +253,13 @@ fn announced_to(rank: Rank, described: &[u8], root: Rank) -> CommResult<Announce
     })
 }
 
-fn all_to_all<T: Payload>(operation: &Operation, values: Vec<T>) -> CommResult<Vec<T>> {
+fn all_to_all<T: Payload>(
+    operation: &Operation,
+    values: Vec<Operand<T>>,
+) -> CommResult<Output<Vec<T>>> {
+    if let Some(queued) = Operand::queue_all(&values, operation, Collective::AllToAll)? {
+        return Ok(queued);
+    }
     let (mut inputs, placement) = take_one_for_each(operation, values)?;
     // A rank's values are one input: if any is errored, all are.
     if let Some(error) = inputs.iter().find_map(|input| input.as_ref().err().cloned()) {
@@ -233,20 +301,29 @@ fn all_to_all<T: Payload>(operation: &Operation, values: Vec<T>) -> CommResult<V
             &mut outputs.iter_mut().map(bytes_mut).collect::<Vec<_>>(),
         )
     })?;
-    outputs.into_iter().map(|output| give(output, &placement)).collect()
+    give_all(operation, outputs, &placement)
 }
 
 /// Also returns the placement of the value that this rank keeps, or else of any.
 fn take_one_for_each<T: Payload>(
     operation: &Operation,
-    values: Vec<T>,
+    values: Vec<Operand<T>>,
 ) -> CommResult<(Vec<Input>, Option<T::Placement>)> {
     let (count, size) = (values.len(), operation.size());
     operation.require(count == size, || format!("got {count} values for a group of {size}"))?;
     let (inputs, mut placements): (Vec<_>, Vec<_>) =
-        values.into_iter().map(|value| take(value, operation.job_rank())).unzip();
+        values.into_iter().map(|value| value.take(operation.scope())).unzip();
     placements.swap(0, operation.rank());
     Ok((inputs, placements.into_iter().flatten().next()))
+}
+
+fn give_all<T: Payload>(
+    operation: &Operation,
+    outputs: Vec<Input>,
+    placement: &Option<T::Placement>,
+) -> CommResult<Output<Vec<T>>> {
+    let values = outputs.into_iter().map(|output| operation.give(output, placement));
+    values.collect::<CommResult<_>>().map(Output::Ready)
 }
 
 fn make_room(operation: &Operation, announced: Vec<Announced>) -> CommResult<Vec<Input>> {

@@ -5,8 +5,9 @@ use burnring_core::{CommError, CommResult, ErrorKind, Rank};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::moves::Scattered;
 use crate::call::{Operation, Terms};
-use crate::payload::zeroed;
+use crate::payload::{Operand, zeroed};
 use crate::{Pending, ProcessGroup};
 
 impl ProcessGroup {
@@ -170,7 +171,10 @@ fn scatter<T: DeserializeOwned>(
     encoded: CommResult<Vec<Vec<u8>>>,
     root: Rank,
 ) -> CommResult<T> {
-    decode(&super::moves::scatter(operation, Some(operation.vet(encoded)?), root)?, root)
+    let values = operation.vet(encoded)?.into_iter().map(Operand::Value).collect();
+    let values =
+        if operation.rank() == root { Scattered::Values(values) } else { Scattered::To(None) };
+    decode(&super::moves::scatter(operation, values, root)?.finish()?, root)
 }
 
 fn gather_on<T: DeserializeOwned>(

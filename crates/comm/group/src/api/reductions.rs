@@ -3,27 +3,32 @@
 use burnring_core::{CommResult, DeviceBuffer, Rank, ReduceOp};
 use burnring_ir::TensorError;
 
+use crate::background::Output;
 use crate::call::{Offer, Operation, Reducer, Terms, even_shares, split};
-use crate::payload::{HostTensor, Input, Layout, give, take};
+use crate::card::{CardTensor, Collective};
+use crate::payload::{HostTensor, Input, Layout, Operand};
 use crate::{Payload, Pending, ProcessGroup};
 
 impl ProcessGroup {
     /// Combines every rank's `value`, element by element, and gives all ranks the same bits.
     #[track_caller]
     pub fn all_reduce<T: Payload>(&self, value: T, op: ReduceOp) -> CommResult<T> {
-        self.call("all_reduce", |operation| all_reduce(operation, value, op))
+        let value = Operand::new(value, &self.member);
+        self.call("all_reduce", |operation| all_reduce(operation, value, op)?.finish())
     }
 
     /// [`all_reduce`](Self::all_reduce) without blocking.
     #[track_caller]
     pub fn all_reduce_async<T: Payload>(&self, value: T, op: ReduceOp) -> Pending<T> {
-        self.call_async("all_reduce", move |operation| all_reduce(operation, value, op))
+        let value = Operand::new(value, &self.member);
+        self.queue_async("all_reduce", move |operation| all_reduce(operation, value, op))
     }
 
     /// Combines every rank's `value`, and gives the result to `root` alone.
     #[track_caller]
     pub fn reduce<T: Payload>(&self, value: T, op: ReduceOp, root: Rank) -> CommResult<Option<T>> {
-        self.call("reduce", |operation| reduce(operation, value, op, root))
+        let value = Operand::new(value, &self.member);
+        self.call("reduce", |operation| reduce(operation, value, op, root)?.finish())
     }
 
     /// [`reduce`](Self::reduce) without blocking.
@@ -34,20 +39,23 @@ impl ProcessGroup {
         op: ReduceOp,
         root: Rank,
     ) -> Pending<Option<T>> {
-        self.call_async("reduce", move |operation| reduce(operation, value, op, root))
+        let value = Operand::new(value, &self.member);
+        self.queue_async("reduce", move |operation| reduce(operation, value, op, root))
     }
 
     /// Combines every rank's `value`, and gives each rank its share of the rows (dimension 0). The
     /// first `rows % world_size` ranks get one more than the others.
     #[track_caller]
     pub fn reduce_scatter<T: Payload>(&self, value: T, op: ReduceOp) -> CommResult<T> {
-        self.call("reduce_scatter", |operation| reduce_scatter(operation, value, op))
+        let value = Operand::new(value, &self.member);
+        self.call("reduce_scatter", |operation| reduce_scatter(operation, value, op)?.finish())
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) without blocking.
     #[track_caller]
     pub fn reduce_scatter_async<T: Payload>(&self, value: T, op: ReduceOp) -> Pending<T> {
-        self.call_async("reduce_scatter", move |operation| reduce_scatter(operation, value, op))
+        let value = Operand::new(value, &self.member);
+        self.queue_async("reduce_scatter", move |operation| reduce_scatter(operation, value, op))
     }
 
     /// [`all_reduce`](Self::all_reduce) for tensors that are packed into one buffer, which a backend
@@ -75,24 +83,34 @@ impl ProcessGroup {
     }
 }
 
-fn all_reduce<T: Payload>(operation: &Operation, value: T, op: ReduceOp) -> CommResult<T> {
-    let (input, placement) = take(value, operation.job_rank());
-    give(combine(operation, input, op, None)?, &placement)
+fn all_reduce<T: Payload>(
+    operation: &Operation,
+    value: Operand<T>,
+    op: ReduceOp,
+) -> CommResult<Output<T>> {
+    if let Some(queued) = value.queue(operation, Collective::Reduce(op, None))? {
+        return Ok(queued.only());
+    }
+    let (input, placement) = value.take(operation.scope());
+    operation.give(combine(operation, input, op, None)?, &placement).map(Output::Ready)
 }
 
 fn reduce<T: Payload>(
     operation: &Operation,
-    value: T,
+    value: Operand<T>,
     op: ReduceOp,
     root: Rank,
-) -> CommResult<Option<T>> {
+) -> CommResult<Output<Option<T>>> {
     operation.require_root(root)?;
-    let (input, placement) = take(value, operation.job_rank());
-    let is_root = operation.rank() == root;
-    match combine(operation, input, op, Some(root))? {
-        Ok(_) if !is_root => Ok(None),
-        output => give(output, &placement).map(|value| is_root.then_some(value)),
+    if let Some(queued) = value.queue(operation, Collective::Reduce(op, Some(root)))? {
+        return Ok(queued.map(|mut outputs| outputs.pop()));
     }
+    let (input, placement) = value.take(operation.scope());
+    let is_root = operation.rank() == root;
+    Ok(Output::Ready(match combine(operation, input, op, Some(root))? {
+        Ok(_) if !is_root => None,
+        output => Some(operation.give(output, &placement)?).filter(|_| is_root),
+    }))
 }
 
 fn combine(
@@ -115,8 +133,15 @@ fn combine(
     Ok(faults.map_or(input, |faults| Err(faults.first)))
 }
 
-fn reduce_scatter<T: Payload>(operation: &Operation, value: T, op: ReduceOp) -> CommResult<T> {
-    let (input, placement) = take(value, operation.job_rank());
+fn reduce_scatter<T: Payload>(
+    operation: &Operation,
+    value: Operand<T>,
+    op: ReduceOp,
+) -> CommResult<Output<T>> {
+    if let Some(queued) = value.queue(operation, Collective::ReduceScatter(op))? {
+        return Ok(queued.only());
+    }
+    let (input, placement) = value.take(operation.scope());
     let terms = Terms::new(Offer::of(&input)).op(op);
     let (faults, output) = match input {
         Ok(HostTensor { layout, bytes }) => {
@@ -136,7 +161,7 @@ fn reduce_scatter<T: Payload>(operation: &Operation, value: T, op: ReduceOp) -> 
         }
         errored => (operation.attempt(&terms, |_, _| Ok(()))?, errored),
     };
-    give(faults.map_or(output, |faults| Err(faults.first)), &placement)
+    operation.give(faults.map_or(output, |faults| Err(faults.first)), &placement).map(Output::Ready)
 }
 
 fn all_reduce_packed(
@@ -147,12 +172,28 @@ fn all_reduce_packed(
     let (dtype, byte_len) = (buffer.dtype(), buffer.byte_len());
     let reducer = operation.vet(Reducer::new(dtype, op))?;
     let layout = Layout { dtype, shape: vec![byte_len / dtype.size()].into(), byte_len };
+    if let Some(memory) = buffer.on_card() {
+        let (card, input) = (memory.card(), CardTensor { layout: layout.clone(), buffer: memory });
+        if let Some(sum) =
+            operation.on_card(Collective::Reduce(op, None), &[input], (card, None))?
+        {
+            if !sum[0].buffer.ready().is_some_and(|done| buffer.order_after(done.clone())) {
+                operation.member().synchronize()?;
+                buffer.wait(operation.timeout)?;
+            }
+            return Ok(buffer);
+        }
+    }
     let terms = |fault: Option<TensorError>| match fault {
         Some(error) => Terms::new(Offer::Errored(error.on_rank(operation.job_rank()))).op(op),
         None => Terms::of(layout.clone()).op(op),
     };
     let mut fault = None;
     operation.round(&terms(buffer.wait(operation.timeout).err()), |backend, call| {
+        if operation.size() == 1 && backend.checks_calls() {
+            // The buffer is its own sum, and need not leave its device.
+            return backend.barrier(call);
+        }
         reducer.all_reduce_device(backend, call, &mut *buffer).or_else(|error| {
             fault = error.tensor_error().cloned();
             if fault.is_some() { Ok(()) } else { Err(error) }

@@ -228,7 +228,7 @@ fn gather<E: Element>(
         pieces::<E>(operation, ("input", &len), ("output", output.len()), counts, root)?;
     operation.round(&terms, |backend, call| {
         with_bytes_of(output, |output| {
-            let mut blocks = split_mut(output, byte_lens::<E>(counts));
+            let mut blocks = split_mut(output, byte_lens::<E>(counts.clone()));
             match root {
                 Some(root) => backend.gather(call, bytes_of(input), &mut blocks, root),
                 None => backend.all_gather(call, bytes_of(input), &mut blocks),

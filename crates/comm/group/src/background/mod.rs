@@ -8,9 +8,10 @@ mod turnstile;
 pub(crate) use courier::{Courier, Delivery};
 pub(crate) use lease::{InFlight, Lease};
 pub use pending::Pending;
-pub(crate) use pending::{Promise, catching};
+pub(crate) use pending::{Output, Promise, catching};
 pub(crate) use turnstile::Turnstile;
 
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use burnring_core::{CommError, CommResult, ErrorKind};
@@ -20,12 +21,15 @@ use crate::node::Pace;
 /// How long a background thread waits for more work before it ends.
 const KEEP_ALIVE: Duration = Duration::from_secs(5);
 
-fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> CommResult<()> {
+pub(crate) fn spawn(
+    name: &str,
+    work: impl FnOnce() + Send + 'static,
+) -> CommResult<JoinHandle<()>> {
     let thread = std::thread::Builder::new().name(name.to_owned()).spawn(|| {
         Pace::enter_background();
         work();
     });
-    thread.map(drop).map_err(|error| {
+    thread.map_err(|error| {
         CommError::new(ErrorKind::Limit, format!("cannot start a thread: {error}"))
     })
 }

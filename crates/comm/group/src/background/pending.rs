@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use burnring_core::{CommError, CommResult, ErrorKind};
+use burnring_core::{CommError, CommResult, Counters, ErrorKind};
 use burnring_ir::{Handle, TensorError};
 use parking_lot::{Condvar, Mutex};
 
@@ -15,6 +15,9 @@ use crate::ProcessGroup;
 ///
 /// It makes progress by itself. If it is dropped, a collective or a send still runs, because other
 /// ranks count on it, and a receive that no message has matched yet is withdrawn.
+///
+/// A call on a card is done once it is queued there. Taking its result makes the caller's stream wait
+/// for it, so whatever is computed before that overlaps with it.
 #[must_use = "the call runs anyway, but its result and its error are lost"]
 pub struct Pending<T> {
     slot: Arc<Slot<T>>,
@@ -28,8 +31,20 @@ pub struct Pending<T> {
 }
 
 struct Slot<T> {
-    state: Mutex<(Option<CommResult<T>>, Option<Waker>)>,
+    state: Mutex<(Option<Outcome<T>>, Option<Waker>)>,
     filled: Condvar,
+}
+
+struct Outcome<T> {
+    output: CommResult<Output<T>>,
+    counted: Counters,
+}
+
+/// What a call gives.
+pub(crate) enum Output<T> {
+    Ready(T),
+    /// Makes a stream wait for the call's work on the card, and gives the tensors that it will fill.
+    Queued(Box<dyn FnOnce() -> CommResult<T> + Send>),
 }
 
 /// The other end of a [`Pending`].
@@ -56,7 +71,7 @@ impl<T> Pending<T> {
             let mut state = self.slot.state.lock();
             loop {
                 match state.0.take() {
-                    Some(result) => return result,
+                    Some(outcome) => return outcome.claim(true),
                     None => self.slot.filled.wait(&mut state),
                 }
             }
@@ -79,7 +94,7 @@ impl<T> Pending<T> {
 
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_done(&self) -> bool {
-        self.peek().is_some()
+        self.slot.state.lock().0.is_some() || self.result.get().is_some() || self.is_spent
     }
 
     /// The result so far: `NotInit` while the call is under way, and `Errored` if it failed.
@@ -95,7 +110,7 @@ impl<T> Pending<T> {
         // The lock is held until the result is in its new place.
         let mut state = self.slot.state.lock();
         match state.0.take() {
-            Some(result) => Some(self.result.get_or_init(|| result)),
+            Some(outcome) => Some(self.result.get_or_init(|| outcome.claim(false))),
             None if self.is_spent => Some(self.result.get_or_init(|| {
                 Err(CommError::new(ErrorKind::InvalidCall, "the call's result was awaited before"))
             })),
@@ -109,7 +124,7 @@ impl<T> Future for Pending<T> {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         self.slot.state.lock().1 = Some(context.waker().clone());
-        self.is_spent = self.is_done();
+        self.is_spent = self.peek().is_some();
         self.result.take().map_or(Poll::Pending, Poll::Ready)
     }
 }
@@ -123,10 +138,49 @@ impl<T> fmt::Debug for Pending<T> {
     }
 }
 
+impl<T> Outcome<T> {
+    /// However often the call itself waited for a device, its caller did so at most once.
+    fn claim(mut self, has_waited: bool) -> CommResult<T> {
+        self.counted.blocking_reads = self.counted.blocking_reads.min(has_waited.into());
+        self.counted.add();
+        self.output?.finish()
+    }
+}
+
+impl<T> Output<T> {
+    #[inline]
+    pub(crate) fn finish(self) -> CommResult<T> {
+        match self {
+            Self::Ready(value) => Ok(value),
+            Self::Queued(restore) => restore(),
+        }
+    }
+}
+
+impl<T: 'static> Output<T> {
+    pub(crate) fn map<U>(self, change: impl FnOnce(T) -> U + Send + 'static) -> Output<U> {
+        match self {
+            Self::Ready(value) => Output::Ready(change(value)),
+            Self::Queued(restore) => Output::Queued(Box::new(|| restore().map(change))),
+        }
+    }
+}
+
+impl<T: 'static> Output<Vec<T>> {
+    /// For a call that has one output.
+    pub(crate) fn only(self) -> Output<T> {
+        self.map(|mut outputs| outputs.swap_remove(0))
+    }
+}
+
 impl<T> Promise<T> {
     pub(crate) fn fulfil(self, result: CommResult<T>) {
+        self.fulfil_with(result.map(Output::Ready), Counters::default());
+    }
+
+    pub(crate) fn fulfil_with(self, output: CommResult<Output<T>>, counted: Counters) {
         let mut state = self.0.state.lock();
-        state.0 = Some(result);
+        state.0 = Some(Outcome { output, counted });
         let waker = state.1.take();
         drop(state);
         self.0.filled.notify_all();

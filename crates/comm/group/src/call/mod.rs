@@ -4,6 +4,7 @@
 //! collective's own messages. If fingerprints differ, or a rank dissents because it has no sound
 //! input, every rank learns that in the opening. They then exchange their whole calls, and each
 //! reaches the same verdict from them. Nothing is left on the links, so the group stays usable.
+//! If any of those calls was for a card, there is no verdict, and all ranks repeat theirs on the host.
 
 mod blocks;
 mod reducer;
@@ -12,6 +13,7 @@ mod terms;
 mod verdict;
 
 use std::cell::Cell;
+use std::collections::HashMap;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, PoisonError, RwLock};
@@ -19,6 +21,9 @@ use std::time::Duration;
 
 use burnring_core::{Backend, Call, CommError, CommResult, ErrorKind, Rank, WorldSize};
 use burnring_trace::{Flight, Ticket, Track};
+use parking_lot::Mutex;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 pub(crate) use blocks::{PerRank, even_shares, split, split_mut};
 pub(crate) use reducer::Reducer;
@@ -27,7 +32,11 @@ pub(crate) use terms::{Offer, Terms, brief};
 pub(crate) use verdict::Faults;
 use verdict::Report;
 
+use crate::Payload;
+use crate::api::Pair;
+use crate::card::CardPath;
 use crate::native::Native;
+use crate::payload::{Input, give};
 use crate::scope::Scope;
 
 /// This rank's membership of one group.
@@ -35,6 +44,10 @@ pub(crate) struct Member {
     pub(crate) scope: Arc<Scope>,
     pub(crate) native: Native,
     pub(crate) backend: Arc<RwLock<Box<dyn Backend>>>,
+    /// `None` unless every member has a card backend.
+    pub(crate) card_path: Option<CardPath>,
+    /// By sender and receiver, for messages that stay on cards.
+    pub(crate) pairs: Mutex<HashMap<[Rank; 2], Arc<Pair>>>,
     pub(crate) track: Arc<Track>,
     pub(crate) calls: AtomicU64,
     /// Counts the receives from any rank.
@@ -102,6 +115,15 @@ impl Member {
         let _ = self.operation(site, 0).attempt(&terms, |_, _| Ok(()));
     }
 
+    /// Waits until the card has finished what this group has queued on it.
+    #[inline]
+    pub(crate) fn synchronize(&self) -> CommResult<()> {
+        let Some(path) = &self.card_path else { return Ok(()) };
+        let pairs: Vec<_> = self.pairs.lock().values().cloned().collect();
+        pairs.iter().try_for_each(|pair| pair.member().synchronize())?;
+        path.synchronize()
+    }
+
     fn operation(&self, site: Site, number: u64) -> Operation<'_> {
         let timeout = Some(self.scope.node.settings.timeout);
         Operation {
@@ -124,6 +146,28 @@ impl Operation<'_> {
 
     pub(crate) fn size(&self) -> WorldSize {
         self.member.scope.members.len()
+    }
+
+    pub(crate) fn site(&self) -> Site {
+        self.site
+    }
+
+    pub(crate) fn member(&self) -> &Member {
+        self.member
+    }
+
+    pub(crate) fn scope(&self) -> &Arc<Scope> {
+        &self.member.scope
+    }
+
+    /// Makes a result, at the `placement` of the call's input if it had one.
+    #[inline]
+    pub(crate) fn give<T: Payload>(
+        &self,
+        output: Input,
+        placement: &Option<T::Placement>,
+    ) -> CommResult<T> {
+        give(output, placement.clone().unwrap_or_else(|| self.scope().node.placement::<T>()))
     }
 
     pub(crate) fn job_rank(&self) -> Rank {
@@ -158,7 +202,7 @@ impl Operation<'_> {
     pub(crate) fn round(
         &self,
         terms: &Terms,
-        body: impl FnOnce(&dyn Backend, &Call) -> CommResult<()>,
+        body: impl FnMut(&dyn Backend, &Call) -> CommResult<()>,
     ) -> CommResult<()> {
         match self.attempt(terms, body)? {
             None => Ok(()),
@@ -170,28 +214,71 @@ impl Operation<'_> {
     pub(crate) fn attempt(
         &self,
         terms: &Terms,
-        body: impl FnOnce(&dyn Backend, &Call) -> CommResult<()>,
+        mut body: impl FnMut(&dyn Backend, &Call) -> CommResult<()>,
     ) -> CommResult<Option<Faults>> {
-        let Member { scope, native, backend, track, .. } = self.member;
-        if let Some(ticket) = self.ticket.take() {
-            track.begin(ticket, self.number, terms.recorded());
-        }
+        let Member { scope, native, backend, .. } = self.member;
+        let call = self.begin(terms);
         let backend = backend.read().unwrap_or_else(PoisonError::into_inner);
-        let call = self.call(terms.fingerprint(self.site.name));
-        if terms.offer.is_unsound() {
-            native.dissent(&call)?;
-            return self.explain(terms).map(Some);
+        loop {
+            if terms.offer.is_unsound() {
+                native.dissent(&call)?;
+            } else {
+                let checked = match backend.checks_calls() {
+                    true => body(&**backend, &call),
+                    false => {
+                        native.barrier(&call).and_then(|()| self.blind(|| body(&**backend, &call)))
+                    }
+                };
+                match checked {
+                    Ok(()) => return Ok(None),
+                    Err(error) if error.kind() == ErrorKind::Mismatch => {}
+                    // The other ranks cannot know how far this one got.
+                    Err(error) => return Err(scope.fail(error)),
+                }
+            }
+            let reports = self.reports(terms)?;
+            if !reports.iter().any(Report::is_on_card) {
+                return self.judge(reports).map(Some);
+            }
         }
-        let checked = match backend.checks_calls() {
-            true => body(&**backend, &call),
-            false => native.barrier(&call).and_then(|()| self.blind(|| body(&**backend, &call))),
-        };
-        match checked {
-            Ok(()) => Ok(None),
-            Err(error) if error.kind() == ErrorKind::Mismatch => self.explain(terms).map(Some),
-            // The other ranks cannot know how far this one got.
-            Err(error) => Err(scope.fail(error)),
+    }
+
+    /// Runs the one round of a call on a card, and returns whether all ranks made that call.
+    pub(crate) fn card_round(
+        &self,
+        terms: &Terms,
+        body: impl FnOnce(&dyn Backend, &Call) -> CommResult<()>,
+    ) -> CommResult<bool> {
+        match body(&self.member.native, &self.begin(terms)) {
+            Ok(()) => Ok(true),
+            Err(error) if error.kind() == ErrorKind::Mismatch => self.reports(terms).map(|_| false),
+            Err(error) => Err(self.member.scope.fail(error)),
         }
+    }
+
+    /// Runs native rounds on which ranks that have agreed on the call cannot differ.
+    pub(crate) fn further_round<T>(
+        &self,
+        body: impl FnOnce(&dyn Backend, &Call) -> CommResult<T>,
+    ) -> CommResult<T> {
+        let outcome = body(&self.member.native, &self.call(EXPLAINING));
+        outcome.map_err(|error| self.member.scope.fail(error))
+    }
+
+    /// Gives every rank the short value of each, in further rounds.
+    pub(crate) fn exchange<T: Serialize + DeserializeOwned>(&self, own: &T) -> CommResult<Vec<T>> {
+        self.further_round(|native, call| {
+            let own = postcard::to_stdvec(own).unwrap_or_default();
+            verdict::decode_all(&verdict::exchange(native, call, &own)?)
+        })
+    }
+
+    #[inline]
+    fn begin(&self, terms: &Terms) -> Call {
+        if let Some(ticket) = self.ticket.take() {
+            self.member.track.begin(ticket, self.number, terms.recorded());
+        }
+        self.call(terms.fingerprint(self.site.name))
     }
 
     /// Runs a call on a backend that does not watch the other ranks, and aborts it if one is lost.
@@ -207,18 +294,18 @@ impl Operation<'_> {
         native.barrier(&self.call(0))
     }
 
-    fn explain(&self, terms: &Terms) -> CommResult<Faults> {
-        let own = Report::new(self.site, terms).encode();
-        let reports = verdict::exchange(&self.member.native, &self.call(EXPLAINING), &own);
-        let reports = reports.and_then(|reports| Report::decode_all(&reports));
-        let reports = reports.map_err(|error| self.member.scope.fail(error))?;
+    fn reports<'t>(&self, terms: &Terms<'t>) -> CommResult<Vec<Report<'t>>> {
+        self.exchange(&Report::new(self.site, terms))
+    }
+
+    fn judge(&self, reports: Vec<Report>) -> CommResult<Faults> {
         let call = format_args!("{} #{}", self.site.name, self.number);
         verdict::judge(call, reports)
             .inspect(|faults| self.fault.set(Some(faults.first.clone().into())))
             .inspect_err(|_| self.explained.set(true))
     }
 
-    fn call(&self, fingerprint: u64) -> Call {
+    pub(crate) fn call(&self, fingerprint: u64) -> Call {
         let mut call = Call::default();
         (call.fingerprint, call.timeout) = (fingerprint, self.timeout);
         call

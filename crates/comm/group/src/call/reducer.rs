@@ -143,9 +143,7 @@ impl Reducer {
     ) -> CommResult<()> {
         match self {
             Self::Plain(reduction) => backend.all_reduce_device(call, buffer, reduction),
-            _ => backend.average_device(call, buffer).unwrap_or_else(|| {
-                through_host(call, buffer, |piece| self.reduce(backend, call, piece, None))
-            }),
+            _ => through_host(call, buffer, |piece| self.reduce(backend, call, piece, None)),
         }
     }
 }

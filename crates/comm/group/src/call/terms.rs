@@ -20,6 +20,8 @@ pub(crate) struct Terms<'a> {
     pub(crate) detail: Cow<'a, str>,
     pub(crate) offer: Offer<'a>,
     pub(crate) rows_may_differ: bool,
+    /// Whether the payload is to stay on a card.
+    pub(super) is_on_card: bool,
 }
 
 /// What a rank brings to a round.
@@ -50,7 +52,7 @@ impl<'a> Offer<'a> {
 impl<'a> Terms<'a> {
     #[inline]
     pub(crate) fn new(offer: Offer<'a>) -> Self {
-        Self { op: None, root: None, detail: Cow::Borrowed(""), offer, rows_may_differ: false }
+        Self { offer, ..Self::default() }
     }
 
     #[inline]
@@ -74,6 +76,10 @@ impl<'a> Terms<'a> {
 
     pub(crate) fn any_rows(self) -> Self {
         Self { rows_may_differ: true, ..self }
+    }
+
+    pub(crate) fn on_card(self, api: &'static str) -> Self {
+        Self { is_on_card: true, detail: api.into(), ..self }
     }
 
     pub(super) fn recorded(&self) -> Arguments<'_> {

@@ -4,6 +4,7 @@ use std::fmt::{self, Write};
 
 use burnring_core::{Backend, Call, CommError, CommResult, ErrorKind, Rank, RankList};
 use burnring_ir::TensorError;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{Offer, Site, Terms};
@@ -35,18 +36,8 @@ impl<'a> Report<'a> {
         Self { name: site.name.to_owned(), place: site.place(), terms: terms.clone() }
     }
 
-    pub(super) fn encode(&self) -> Vec<u8> {
-        postcard::to_stdvec(self).unwrap_or_default()
-    }
-
-    pub(super) fn decode_all(reports: &[Vec<u8>]) -> CommResult<Vec<Self>> {
-        let decode = |(rank, bytes): (Rank, &Vec<u8>)| {
-            postcard::from_bytes(bytes).map_err(|error| {
-                let message = format!("rank {rank} described its call unreadably: {error}");
-                CommError::new(ErrorKind::Protocol, message).about([rank])
-            })
-        };
-        reports.iter().enumerate().map(decode).collect()
+    pub(super) fn is_on_card(&self) -> bool {
+        self.terms.is_on_card
     }
 
     fn same_call(&self, other: &Self) -> bool {
@@ -111,8 +102,18 @@ pub(super) fn exchange(backend: &dyn Backend, call: &Call, own: &[u8]) -> CommRe
     Ok(all)
 }
 
+pub(super) fn decode_all<T: DeserializeOwned>(reports: &[Vec<u8>]) -> CommResult<Vec<T>> {
+    let decode = |(rank, bytes): (Rank, &Vec<u8>)| {
+        postcard::from_bytes(bytes).map_err(|error| {
+            let message = format!("rank {rank} described its call unreadably: {error}");
+            CommError::new(ErrorKind::Protocol, message).about([rank])
+        })
+    };
+    reports.iter().enumerate().map(decode).collect()
+}
+
 /// Returns the errored inputs, or the error for calls that differ.
-pub(super) fn judge(call: fmt::Arguments, reports: Vec<Report<'static>>) -> CommResult<Faults> {
+pub(super) fn judge(call: fmt::Arguments, reports: Vec<Report>) -> CommResult<Faults> {
     let sound = || reports.iter().filter(|report| !report.terms.offer.is_unsound());
     let followers =
         |model: &&Report| reports.iter().filter(|report| report.agrees_with(model)).count();
@@ -128,8 +129,8 @@ pub(super) fn judge(call: fmt::Arguments, reports: Vec<Report<'static>>) -> Comm
     let Some(first) = first.filter(|_| odd.is_empty()) else {
         return Err(CommError::new(ErrorKind::Mismatch, mismatch(call, &reports)).about(odd));
     };
-    let input = |report: Report<'static>| match report.terms.offer {
-        Offer::Tensor(layout) => Ok(layout),
+    let input = |report: Report| match report.terms.offer {
+        Offer::Tensor(layout) => Ok(layout.with_rows(layout.rows(), layout.byte_len)),
         Offer::Errored(error) => Err(error),
         Offer::Nothing | Offer::Refused(_) => Err(first.clone()),
     };
@@ -166,14 +167,15 @@ mod tests {
     #[test]
     fn no_report_causes_a_panic() {
         let report = |terms: Terms| {
-            Report::new(Site::here("reduce"), &terms.op(ReduceOp::Sum).any_rows()).encode()
+            let terms = terms.op(ReduceOp::Sum).any_rows();
+            postcard::to_stdvec(&Report::new(Site::here("reduce"), &terms)).unwrap()
         };
         let sound = report(Terms::of(Layout::of_slice::<f32>(&[6])));
         let errored = report(Terms::new(Offer::Errored(TensorError::new("gone").on_rank(1))));
 
         for (fuzzed, other) in [(&sound, &errored), (&errored, &sound)] {
             crate::fuzz::mutations_of(fuzzed, |bytes| {
-                judge(format_args!("call"), Report::decode_all(&[other.clone(), bytes.to_vec()])?)
+                judge(format_args!("call"), decode_all(&[other.clone(), bytes.to_vec()])?)
             });
         }
     }

@@ -2,12 +2,11 @@ use std::net::IpAddr;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use burnring_control::{Departure, Job};
+use burnring_control::Job;
 use burnring_core::{
     Backend, Bootstrap, CommError, CommResult, ErrorKind, Rank, Store, StoreEntries, WorldSize,
 };
 
-use crate::logic::Witness;
 use crate::native::Native;
 use crate::scope::Scope;
 
@@ -66,10 +65,7 @@ impl Bootstrap for View {
 
     fn check(&self) -> CommResult<()> {
         let Some((scope, _)) = &self.group else { return Ok(()) };
-        let mut lost = scope.departures();
-        lost.retain(|(_, how)| *how != Departure::Left);
-        let failure = scope.failure().map(|failure| failure.cause);
-        failure.or_else(|| scope.roster().loss(&lost)).map_or(Ok(()), Err)
+        scope.cause().or_else(|| scope.loss()).map_or(Ok(()), Err)
     }
 
     fn native(&self) -> Option<Arc<dyn Backend>> {

@@ -9,11 +9,13 @@ mod neighbours;
 pub(crate) mod recording;
 mod sleep;
 
+use std::any::Any;
+use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 
 use burnring_control::{Door, Job, Observer, Resolved};
 use burnring_core::wire::Links;
-use burnring_core::{Backend, Bootstrap, CommError, CommResult, LinkCost, Rank};
+use burnring_core::{Backend, Bootstrap, CommError, CommResult, LinkCost, Rank, warn};
 use burnring_trace::Scribe;
 use parking_lot::Mutex;
 
@@ -21,8 +23,10 @@ pub(crate) use bootstrap::View;
 pub(crate) use idle::{Idler, Pace};
 pub(crate) use monitor::{Health, Monitor, Notice, Question};
 
+use crate::Payload;
 use crate::background::Courier;
 use crate::call::brief;
+use crate::card::CardChoice;
 use crate::logic::Failure;
 use crate::registry::{self, Opener};
 
@@ -38,6 +42,11 @@ pub(crate) struct Node {
     pub(crate) monitor: Arc<Monitor>,
     pub(crate) settings: Resolved,
     pub(crate) open_backend: Option<Opener<dyn Backend>>,
+    pub(crate) card_choice: Option<CardChoice>,
+    /// Where the results go of calls that have no input.
+    pub(crate) device: Mutex<Option<Arc<dyn Any + Send + Sync>>>,
+    /// What the user has been told of this job's cards.
+    told: Mutex<HashSet<String>>,
     /// By rank, with `None` for this one.
     pub(crate) routes: Vec<Option<Route>>,
     pub(crate) pace: Pace,
@@ -59,6 +68,7 @@ impl Node {
         join: impl FnOnce(&Resolved, Arc<dyn Observer>) -> CommResult<Job>,
     ) -> CommResult<Arc<Self>> {
         let open_backend = registry::backend(&settings.backend)?;
+        let card_choice = registry::card_backend(&settings)?;
         let open_transport = registry::transport(&settings.transport)?;
         let monitor = Arc::new(Monitor::default());
         let job = Arc::new(join(&settings, monitor.clone())?);
@@ -81,6 +91,9 @@ impl Node {
             monitor,
             settings,
             open_backend,
+            card_choice,
+            device: Mutex::default(),
+            told: Mutex::default(),
             routes,
             pace,
             courier,
@@ -93,6 +106,24 @@ impl Node {
     pub(crate) fn keep_open(&self, door: Arc<Door>) {
         self.door.get_or_init(|| door);
         self.job.note_hosts();
+    }
+
+    /// Where a result goes if its call has no input.
+    pub(crate) fn placement<T: Payload>(&self) -> T::Placement {
+        let own = || self.device.lock().as_ref()?.downcast_ref().cloned();
+        // Most payloads have nothing to choose, and spare the lock.
+        (size_of::<T::Placement>() > 0).then(own).flatten().unwrap_or_default()
+    }
+
+    /// True only the first time for each `line`.
+    pub(crate) fn is_news(&self, line: &str) -> bool {
+        self.told.lock().insert(line.to_owned())
+    }
+
+    pub(crate) fn warn_once(&self, line: String) {
+        if self.is_news(&line) {
+            warn(line);
+        }
     }
 
     /// The ranks of the job that run on this host.

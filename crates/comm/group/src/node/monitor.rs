@@ -13,6 +13,7 @@ use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
 use super::sleep::Sleepers;
+use crate::card::Votes;
 use crate::logic::{Failure, Report};
 
 #[derive(Default)]
@@ -44,6 +45,7 @@ pub(crate) struct Health {
     pub(crate) shrunk: AtomicBool,
     /// The last report of each rank of the job that has.
     pub(crate) reports: Mutex<HashMap<Rank, Report>>,
+    pub(crate) votes: Mutex<Votes>,
     /// Set during a call to a backend that cannot watch the other ranks itself.
     pub(crate) blind_call: Mutex<Option<BlindCall>>,
 }
@@ -64,6 +66,8 @@ pub(crate) enum Question {
     Entered(u64),
     /// How many bytes has your data link to me taken?
     Sent,
+    /// Will you vote no on the turn of the group with this id, in this round? The answer is 1 or 0.
+    Revoke(u64, u64),
 }
 
 /// How long the control thread waits for an operation to end its turn on the links.
@@ -190,6 +194,9 @@ impl Observer for Monitor {
             Ok(Question::Sent) => {
                 let links = self.links.lock().upgrade();
                 links.and_then(|links| links.try_lock_for(TURN)?.sent_to(from))
+            }
+            Ok(Question::Revoke(group, round)) => {
+                Some(self.health(group).votes.lock().revoke(round).into())
             }
             Err(_) => None,
         };

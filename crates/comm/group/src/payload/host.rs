@@ -39,14 +39,9 @@ impl HostTensor {
 
     /// Makes room for a tensor that another rank has described.
     pub(crate) fn zeroed(layout: Layout<'static>) -> CommResult<Self> {
+        layout.check()?;
         let Layout { dtype, byte_len, .. } = layout;
-        let elements =
-            layout.shape.iter().try_fold(dtype.size(), |len, size| len.checked_mul(*size));
         let quantized = matches!(dtype, DType::QFloat(_));
-        if !quantized && elements != Some(byte_len) || layout.shape.len() > MAX_DIMENSIONS {
-            let message = format!("a peer announced {byte_len} bytes for a tensor of {layout}");
-            return Err(CommError::new(ErrorKind::Protocol, message));
-        }
         // With the alignment of its elements, the memory can become a `Vec` of them without a copy.
         let bytes = match if quantized { 4 } else { dtype.size() } {
             8 => Bytes::from_elems(zeroed::<u64>(byte_len / 8)?),
@@ -91,6 +86,18 @@ impl<'a> Layout<'a> {
     /// That of `len[0]` elements.
     pub(crate) fn of_slice<E: Element>(len: &'a [usize; 1]) -> Self {
         Self { dtype: E::dtype(), shape: Cow::Borrowed(len), byte_len: len[0] * size_of::<E>() }
+    }
+
+    /// Refuses one from another rank whose parts do not fit together.
+    pub(crate) fn check(&self) -> CommResult<()> {
+        let Self { dtype, ref shape, byte_len } = *self;
+        let elements = shape.iter().try_fold(dtype.size(), |len, size| len.checked_mul(*size));
+        let quantized = matches!(dtype, DType::QFloat(_));
+        if !quantized && elements != Some(byte_len) || shape.len() > MAX_DIMENSIONS {
+            let message = format!("a peer announced {byte_len} bytes for a tensor of {self}");
+            return Err(CommError::new(ErrorKind::Protocol, message));
+        }
+        Ok(())
     }
 
     pub(crate) fn borrowed(&self) -> Layout<'_> {

@@ -1,20 +1,27 @@
-//! Values as collectives see them: a layout and bytes in host memory.
+//! Values as collectives see them: a layout, and bytes in host memory or on a card.
 
+mod card;
 mod elements;
 mod host;
 #[cfg(feature = "burn")]
-mod tensor;
+mod packed;
+pub(crate) mod readers;
 #[cfg(feature = "burn")]
-mod watch;
+mod tensor;
+
+use std::sync::Arc;
 
 use burn_std::{Element, TensorData};
-use burnring_core::{CommError, CommResult, ErrorKind, dtype_name};
+use burnring_core::{CommError, CommResult, DeviceMemory, ErrorKind, dtype_name};
 use burnring_ir::{Handle, TensorError};
 
+use crate::scope::Scope;
+pub use card::DeviceTensor;
+pub(crate) use card::{Destination, Operand};
 pub(crate) use elements::{bytes_of, with_bytes_of};
 pub(crate) use host::{HostTensor, Layout, checked_bytes, zeroed};
 #[cfg(feature = "burn")]
-pub use tensor::{pack, unpack};
+pub use packed::{pack, unpack};
 
 /// A value that collectives and messages can carry.
 ///
@@ -44,7 +51,8 @@ pub use tensor::{pack, unpack};
 /// ```
 pub trait Payload: Sized + Send + 'static {
     /// What stays on this rank and says where results go, such as a device. A result gets that of
-    /// the call's input, or the default if the call has none.
+    /// the call's input. If the call has none, it gets the rank's
+    /// [own](crate::ProcessGroup::set_device), or else the default.
     type Placement: Clone + Default + Send;
 
     /// Gives the value as data in host memory. With an error, the rank enters the call with an `Errored` input.
@@ -56,6 +64,29 @@ pub trait Payload: Sized + Send + 'static {
     /// The result when an input that it depends on was `Errored`.
     fn from_error(error: TensorError) -> CommResult<Self> {
         Err(error.into())
+    }
+
+    /// Where the value is, if that may be a device. A payload that can stay on a card has this and the
+    /// three methods below.
+    fn placement(&self) -> Option<Self::Placement> {
+        None
+    }
+
+    /// The memory of the device at `placement`.
+    fn device_memory(_placement: &Self::Placement) -> Option<Arc<dyn DeviceMemory>> {
+        None
+    }
+
+    /// Gives the value as that memory's [stream](DeviceMemory::stream) takes it, or else gives it back
+    /// for the host path.
+    fn into_device(self) -> Result<DeviceTensor, Self> {
+        Err(self)
+    }
+
+    /// Makes a result of a tensor that the stream has made.
+    fn from_device(_tensor: DeviceTensor, _placement: Self::Placement) -> CommResult<Self> {
+        let message = format!("{} cannot be made on a device", std::any::type_name::<Self>());
+        Err(CommError::new(ErrorKind::InvalidCall, message))
     }
 }
 
@@ -104,24 +135,44 @@ impl<T: Payload> Payload for Handle<T> {
     fn from_error(error: TensorError) -> CommResult<Self> {
         Ok(Self::Errored(error))
     }
+
+    fn placement(&self) -> Option<T::Placement> {
+        if let Self::Existing(value) = self { value.placement() } else { None }
+    }
+
+    fn device_memory(placement: &T::Placement) -> Option<Arc<dyn DeviceMemory>> {
+        T::device_memory(placement)
+    }
+
+    fn into_device(self) -> Result<DeviceTensor, Self> {
+        match self {
+            Self::Existing(value) => value.into_device().map_err(Self::Existing),
+            other => Err(other),
+        }
+    }
+
+    fn from_device(tensor: DeviceTensor, placement: T::Placement) -> CommResult<Self> {
+        T::from_device(tensor, placement).map(Self::Existing)
+    }
 }
 
 /// A value or the error in its place, between a payload and a backend.
 pub(crate) type Input = Result<HostTensor, TensorError>;
 
-/// Takes `value` apart on `job_rank`.
-pub(crate) fn take<T: Payload>(value: T, job_rank: usize) -> (Input, Option<T::Placement>) {
+/// Takes `value` apart for a call of `scope`.
+pub(crate) fn take<T: Payload>(value: T, scope: &Scope) -> (Input, Option<T::Placement>) {
+    readers::TIMEOUT.set(scope.node.settings.timeout);
     let (input, placement) = match value.into_host() {
         Ok((data, placement)) => (HostTensor::new(data), Some(placement)),
         Err(error) => (Err(error), None),
     };
-    (input.map_err(|error| error.on_rank(job_rank)), placement)
+    (input.map_err(|error| error.on_rank(scope.members[scope.rank])), placement)
 }
 
 /// Makes the result of an operation, which was skipped if `output` is an error.
-pub(crate) fn give<T: Payload>(output: Input, placement: &Option<T::Placement>) -> CommResult<T> {
+pub(crate) fn give<T: Payload>(output: Input, placement: T::Placement) -> CommResult<T> {
     match output {
-        Ok(tensor) => T::from_host(tensor.into_data()?, placement.clone().unwrap_or_default()),
+        Ok(tensor) => T::from_host(tensor.into_data()?, placement),
         Err(error) => T::from_error(error.passed_on()),
     }
 }

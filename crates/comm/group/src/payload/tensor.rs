@@ -1,19 +1,22 @@
-//! `burn::Tensor` as a payload, alone or packed with others.
+//! `burn::Tensor` as a payload.
 
-use std::ops::Range;
-use std::time::Duration;
+use std::any::TypeId;
+use std::sync::Arc;
 
 use burn_std::{BoolStore, DType, Reader, TensorData};
-use burn_tensor::kind::Basic;
-use burn_tensor::{Bool, Device, Float, Int, Tensor};
+use burn_tensor::kind::{Autodiff, Basic};
+use burn_tensor::{Bool, Device, DispatchTensor, Float, Int, Tensor};
 use burnring_core::{
-    AnyTensor, CommError, CommResult, DeviceBuffer, ErrorKind, device_memory_for, dtype_name,
+    CommError, CommResult, Counters, DeviceMemory, ErrorKind, device_memory_for, dtype_name,
 };
 use burnring_ir::TensorError;
 
 use super::host::unreadable;
-use super::watch::watched;
-use super::{HostTensor, Layout, Payload};
+use super::readers::watched;
+use super::{DeviceTensor, Payload};
+
+/// Each kind of device stores bools in its own way, and they travel as this.
+const BOOL: DType = DType::Bool(BoolStore::Native);
 
 /// A result is on the device of the call's input, and is not tracked by autodiff.
 impl<const D: usize, K: Basic + 'static> Payload for Tensor<D, K>
@@ -28,147 +31,97 @@ where
             let data = self.try_into_data().map_err(|error| TensorError::from_error(&error))?;
             // A GPU is read only when the bytes are first asked for.
             data.bytes().read(Reader::new()).map_err(unreadable)?;
-            Ok(match data.dtype() {
-                // Each kind of device stores bools in its own way.
-                DType::Bool(_) => data.convert_dtype(DType::Bool(BoolStore::Native)),
-                _ => data,
-            })
+            Ok(data)
         };
         let data = match device_memory_for(&device) {
-            Some(memory) => watched(read, || memory.failure()).map_err(|it| memory.explain(it)),
+            Some(memory) => {
+                Counters::count_blocking_read();
+                let data = watched(read, || memory.failure()).map_err(|it| memory.explain(it));
+                data.inspect(|data| Counters::count_copy(data.bytes().len()))
+            }
             None => TensorError::catching(read),
         };
         match data {
+            Ok(data) if data.dtype().is_bool() => Ok((data.convert_dtype(BOOL), device)),
             Ok(data) => Ok((data, device)),
             Err(error) => Err(error.on_device(format_args!("{device:?}"))),
         }
     }
 
     fn from_host(data: TensorData, device: Device) -> CommResult<Self> {
-        use std::any::TypeId;
-
         let dtype = data.dtype();
-        let (kind, name) = match dtype {
-            DType::Bool(_) => (TypeId::of::<Bool>(), "Bool"),
-            _ if dtype.is_int() || dtype.is_uint() => (TypeId::of::<Int>(), "Int"),
-            _ => (TypeId::of::<Float>(), "Float"),
-        };
-        if kind != TypeId::of::<K>() || data.rank() != D {
-            let (dtype, shape, rank) = (dtype_name(dtype), data.shape().as_slice(), data.rank());
-            let message =
-                format!("{dtype} {shape:?} arrived, which needs a Tensor<{rank}, {name}>");
-            return Err(CommError::new(ErrorKind::Mismatch, message));
+        check_fit::<D, K>(dtype, data.shape().as_slice())?;
+        if device_memory_for(&device).is_some() {
+            Counters::count_copy(data.bytes().len());
         }
-        let dtype = if dtype.is_bool() { device.settings().bool_dtype.into() } else { dtype };
-        Ok(Self::from_data(data, (&device, dtype)))
+        Ok(Self::from_data(data, (&device, stored(dtype, &device))))
+    }
+
+    fn placement(&self) -> Option<Device> {
+        Some(self.device())
+    }
+
+    fn device_memory(device: &Device) -> Option<Arc<dyn DeviceMemory>> {
+        device_memory_for(device)
+    }
+
+    fn into_device(self) -> Result<DeviceTensor, Self> {
+        let dtype = match self.dtype() {
+            DType::QFloat(_) | DType::Bool(BoolStore::U32) => return Err(self),
+            DType::Bool(_) => BOOL,
+            number => number,
+        };
+        let (shape, plain) = (self.dims().to_vec(), self.device().without_autodiff());
+        let tensor = Box::new(with_autodiff_of::<D>(&plain, self.into_dispatch(), dtype));
+        Ok(DeviceTensor { tensor, dtype, shape })
+    }
+
+    fn from_device(tensor: DeviceTensor, device: Device) -> CommResult<Self> {
+        let DeviceTensor { tensor, dtype, shape } = tensor;
+        check_fit::<D, K>(dtype, &shape)?;
+        let tensor = tensor.downcast().map_err(|_| {
+            CommError::new(ErrorKind::Backend, "the device's stream made no tensor of Burn's")
+        })?;
+        Ok(Self::from_dispatch(with_autodiff_of::<D>(&device, *tensor, dtype)))
     }
 }
 
-/// Lays `tensors`, which have one dtype, end to end, so that one collective serves them all.
-///
-/// They stay on their device if it has registered a [`DeviceMemory`](burnring_core::DeviceMemory),
-/// and are otherwise copied to host memory. If the device fails, the buffer holds the error, and a
-/// collective on it gives that error to every rank.
-pub fn pack(tensors: Vec<Tensor<1>>) -> CommResult<Box<dyn DeviceBuffer>> {
-    let dtype = tensors.first().map_or(DType::F32, Tensor::dtype);
-    if let Some(odd) =
-        tensors.iter().map(Tensor::dtype).find(|odd| *odd != dtype || !odd.is_float())
-    {
-        let (dtype, odd) = (dtype_name(dtype), dtype_name(odd));
-        let message =
-            format!("only tensors of one float dtype can be packed, not {dtype} with {odd}");
-        return Err(CommError::new(ErrorKind::InvalidCall, message));
-    }
-    let parts: Vec<_> = tensors.iter().map(|tensor| (tensor.dims()[0], tensor.device())).collect();
-    let byte_len = parts.iter().map(|(len, _)| len * dtype.size()).sum();
-    let memory = parts
-        .first()
-        .filter(|(_, first)| parts.iter().all(|(_, device)| device == first))
-        .and_then(|(_, device)| device_memory_for(device));
-    let packed = match memory {
-        Some(memory) => {
-            memory.pack(tensors.into_iter().map(|tensor| Box::new(tensor) as AnyTensor).collect())
-        }
-        None => concatenated(tensors, byte_len)
-            .map(|bytes| Box::new(HostBuffer { dtype, bytes, parts }) as _),
+fn stored(dtype: DType, device: &Device) -> DType {
+    if dtype.is_bool() { device.settings().bool_dtype.into() } else { dtype }
+}
+
+/// Refuses what arrived, unless it is a `Tensor<D, K>`.
+fn check_fit<const D: usize, K: 'static>(dtype: DType, shape: &[usize]) -> CommResult<()> {
+    let (kind, name) = match dtype {
+        DType::Bool(_) => (TypeId::of::<Bool>(), "Bool"),
+        _ if dtype.is_int() || dtype.is_uint() => (TypeId::of::<Int>(), "Int"),
+        _ => (TypeId::of::<Float>(), "Float"),
     };
-    Ok(packed.unwrap_or_else(|error| Box::new(ErroredBuffer { dtype, byte_len, error })))
-}
-
-fn concatenated(tensors: Vec<Tensor<1>>, byte_len: usize) -> Result<Vec<u8>, TensorError> {
-    let mut bytes = Vec::with_capacity(byte_len);
-    for tensor in tensors {
-        bytes.extend_from_slice(tensor.into_host()?.0.bytes());
+    if kind != TypeId::of::<K>() || shape.len() != D {
+        let (dtype, rank) = (dtype_name(dtype), shape.len());
+        let message = format!("{dtype} {shape:?} arrived, which needs a Tensor<{rank}, {name}>");
+        return Err(CommError::new(ErrorKind::Mismatch, message));
     }
-    Ok(bytes)
+    Ok(())
 }
 
-/// Splits a buffer of [`pack`] back into tensors.
-pub fn unpack(buffer: Box<dyn DeviceBuffer>) -> CommResult<Vec<Tensor<1>>> {
-    let foreign =
-        |_| CommError::new(ErrorKind::InvalidCall, "the buffer does not hold Burn tensors");
-    let tensors = buffer.unpack()?.into_iter();
-    tensors.map(|tensor| tensor.downcast().map(|tensor| *tensor).map_err(foreign)).collect()
-}
-
-struct HostBuffer {
+/// Takes `tensor` out of any graph, and makes it like one that was created on `device`.
+fn with_autodiff_of<const D: usize>(
+    device: &Device,
+    tensor: DispatchTensor,
     dtype: DType,
-    bytes: Vec<u8>,
-    parts: Vec<(usize, Device)>,
-}
-
-impl DeviceBuffer for HostBuffer {
-    fn dtype(&self) -> DType {
-        self.dtype
+) -> DispatchTensor {
+    fn of_kind<const D: usize, K: Autodiff>(device: &Device, it: DispatchTensor) -> DispatchTensor {
+        let plain = Tensor::<D, K>::from_dispatch(it).without_autodiff();
+        match device.gradient_checkpointing_strategy() {
+            Some(strategy) => plain.autodiff().with_gradient_checkpointing_strategy(strategy),
+            None => plain,
+        }
+        .into_dispatch()
     }
-
-    fn byte_len(&self) -> usize {
-        self.bytes.len()
-    }
-
-    fn lend(&mut self, piece: Range<usize>, _: Option<Duration>) -> Result<&mut [u8], TensorError> {
-        Ok(&mut self.bytes[piece])
-    }
-
-    fn unpack(self: Box<Self>) -> Result<Vec<AnyTensor>, TensorError> {
-        let (dtype, mut rest) = (self.dtype, &self.bytes[..]);
-        let unpack_one = |(len, device): (usize, Device)| {
-            let byte_len = len * dtype.size();
-            let mut tensor =
-                HostTensor::zeroed(Layout { dtype, shape: vec![len].into(), byte_len })?;
-            tensor.bytes.copy_from_slice(&rest[..byte_len]);
-            rest = &rest[byte_len..];
-            Ok(Box::new(Tensor::<1>::from_host(tensor.into_data()?, device)?) as AnyTensor)
-        };
-        self.parts.into_iter().map(unpack_one).collect::<CommResult<_>>().map_err(TensorError::new)
-    }
-}
-
-/// Stands for tensors that could not be packed.
-struct ErroredBuffer {
-    dtype: DType,
-    byte_len: usize,
-    error: TensorError,
-}
-
-impl DeviceBuffer for ErroredBuffer {
-    fn dtype(&self) -> DType {
-        self.dtype
-    }
-
-    fn byte_len(&self) -> usize {
-        self.byte_len
-    }
-
-    fn lend(&mut self, _: Range<usize>, _: Option<Duration>) -> Result<&mut [u8], TensorError> {
-        Err(self.error.clone())
-    }
-
-    fn wait(&mut self, _: Option<Duration>) -> Result<(), TensorError> {
-        Err(self.error.clone())
-    }
-
-    fn unpack(self: Box<Self>) -> Result<Vec<AnyTensor>, TensorError> {
-        Err(self.error)
+    match dtype {
+        DType::Bool(_) => of_kind::<D, Bool>(device, tensor),
+        _ if dtype.is_float() => of_kind::<D, Float>(device, tensor),
+        _ => of_kind::<D, Int>(device, tensor),
     }
 }

@@ -6,7 +6,7 @@ use std::ffi::c_int;
 use crate::arithmetic::{reduce, width};
 use crate::communicator::Communicator;
 use crate::driver::{Stream, with_memory};
-use crate::{broken, note, rule};
+use crate::{broken, note, rule, setting};
 
 type Comm = &'static Communicator;
 
@@ -64,7 +64,14 @@ extern "C" fn ncclAllReduce(
 ) -> c_int {
     let call = (format!("ncclAllReduce {count}"), format!("{dtype} {op}"));
     let regions = [from, to].map(|address| region(address, count, dtype));
-    collective(call, (comm, stream), regions, move |inputs| Some(reduce(dtype, op, inputs)))
+    collective(call, (comm, stream), regions, move |mut inputs| {
+        inputs.truncate(if setting("fault").as_deref() == Some("drop a rank") {
+            1
+        } else {
+            usize::MAX
+        });
+        Some(reduce(dtype, op, inputs))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -79,8 +86,9 @@ extern "C" fn ncclReduce(
     stream: &'static Stream,
 ) -> c_int {
     let call = (format!("ncclReduce {count}"), format!("{dtype} {op} {root}"));
-    let regions = [from, to].map(|address| region(address, count, dtype));
     let is_root = rank_of(comm, root) == comm.rank;
+    let regions =
+        [from, if is_root { to } else { from }].map(|address| region(address, count, dtype));
     collective(call, (comm, stream), regions, move |all| is_root.then(|| reduce(dtype, op, all)))
 }
 

@@ -16,7 +16,7 @@ const REMOTE_ERROR: c_int = 6;
 const IN_PROGRESS: c_int = 7;
 
 static LAST_ERROR: Mutex<&CStr> = Mutex::new(c"");
-/// For each start-up and kernel that is under way: its card, and its communicator's id.
+/// For each start-up and kernel that is running: its card, and its communicator's id.
 static AT_WORK: Mutex<Vec<(usize, &str)>> = Mutex::new(Vec::new());
 
 /// Never freed, so that a use after its end can be told.
@@ -46,10 +46,11 @@ impl Communicator {
         let _entrance = self.enter(call);
         note(call);
         let state = self.state.load(SeqCst);
-        rule!(state == 0, "{call} while the communicator's state is {state}");
+        rule!(state != IN_PROGRESS, "{call} while the last call is in progress");
         rule!(stream.used_for(call).card == self.card, "{call} on a stream of another card");
         match setting("fault").as_deref() {
             Some("refuse") => Err(fail(INVALID_ARGUMENT, c"the double refuses this call")),
+            _ if state != 0 => Err(state),
             _ => Ok(()),
         }
     }
@@ -68,6 +69,7 @@ impl Communicator {
             let (report, launched) = mpsc::channel::<()>();
             stream.push(move || {
                 let _ = launched.recv();
+                self.occupy_card();
                 if self.suffer("kernel") {
                     kernel(self.mesh.get().unwrap());
                 }
@@ -75,19 +77,23 @@ impl Communicator {
                 self.end();
             });
             stream.awaits_launch.store(false, SeqCst);
-            self.state.store(0, SeqCst);
+            // An earlier kernel's error stays.
+            let _ = self.state.compare_exchange(IN_PROGRESS, 0, SeqCst, SeqCst);
             drop(report);
         });
         IN_PROGRESS
     }
 
-    fn begin(&'static self) {
+    fn occupy_card(&'static self) {
         let mut at_work = AT_WORK.lock().unwrap();
         let clashes = at_work.iter().any(|(card, id)| *card == self.card && *id != self.id);
         rule!(!clashes, "two communicators are at work on one card, which can deadlock");
         at_work.push((self.card, &self.id));
+    }
+
+    fn begin(&self) {
         self.unfinished.fetch_add(1, SeqCst);
-        self.state.store(IN_PROGRESS, SeqCst);
+        let _ = self.state.compare_exchange(0, IN_PROGRESS, SeqCst, SeqCst);
     }
 
     fn end(&self) {
@@ -187,6 +193,7 @@ extern "C" fn ncclCommInitRankConfig(
     let communicator = Communicator { rank, size, card, id, ..Default::default() };
     let communicator = &*Box::leak(Box::new(communicator));
     communicator.begin();
+    communicator.occupy_card();
     std::thread::spawn(move || {
         let state = communicator.start();
         communicator.end();
@@ -199,7 +206,6 @@ extern "C" fn ncclCommInitRankConfig(
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommGetAsyncError(communicator: &Communicator, state: &mut c_int) -> c_int {
     let _entrance = communicator.enter("ncclCommGetAsyncError");
-    note("ncclCommGetAsyncError");
     *state = communicator.state.load(SeqCst);
     0
 }

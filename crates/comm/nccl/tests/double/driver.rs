@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ffi::{c_char, c_int};
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, mpsc};
 
 use crate::{broken, note, rule, setting, wait_until};
@@ -111,6 +111,10 @@ extern "C" fn cuDevicePrimaryCtxRetain(context: &mut usize, device: c_int) -> c_
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxPushCurrent_v2(context: usize) -> c_int {
+    // Every call that needs the driver's lock comes after this one.
+    let is_watchdog =
+        std::fs::read("/proc/thread-self/comm").unwrap().starts_with(b"burnring-watchd");
+    rule!(!is_watchdog, "the watchdog may wait for ever for the driver's lock");
     CONTEXTS.with_borrow_mut(|contexts| contexts.push(context));
     0
 }
@@ -141,9 +145,26 @@ extern "C" fn cuStreamCreateWithPriority(made: &mut *const Stream, flags: u32, _
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuStreamQuery(stream: &Stream) -> c_int {
-    note("cuStreamQuery");
-    if stream.used_for("cuStreamQuery").is_idle() { 0 } else { NOT_READY }
+extern "C" fn cuStreamWaitEvent(stream: &Stream, event: &Event, _: u32) -> c_int {
+    note("cuStreamWaitEvent");
+    let place = event.lock().unwrap().clone();
+    stream.used_for("cuStreamWaitEvent").push(move || wait_until(|| place.load(SeqCst)));
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamWriteValue32_v2(stream: &Stream, address: u64, value: u32, _: u32) -> c_int {
+    note("cuStreamWriteValue");
+    stream.used_for("cuStreamWriteValue").push(move || pinned_word(address).store(value, SeqCst));
+    0
+}
+
+pub(crate) fn pinned_word(address: u64) -> &'static AtomicU32 {
+    let (address, pinned) = (address as usize, PINNED.lock().unwrap());
+    let is_pinned =
+        pinned.range(..=address).next_back().is_some_and(|(start, len)| address + 4 <= start + len);
+    rule!(is_pinned, "{address:#x} is not pinned");
+    unsafe { AtomicU32::from_ptr(address as *mut u32) }
 }
 
 #[unsafe(no_mangle)]
@@ -169,33 +190,29 @@ extern "C" fn double_hold(stream: &Stream) {
     stream.push(|| wait_until(|| setting("gate").as_deref() == Some("open")));
 }
 
-type Event = Arc<AtomicBool>;
+/// Whether the place where it was last recorded has been reached.
+type Event = Mutex<Arc<AtomicBool>>;
 
 #[unsafe(no_mangle)]
 extern "C" fn cuEventCreate(event: &mut *mut Event, _: u32) -> c_int {
     current_card();
-    *event = Box::into_raw(Box::new(Arc::new(true.into())));
+    *event = Box::into_raw(Box::new(Mutex::new(Arc::new(true.into()))));
     0
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuEventRecord(event: &Event, stream: Option<&Stream>) -> c_int {
-    if let Some(stream) = stream {
-        let event = event.clone();
-        event.store(false, SeqCst);
-        stream.used_for("cuEventRecord").push(move || event.store(true, SeqCst));
-    }
+    note("cuEventRecord");
+    let place = Arc::new(AtomicBool::new(stream.is_none()));
+    *event.lock().unwrap() = place.clone();
+    stream.inspect(|it| it.used_for("cuEventRecord").push(move || place.store(true, SeqCst)));
     0
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuEventQuery(event: &Event) -> c_int {
-    if event.load(SeqCst) { 0 } else { NOT_READY }
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuEventDestroy_v2(_: Box<Event>) -> c_int {
-    0
+    current_card();
+    if event.lock().unwrap().load(SeqCst) { 0 } else { NOT_READY }
 }
 
 #[unsafe(no_mangle)]

@@ -1,9 +1,10 @@
-//! Runs kernels, as far as they are straight lines of the few PTX instructions that are known here.
+//! Runs kernels, as far as they have only the few PTX instructions that are known here.
 
 use std::ffi::{CStr, c_char, c_int};
+use std::sync::atomic::Ordering::SeqCst;
 
 use crate::arithmetic::{from_half, to_half};
-use crate::driver::{Stream, current_card, with_memory};
+use crate::driver::{Stream, current_card, pinned_word, with_memory};
 use crate::{broken, note, rule};
 
 #[derive(Default)]
@@ -15,13 +16,17 @@ struct Kernel {
     /// Parameters and constants count as registers. Each has a name, and a value at the start.
     registers: Vec<(String, u64)>,
     instructions: Vec<(Action, [usize; 4])>,
+    label: usize,
 }
 
 enum Action {
     Compute(fn(u64, u64, u64) -> u64),
     Load(usize),
     Store(usize),
+    LoadPinned,
     ReturnIf,
+    /// To the one label.
+    Jump,
 }
 
 impl Kernel {
@@ -30,13 +35,19 @@ impl Kernel {
         let (name, rest) = text.split_once(".entry ").unwrap().1.split_once('(').unwrap();
         let (parameters, body) = rest.split_once(")\n{").unwrap();
         kernel.name = name.to_owned();
+        ["%ctaid.x", "%tid.x"].into_iter().for_each(|special| _ = kernel.register(special));
         for (size, name) in parameters.split(", ").map(|it| it.rsplit_once(' ').unwrap()) {
             let register = kernel.register(name);
             kernel.parameters.push((register, if size.ends_with("64") { 8 } else { 4 }));
         }
         for statement in body.split(';') {
             let is_break = |letter: char| letter.is_whitespace() || "[],".contains(letter);
-            let words: Vec<_> = statement.split(is_break).filter(|word| !word.is_empty()).collect();
+            let mut words: Vec<_> =
+                statement.split(is_break).filter(|word| !word.is_empty()).collect();
+            if words[0].ends_with(':') {
+                words.remove(0);
+                kernel.label = kernel.instructions.len();
+            }
             let (action, names) = match words[..] {
                 [".reg" | "ret" | "}", ..] => continue,
                 [guard, "ret"] => (Action::ReturnIf, &[&guard[1..]][..]),
@@ -56,7 +67,9 @@ impl Kernel {
     }
 
     fn run(&self, registers: &mut [u64]) {
-        for &(ref action, [first, a, b, c]) in &self.instructions {
+        let mut next = 0;
+        while let Some(&(ref action, [first, a, b, c])) = self.instructions.get(next) {
+            next += 1;
             let mut bytes = [0; 8];
             match *action {
                 Action::Compute(value) => {
@@ -70,6 +83,10 @@ impl Kernel {
                 Action::Store(len) => with_memory(self.card, registers[first], len, |to| {
                     to.copy_from_slice(&registers[a].to_le_bytes()[..len]);
                 }),
+                Action::LoadPinned => {
+                    registers[first] = pinned_word(registers[a]).load(SeqCst).into()
+                }
+                Action::Jump => next = self.label,
                 Action::ReturnIf if registers[first] != 0 => return,
                 Action::ReturnIf => {}
             }
@@ -89,12 +106,17 @@ fn action(instruction: &str) -> Action {
         "ld.b16" | "ld.u16" => return Action::Load(2),
         "ld.b32" => return Action::Load(4),
         "ld.b64" => return Action::Load(8),
+        "ld.volatile.u32" => return Action::LoadPinned,
+        "bra" => return Action::Jump,
+        "st.u8" => return Action::Store(1),
         "st.b16" | "st.u16" => return Action::Store(2),
         "st.b32" => return Action::Store(4),
         "st.b64" => return Action::Store(8),
         "mov.u32" | "cvt.u64.u32" | "ld.param.u32" | "ld.param.u64" => |a, _, _| a,
         "mad.wide.u32" | "mad.lo.u64" => |a, b, c| a * b + c,
         "add.u32" => |a, b, _| (a + b) & 0xffff_ffff,
+        "add.u64" => |a, b, _| a + b,
+        "setp.eq.u32" => |a, b, _| (a == b).into(),
         "shl.b32" => |a, b, _| (a << b) & 0xffff_ffff,
         "shr.u32" => |a, b, _| a >> b,
         "and.b32" => |a, b, _| a & b,
@@ -150,8 +172,7 @@ unsafe extern "C" fn cuLaunchKernel(
         registers[register] = 0;
         (*arguments.add(index)).copy_to((&raw mut registers[register]).cast(), size);
     }
-    let place = |wanted| kernel.registers.iter().position(|(name, _)| name == wanted).unwrap();
-    let [block, thread] = ["%ctaid.x", "%tid.x"].map(place);
+    let [block, thread] = [0, 1];
     let threads = u64::from(threads);
     stream.push(move || {
         for index in 0..u64::from(blocks) * threads {

@@ -10,10 +10,13 @@ use burn_std::{DType, TensorData};
 use burnring_core::{ErrorKind, ReduceOp};
 use burnring_group::Settings;
 use burnring_nccl::CudaBuffer;
+use burnring_testkit::Ranks;
 use burnring_testkit::conformance::reference::{Case, DTYPES};
-use burnring_testkit::on_threads;
 
-use crate::harness::{assert_says, function, journal, on_double, ranks, ranks_with, set};
+use crate::framework::started;
+use crate::harness::{
+    assert_says, function, journal, on_double, ranks, ranks_with, set, transfers,
+};
 
 /// Calls a function of the double that returns a code.
 macro_rules! cuda {
@@ -81,6 +84,10 @@ impl Tensor {
     }
 }
 
+fn on_native() -> Ranks {
+    Ranks::new(3).configure(|_, settings| settings.backend("native"))
+}
+
 fn on_card(card: usize, work: impl FnOnce()) {
     let mut context = 0;
     cuda!(cuDevicePrimaryCtxRetain(&mut context => *mut usize, card as c_int => c_int));
@@ -89,16 +96,11 @@ fn on_card(card: usize, work: impl FnOnce()) {
     cuda!(cuCtxPopCurrent_v2(&mut context => *mut usize));
 }
 
-fn transfers() -> Vec<String> {
-    let mut calls = journal();
-    calls.retain(|call| ["ncclAll", "upload", "download"].iter().any(|name| call.contains(name)));
-    calls
-}
-
 #[test]
 fn a_long_buffer_is_summed_on_the_card_in_one_launch() {
     on_double(|| {
         ranks(3).on_processes(|group| {
+            started(&group);
             let ramp = |scale: usize| (0..2_200_000).map(move |at| (at % 997 * scale) as f32);
             let (own, owner): (Vec<_>, _) = (ramp(group.rank()).collect(), Arc::new(()));
             let tensor = Tensor::new(group.rank(), bytemuck::cast_slice(&own));
@@ -131,11 +133,12 @@ fn a_mean_stays_on_the_card_and_rounds_as_the_native_backend_does() {
             .collect::<Vec<_>>()
     };
     on_double(|| {
-        let native = on_threads(3, |group| {
+        let native = on_native().on_threads(|group| {
             dtypes
                 .map(|dtype| group.all_reduce(input(group.rank(), dtype), ReduceOp::Mean).unwrap())
         });
         ranks(3).on_processes(|group| {
+            started(&group);
             for (dtype, expected) in dtypes.into_iter().zip(native[0].clone()) {
                 let tensor = Tensor::new(group.rank(), input(group.rank(), dtype).as_bytes());
                 let buffer = tensor.buffer(dtype, Arc::default());
@@ -156,6 +159,7 @@ fn a_mean_stays_on_the_card_and_rounds_as_the_native_backend_does() {
 fn a_long_mean_of_f16_is_widened_in_pieces_and_does_not_overflow() {
     on_double(|| {
         ranks(2).on_processes(|group| {
+            started(&group);
             let large = |shift: usize| -> Vec<u16> {
                 (0..2_100_000).map(|at| (0x7900 + at % 701 + shift) as u16).collect()
             };
@@ -195,13 +199,16 @@ fn a_buffer_on_another_card_and_another_backend_go_through_the_host() {
     let check = |group: burnring_group::ProcessGroup| {
         let case = Case::new(DType::F64, ReduceOp::Mean, 600_001, 9);
         let card = [0, 7, 2][group.rank()];
+        if group.backend_name() == "nccl" {
+            started(&group);
+        }
         let tensor = Tensor::new(card, case.input(group.rank()).as_bytes());
         group.all_reduce_packed(tensor.buffer(DType::F64, Arc::default()), ReduceOp::Mean).unwrap();
         assert!(tensor.read() == case.result(3).unwrap().as_bytes());
     };
     on_double(|| {
         ranks(3).on_threads(check);
-        on_threads(3, check);
+        on_native().on_threads(check);
     });
 }
 
@@ -234,7 +241,8 @@ fn buffers_that_differ_are_a_mismatch_and_never_reach_nccl() {
 
             let error = group.all_reduce_packed(buffer, ReduceOp::Sum).err().unwrap();
 
-            assert_eq!((error.kind(), transfers()), (ErrorKind::Mismatch, Vec::new()));
+            assert_eq!(error.kind(), ErrorKind::Mismatch);
+            assert!(!journal().iter().any(|call| call.starts_with("nccl")));
             assert_says(error, &["f32 [2]", "f32 [4]"]);
             group.barrier().unwrap();
         });
@@ -242,19 +250,21 @@ fn buffers_that_differ_are_a_mismatch_and_never_reach_nccl() {
 }
 
 #[test]
-fn a_stream_that_is_stuck_fails_the_call() {
+fn a_stream_that_is_stuck_fails_a_call_through_the_host() {
     on_double(|| {
-        ranks_with(1, |settings| settings.timeout(Duration::from_secs(2))).on_threads(|group| {
-            let tensor = Tensor::unfilled(0, &[0; 4]);
-            tensor.hold();
-            let buffer = tensor.buffer(DType::F32, Arc::default());
+        on_native()
+            .configure(|_, it| it.backend("native").timeout(Duration::from_secs(4)))
+            .on_threads(|group| {
+                let tensor = Tensor::unfilled(0, &[0; 4]);
+                tensor.hold();
+                let buffer = tensor.buffer(DType::F32, Arc::default());
 
-            let error = group.all_reduce_packed(buffer, ReduceOp::Sum).err().unwrap();
+                let error = group.all_reduce_packed(buffer, ReduceOp::Sum).err().unwrap();
 
-            assert_eq!(error.kind(), ErrorKind::ErroredInput);
-            assert_says(error, &["the buffer's stream did not finish", "CUDA card 0"]);
-            group.barrier().unwrap();
-        });
+                assert_eq!(error.kind(), ErrorKind::ErroredInput);
+                assert_says(error, &["the buffer's stream did not finish", "CUDA card 0"]);
+                group.barrier().unwrap();
+            });
     });
 }
 
@@ -264,6 +274,8 @@ fn memory_is_released_after_an_abort_unless_the_card_never_stops() {
         for (fault, owners) in [("stall in kernel", 1), ("wedge in kernel", 2)] {
             let brief = |settings: Settings| settings.timeout(Duration::from_secs(1));
             ranks_with(1, brief).on_threads(|group| {
+                set("fault", "");
+                started(&group);
                 let (tensor, owner) = (Tensor::new(0, &[0; 4]), Arc::new(()));
                 tensor.read();
                 set("fault", fault);
@@ -271,7 +283,7 @@ fn memory_is_released_after_an_abort_unless_the_card_never_stops() {
                 let buffer = tensor.buffer(DType::F32, owner.clone());
                 let error = group.all_reduce_packed(buffer, ReduceOp::Sum).err().unwrap();
 
-                assert_says(error, &["ncclAllReduce did not finish"]);
+                assert_says(error, &["all_reduce_packed at", "did not finish it within 1s"]);
                 assert_eq!(Arc::strong_count(&owner), owners, "{fault}");
             });
         }

@@ -113,18 +113,17 @@ pub(crate) fn set(name: &str, value: &str) {
     set(name.as_ptr(), value.as_ptr());
 }
 
-/// What the double has been asked since the last look, with how often it was polled left out.
+/// What the double has been asked since the last look.
 pub(crate) fn journal() -> Vec<String> {
     // SAFETY: That is its type, and it returns a string that it never frees.
     let text = unsafe { CStr::from_ptr(function::<extern "C" fn() -> _>("double_journal")()) };
-    let mut calls: Vec<String> = Vec::new();
-    for call in text.to_str().unwrap().lines() {
-        let is_poll = |call: &str| ["cuStreamQuery", "ncclCommGetAsyncError"].contains(&call);
-        let mut polls = calls.iter().rev().take_while(|call| is_poll(call));
-        if !polls.any(|poll| poll == call) {
-            calls.push(call.to_owned());
-        }
-    }
+    text.to_str().unwrap().lines().map(str::to_owned).collect()
+}
+
+/// The reductions and copies among those.
+pub(crate) fn transfers() -> Vec<String> {
+    let mut calls = journal();
+    calls.retain(|call| ["ncclAll", "upload", "download"].iter().any(|name| call.contains(name)));
     calls
 }
 

@@ -6,6 +6,7 @@
 mod buffers;
 mod calls;
 mod failures;
+mod framework;
 mod harness;
 mod loading;
 mod real;

@@ -9,7 +9,8 @@ use burnring_group::DistributedBackend;
 use burnring_testkit::skip;
 use libloading::Library;
 
-use crate::harness::{assert_says, double, isolated, refusal};
+use crate::framework::{Card, sum};
+use crate::harness::{assert_says, double, isolated, ranks};
 
 /// With the double as its driver, NCCL gets as far as its first call to CUDA.
 #[test]
@@ -26,7 +27,10 @@ fn the_real_library_loads_listens_on_loopback_and_explains_its_failure() {
         let version = ["MAJOR", "MINOR", "PATCH"].map(number).join(".");
         assert_eq!(DistributedBackend::NCCL.version().unwrap(), version);
 
-        assert_says(refusal(), &["ncclCommInitRankConfig failed with a CUDA error: Cuda failure"]);
+        ranks(1).on_threads(|group| {
+            let error = sum(&group, &Card::of(&group)).unwrap_err();
+            assert_says(error, &["ncclCommInitRankConfig failed with a CUDA error: Cuda failure"]);
+        });
 
         let mut id = [0_u8; 128];
         // SAFETY: The library is loaded already, and that is the function's type.

@@ -77,6 +77,7 @@ impl ProcessGroup {
         match (moves_over, formed) {
             (true, Ok(Some(grown))) => {
                 guests.into_iter().for_each(Guest::admit);
+                grown.node().device.lock().clone_from(&self.node().device.lock());
                 if let Some(door) = door {
                     grown.node().keep_open(Arc::clone(door));
                 }

@@ -20,7 +20,7 @@ impl ProcessGroup {
         let from = self.next_sender(channel);
         flight.end(from.as_ref().err());
         let from = from.map_err(|error| site.blame(error))?;
-        Ok((from, self.receive(site, channel, None, from)?))
+        Ok((from, self.receive(site, channel, None, (from, self.node().placement::<T>()))?))
     }
 
     /// Waits for an envelope on any line, and leaves it there.

@@ -1,17 +1,19 @@
 //! Messages that do not block, which the node's courier drives.
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 use burnring_core::wire::{Line, LinkError, Links};
-use burnring_core::{CommResult, Rank};
+use burnring_core::{CommError, CommResult, Counters, ErrorKind, Rank};
+use burnring_ir::TensorError;
 use burnring_trace::dump::Message;
 use burnring_trace::{Flight, Track};
 
-use super::transfers::{Incoming, Outgoing, Parcel};
-use super::{Channel, deliver, record, record_arrival};
-use crate::background::{Courier, Delivery, Promise, catching};
-use crate::call::Site;
-use crate::payload::take;
+use super::pair::Offer;
+use super::transfers::{Arrived, Incoming, Outgoing, Parcel};
+use super::{Channel, record, record_arrival};
+use crate::background::{Courier, Delivery, InFlight, Output, Promise, catching};
+use crate::call::{Member, Site};
+use crate::payload::{Destination, Operand, give, readers};
 use crate::{Payload, Pending, ProcessGroup};
 
 type Background = Flight<Arc<Track>>;
@@ -21,12 +23,15 @@ impl ProcessGroup {
     #[track_caller]
     #[doc(alias = "isend")]
     pub fn send_to_async<T: Payload>(&self, value: T, to: Rank, tag: u64) -> Pending<()> {
-        let (site, parcel) = (Site::here("send_to"), Parcel::Owned(take(value, self.job_rank()).0));
-        let message = Message { to: Some(to), from: None, tag: Some(tag) };
-        let flight = record(self.member.track.clone(), site, message, parcel.recorded());
-        let line = self.line_to(to, Channel::Tag(tag));
-        self.in_background(site, flight, line, |line, flight, promise, links| {
-            Box::new(Sent { outgoing: Outgoing::new(line, parcel, links), site, flight, promise })
+        let (site, value) = (Site::here("send_to"), self.operand_for(value, to));
+        if value.on_card().is_none() {
+            return self.post(site, self.read_in_background(value), (to, tag));
+        }
+        self.offer(site, value, (to, tag), self.lease.begin()).unwrap_or_else(|error| {
+            Pending::new(self, |promise| {
+                promise.fulfil(Err(error));
+                None
+            })
         })
     }
 
@@ -34,12 +39,77 @@ impl ProcessGroup {
     #[track_caller]
     #[doc(alias = "irecv")]
     pub fn recv_from_async<T: Payload>(&self, from: Rank, tag: u64) -> Pending<T> {
+        self.recv_from_on_async(from, tag, &self.node().placement::<T>())
+    }
+
+    /// [`recv_from_on`](Self::recv_from_on) without blocking.
+    #[track_caller]
+    pub fn recv_from_on_async<T: Payload>(
+        &self,
+        from: Rank,
+        tag: u64,
+        device: &T::Placement,
+    ) -> Pending<T> {
         let site = Site::here("recv_from");
         let message = Message { to: None, from: Some(from), tag: Some(tag) };
         let flight = record(self.member.track.clone(), site, message, None);
         let line = self.line(from, Channel::Tag(tag));
+        let destination = Destination::new(device.clone(), &self.member);
         self.in_background(site, flight, line, |line, flight, promise, links| {
-            Box::new(Received { incoming: Incoming::new(line, None, links), site, flight, promise })
+            let to = (device.clone(), destination);
+            let recipient = Recipient::new(self, site, (from, to), promise);
+            Box::new(Received { incoming: Incoming::new(line, None, links), flight, recipient })
+        })
+    }
+
+    /// Offers a `value` that is on a card. The call is done once the receiver has answered.
+    pub(super) fn offer<T: Payload>(
+        &self,
+        site: Site,
+        value: Operand<T>,
+        (to, tag): (Rank, u64),
+        in_flight: InFlight,
+    ) -> CommResult<Pending<()>> {
+        self.line_to(to, Channel::Tag(tag)).map_err(|error| site.blame(error))?;
+        let layout = value.on_card().expect("only such a value is offered").0.layout.clone();
+        Ok(Pending::new(self, |promise| {
+            let id = self.member.pair(self.rank(), to).offer(site, value, promise, in_flight);
+            // If the envelope fails, so does the group, and the offer with it.
+            drop(self.post(site, Parcel::Offer(Offer { id, layout }), (to, tag)));
+            None
+        }))
+    }
+
+    /// Does not keep the caller waiting for a device.
+    fn read_in_background<T: Payload>(&self, value: Operand<T>) -> Parcel<'static> {
+        let scope = &self.member.scope;
+        let placement = if let Operand::Value(value) = &value { value.placement() } else { None };
+        if placement.and_then(|placement| T::device_memory(&placement)).is_none() {
+            return Parcel::Owned(value.take(scope).0);
+        }
+        let ((sender, read), scope, node) =
+            (mpsc::channel(), scope.clone(), Arc::downgrade(self.node()));
+        let take = move || TensorError::catching(|| value.take(&scope).0);
+        let deliver = move |input| {
+            let _ = sender.send(input);
+            if let Some(node) = node.upgrade() {
+                // Under this lock the courier either sees the input or is among the sleepers.
+                let _links = node.links.lock();
+                node.monitor.sleepers.wake_all();
+            }
+        };
+        match readers::start(|| Counters::apart(take), deliver) {
+            Ok(()) => Parcel::Reading(read),
+            Err(error) => Parcel::Owned(Err(error)),
+        }
+    }
+
+    fn post(&self, site: Site, parcel: Parcel<'static>, (to, tag): (Rank, u64)) -> Pending<()> {
+        let message = Message { to: Some(to), from: None, tag: Some(tag) };
+        let flight = record(self.member.track.clone(), site, message, parcel.recorded());
+        let line = self.line_to(to, Channel::Tag(tag));
+        self.in_background(site, flight, line, |line, flight, promise, links| {
+            Box::new(Sent { outgoing: Outgoing::new(line, parcel, links), site, flight, promise })
         })
     }
 
@@ -84,20 +154,20 @@ impl Delivery for Sent {
 
     fn complete(self: Box<Self>, outcome: CommResult<()>) {
         self.flight.end(outcome.as_ref().err());
-        self.promise.fulfil(outcome.map_err(|error| self.site.blame(error)));
+        let outcome = outcome.map_err(|error| self.site.blame(error));
+        self.promise.fulfil_with(outcome.map(Output::Ready), self.outgoing.counted);
     }
 }
 
-struct Received<T> {
+struct Received<T: Payload> {
     incoming: Incoming<'static>,
-    site: Site,
     flight: Background,
-    promise: Promise<T>,
+    recipient: Recipient<T>,
 }
 
 impl<T: Payload> Delivery for Received<T> {
     fn advance(&mut self, links: &mut Links) -> Result<bool, LinkError> {
-        if self.promise.is_abandoned() && !self.incoming.is_matched() {
+        if self.recipient.promise.is_abandoned() && !self.incoming.is_matched() {
             return Ok(true);
         }
         self.incoming.advance(links)
@@ -108,10 +178,57 @@ impl<T: Payload> Delivery for Received<T> {
     }
 
     fn complete(self: Box<Self>, outcome: CommResult<()>) {
-        let Self { incoming, site, flight, promise } = *self;
+        let Self { incoming, flight, recipient } = *self;
         let arrived = outcome.and_then(|()| incoming.into_arrived());
         record_arrival(flight, &arrived);
-        let value = arrived.and_then(|arrived| catching(|| deliver(arrived))?);
-        promise.fulfil(value.map_err(|error| site.blame(error)));
+        recipient.deliver(arrived);
+    }
+}
+
+/// Makes a value of what has arrived, on whichever thread that is.
+pub(super) struct Recipient<T: Payload> {
+    site: Site,
+    from: Rank,
+    to: (T::Placement, Option<Destination<T>>),
+    promise: Promise<T>,
+    member: Arc<Member>,
+    // Last, so that the program's own handle is the one to end the group.
+    in_flight: InFlight,
+}
+
+impl<T: Payload> Recipient<T> {
+    pub(super) fn new(
+        group: &ProcessGroup,
+        site: Site,
+        (from, to): (Rank, (T::Placement, Option<Destination<T>>)),
+        promise: Promise<T>,
+    ) -> Self {
+        Self {
+            site,
+            from,
+            to,
+            promise,
+            member: group.member.clone(),
+            in_flight: group.lease.begin(),
+        }
+    }
+
+    pub(super) fn deliver(self, arrived: CommResult<Arrived>) {
+        let Self { site, from, to, promise, member, in_flight } = self;
+        let (value, counted) = match arrived {
+            Ok(Arrived::Offer(offer)) => {
+                let pair = member.pair(from, member.scope.rank);
+                drop(member);
+                return pair.accept((site, offer), to, promise, in_flight);
+            }
+            Ok(Arrived::Tensor(tensor)) => Counters::apart(|| catching(|| give(tensor, to.0))?),
+            Ok(Arrived::Nothing) => {
+                let withdrawn = CommError::new(ErrorKind::Aborted, "the receive was withdrawn");
+                (Err(withdrawn), Counters::default())
+            }
+            Err(error) => (Err(error), Counters::default()),
+        };
+        promise.fulfil_with(value.map(Output::Ready).map_err(|error| site.blame(error)), counted);
+        drop((member, in_flight));
     }
 }

@@ -1,13 +1,15 @@
-//! Messages between two ranks. They always use the native transports, and wait for no collective.
+//! Messages between two ranks. They wait for no collective, and use the native transports unless both
+//! ends are on cards.
 
 mod any_rank;
 mod background;
+mod pair;
 mod transfers;
 
 use std::ops::Deref;
 
 use burn_std::{Element, TensorData};
-use burnring_core::wire::{Line, Receiving};
+use burnring_core::wire::{EAGER_LEN, Line, Receiving};
 use burnring_core::{CommError, CommResult, ErrorKind, Rank};
 use burnring_trace::dump::Message;
 use burnring_trace::{Flight, Tensor, Track};
@@ -16,9 +18,12 @@ use serde::de::DeserializeOwned;
 
 use super::objects;
 use crate::call::Site;
-use crate::payload::{Layout, bytes_of, give, take, with_bytes_of};
-use crate::{Payload, ProcessGroup};
-use transfers::{Incoming, Outgoing, Parcel};
+use crate::payload::{Destination, HostTensor, Layout, Operand, bytes_of, give, with_bytes_of};
+use crate::{Payload, Pending, ProcessGroup};
+use background::Recipient;
+use pair::Offer;
+pub(crate) use pair::Pair;
+use transfers::{Arrived, Incoming, Outgoing, Parcel};
 
 /// What keeps a message apart from others between the same two ranks.
 #[derive(Clone, Copy)]
@@ -36,16 +41,35 @@ impl ProcessGroup {
     #[track_caller]
     #[doc(alias = "send")]
     pub fn send_to<T: Payload>(&self, value: T, to: Rank, tag: u64) -> CommResult<()> {
-        let parcel = Parcel::Owned(take(value, self.job_rank()).0);
-        self.exchange(Site::here("send_to"), Channel::Tag(tag), Some((to, parcel)), None).map(drop)
+        let (site, value) = (Site::here("send_to"), self.operand_for(value, to));
+        let Some((tensor, _)) = value.on_card() else {
+            let parcel = Parcel::Owned(value.take(&self.member.scope).0);
+            return self.exchange(site, Channel::Tag(tag), Some((to, parcel)), None).map(drop);
+        };
+        if tensor.layout.byte_len > EAGER_LEN {
+            return self.offer(site, value, (to, tag), self.lease.begin())?.wait();
+        }
+        // As on the host, a short message does not wait for its receiver.
+        self.offer(site, value, (to, tag), self.lease.owe()).map(drop)
     }
 
-    /// Receives the next message with `tag` from rank `from`. A `burn::Tensor` comes on the default
-    /// device. A message that does not fit `T` is an error, and is used up.
+    /// Receives the next message with `tag` from rank `from`. A `burn::Tensor` comes on this rank's
+    /// [own device](Self::set_device). A message that does not fit `T` is an error, and is used up.
     #[track_caller]
     #[doc(alias = "recv")]
     pub fn recv_from<T: Payload>(&self, from: Rank, tag: u64) -> CommResult<T> {
-        self.receive(Site::here("recv_from"), Channel::Tag(tag), None, from)
+        self.recv_from_on(from, tag, &self.node().placement::<T>())
+    }
+
+    /// [`recv_from`](Self::recv_from) onto `device`.
+    #[track_caller]
+    pub fn recv_from_on<T: Payload>(
+        &self,
+        from: Rank,
+        tag: u64,
+        device: &T::Placement,
+    ) -> CommResult<T> {
+        self.receive(Site::here("recv_from"), Channel::Tag(tag), None, (from, device.clone()))
     }
 
     /// [`send_to`](Self::send_to) for a slice.
@@ -67,10 +91,14 @@ impl ProcessGroup {
                 site,
                 Channel::Tag(tag),
                 None,
-                Some((from, Some((E::dtype(), bytes)))),
+                Some((from, Some((E::dtype(), &mut *bytes)))),
             )? {
-                Some(Err(error)) => Err(site.blame(error.passed_on().into())),
-                _ => Ok(()),
+                Arrived::Nothing => Ok(()),
+                arrived => {
+                    let data: TensorData = self.deliver(site, arrived, (from, ()))?;
+                    bytes.copy_from_slice(data.as_bytes());
+                    Ok(())
+                }
             }
         })
     }
@@ -106,10 +134,18 @@ impl ProcessGroup {
             }
             let mut receiving = Receiving::new(line, &mut scope.node.links.lock());
             let watch = scope.message_watch();
-            let outcome = scope.drive(watch, |links| Ok(receiving.decline(links)?.then_some(())));
+            let mut offer = None;
+            let outcome = scope.drive(watch, |links| {
+                if offer.is_none() {
+                    offer = receiving.label(links)?.map(transfers::offered);
+                }
+                Ok((offer.is_some() && receiving.decline(links)?).then_some(()))
+            });
             receiving.finish(&mut scope.node.links.lock());
             scope.node.monitor.sleepers.wake_all();
-            outcome
+            outcome?;
+            let decline = |id| self.member.pair(from, self.rank()).answer(id, false);
+            offer.flatten().map_or(Ok(()), decline)
         });
         flight.end(outcome.as_ref().err());
         outcome.map_err(|error| site.blame(error))
@@ -126,7 +162,7 @@ impl ProcessGroup {
         data: Option<&TensorData>,
     ) -> CommResult<TensorData> {
         let previous = (self.rank() + self.world_size() - 1) % self.world_size();
-        self.receive(site, Channel::Ring, data.map(|data| self.for_next(data)), previous)
+        self.receive(site, Channel::Ring, data.map(|data| self.for_next(data)), (previous, ()))
     }
 
     fn for_next<'a>(&self, data: &'a TensorData) -> (Rank, Parcel<'a>) {
@@ -138,21 +174,45 @@ impl ProcessGroup {
         site: Site,
         channel: Channel,
         send: Option<(Rank, Parcel)>,
-        from: Rank,
+        (from, placement): (Rank, T::Placement),
     ) -> CommResult<T> {
         let arrived = self.exchange(site, channel, send, Some((from, None)))?;
-        deliver(arrived).map_err(|error| site.blame(error))
+        self.deliver(site, arrived, (from, placement))
     }
 
-    /// Drives a send, a receive or both on this thread. Returns what arrived, unless it went into the
-    /// caller's slice.
+    fn deliver<T: Payload>(
+        &self,
+        site: Site,
+        arrived: Arrived,
+        (from, placement): (Rank, T::Placement),
+    ) -> CommResult<T> {
+        if let Arrived::Tensor(tensor) = arrived {
+            return give(tensor, placement).map_err(|error| site.blame(error));
+        }
+        let to = (placement.clone(), Destination::new(placement, &self.member));
+        let start = |promise| {
+            Recipient::new(self, site, (from, to), promise).deliver(Ok(arrived));
+            None
+        };
+        Pending::new(self, start).wait()
+    }
+
+    /// A message to this rank itself has no other card to go to.
+    fn operand_for<T: Payload>(&self, value: T, to: Rank) -> Operand<T> {
+        match to == self.rank() {
+            true => Operand::Value(value),
+            false => Operand::new(value, &self.member),
+        }
+    }
+
+    /// Drives a send, a receive or both on this thread.
     fn exchange(
         &self,
         site: Site,
         channel: Channel,
         send: Option<(Rank, Parcel)>,
         receive: Option<(Rank, Option<transfers::Slice>)>,
-    ) -> CommResult<transfers::Arrived> {
+    ) -> CommResult<Arrived> {
         let (to, from) = (send.as_ref().map(|it| it.0), receive.as_ref().map(|it| it.0));
         let tag = if let Channel::Tag(tag) = channel { Some(tag) } else { None };
         let slice = receive.as_ref().and_then(|(_, slice)| slice.as_ref());
@@ -184,7 +244,7 @@ impl ProcessGroup {
             incoming.iter_mut().for_each(|incoming| incoming.finish(&mut links));
             drop(links);
             scope.node.monitor.sleepers.wake_all();
-            outcome.and_then(|()| incoming.map_or(Ok(None), Incoming::into_arrived))
+            outcome.and_then(|()| incoming.map_or(Ok(Arrived::Nothing), Incoming::into_arrived))
         };
         let arrived = run();
         record_arrival(flight, &arrived);
@@ -222,23 +282,15 @@ where
     Flight::message(track, site.name, site.location, message, tensor)
 }
 
-fn record_arrival(
-    flight: Flight<impl Deref<Target = Track>>,
-    arrived: &CommResult<transfers::Arrived>,
-) {
+fn record_arrival(flight: Flight<impl Deref<Target = Track>>, arrived: &CommResult<Arrived>) {
     match arrived {
-        Ok(Some(Ok(tensor))) => {
-            flight.received(tensor.layout.recorded());
+        Ok(
+            Arrived::Tensor(Ok(HostTensor { layout, .. })) | Arrived::Offer(Offer { layout, .. }),
+        ) => {
+            flight.received(layout.recorded());
             flight.end(None);
         }
-        Ok(Some(Err(error))) => flight.end(Some(&error.clone().into())),
+        Ok(Arrived::Tensor(Err(error))) => flight.end(Some(&error.clone().into())),
         _ => flight.end(arrived.as_ref().err()),
     }
-}
-
-fn deliver<T: Payload>(arrived: transfers::Arrived) -> CommResult<T> {
-    give(
-        arrived.ok_or_else(|| CommError::new(ErrorKind::Aborted, "the receive was withdrawn"))?,
-        &None,
-    )
 }

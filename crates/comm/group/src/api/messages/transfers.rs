@@ -1,19 +1,33 @@
-//! Tensors as messages. A message's label is the tensor's layout, or the error in its place.
+//! Tensors as messages.
+
+use std::sync::mpsc::Receiver;
 
 use burn_std::{DType, TensorData};
 use burnring_core::wire::{Line, LinkError, Links, Receiving, Sending};
-use burnring_core::{CommError, CommResult, ErrorKind, Rank, dtype_name};
+use burnring_core::{CommError, CommResult, Counters, ErrorKind, Rank, dtype_name};
 use burnring_ir::TensorError;
 use burnring_trace::Tensor;
+use serde::{Deserialize, Serialize};
 
+use super::pair::Offer;
 use crate::payload::{HostTensor, Input, Layout, checked_bytes};
 
-type Label<'a> = Result<Layout<'a>, TensorError>;
+/// What a message holds.
+#[derive(Serialize, Deserialize)]
+enum Label<'a> {
+    Tensor(Layout<'a>),
+    Errored(TensorError),
+    /// The tensor is still on the sender's card, under this id.
+    Offer(Layout<'a>, u64),
+}
 
 /// What is sent.
 pub(super) enum Parcel<'a> {
     Owned(Input),
     Borrowed(Layout<'a>, &'a [u8]),
+    Offer(Offer),
+    /// Another thread is reading it from its device.
+    Reading(Receiver<(Input, Counters)>),
 }
 
 impl<'a> Parcel<'a> {
@@ -31,21 +45,27 @@ impl<'a> Parcel<'a> {
         match self {
             Self::Owned(input) => Some(input.as_ref().ok()?.layout.recorded()),
             Self::Borrowed(layout, _) => Some(layout.recorded()),
+            Self::Offer(offer) => Some(offer.layout.recorded()),
+            Self::Reading(_) => None,
         }
     }
 
-    fn label(&self) -> Label<'_> {
-        match self {
-            Self::Owned(Ok(HostTensor { layout, .. })) => Ok(layout.borrowed()),
-            Self::Owned(Err(error)) => Err(error.clone()),
-            Self::Borrowed(layout, _) => Ok(layout.borrowed()),
-        }
+    fn label(&self) -> Vec<u8> {
+        let label = match self {
+            Self::Owned(Ok(HostTensor { layout, .. })) => Label::Tensor(layout.borrowed()),
+            Self::Owned(Err(error)) => Label::Errored(error.clone()),
+            Self::Borrowed(layout, _) => Label::Tensor(layout.borrowed()),
+            Self::Offer(Offer { id, layout }) => Label::Offer(layout.borrowed(), *id),
+            Self::Reading(_) => return Vec::new(),
+        };
+        postcard::to_stdvec(&label).unwrap_or_default()
     }
 
     fn bytes(&self) -> &[u8] {
         match self {
-            Self::Owned(input) => input.as_ref().map_or(&[], |tensor| &tensor.bytes),
+            Self::Owned(Ok(tensor)) => &tensor.bytes,
             Self::Borrowed(_, bytes) => bytes,
+            _ => &[],
         }
     }
 }
@@ -53,15 +73,25 @@ impl<'a> Parcel<'a> {
 pub(super) struct Outgoing<'a> {
     sending: Sending,
     parcel: Parcel<'a>,
+    /// What reading the parcel has caused.
+    pub(super) counted: Counters,
 }
 
 impl<'a> Outgoing<'a> {
     pub(super) fn new(line: Line, parcel: Parcel<'a>, links: &mut Links) -> Self {
-        let label = postcard::to_stdvec(&parcel.label()).unwrap_or_default();
-        Self { sending: Sending::new(line, label, links), parcel }
+        Self {
+            sending: Sending::new(line, parcel.label(), links),
+            parcel,
+            counted: Counters::default(),
+        }
     }
 
     pub(super) fn advance(&mut self, links: &mut Links) -> Result<bool, LinkError> {
+        if let Parcel::Reading(read) = &self.parcel {
+            let Ok((input, counted)) = read.try_recv() else { return Ok(false) };
+            (self.parcel, self.counted) = (Parcel::Owned(input), counted);
+            self.sending.relabel(self.parcel.label());
+        }
         self.sending.advance(self.parcel.bytes(), links)
     }
 
@@ -73,8 +103,12 @@ impl<'a> Outgoing<'a> {
 /// The caller's memory for a message, and the dtype that it must have.
 pub(super) type Slice<'a> = (DType, &'a mut [u8]);
 
-/// A tensor or an error that has arrived, or `None` for one that went into the caller's slice.
-pub(super) type Arrived = Option<Input>;
+pub(super) enum Arrived {
+    Tensor(Input),
+    Offer(Offer),
+    /// The message went into the caller's slice, or none was received.
+    Nothing,
+}
 
 pub(super) struct Incoming<'a> {
     receiving: Receiving,
@@ -95,8 +129,8 @@ impl<'a> Incoming<'a> {
         let into = match (&mut self.matched, &mut self.slice) {
             (None, _) => return Ok(false),
             (Some(Err(_)), _) => return Ok(true),
-            (Some(Ok(Some(Ok(tensor)))), _) => &mut *tensor.bytes,
-            (Some(Ok(None)), Some((_, bytes))) => &mut **bytes,
+            (Some(Ok(Arrived::Tensor(Ok(tensor)))), _) => &mut *tensor.bytes,
+            (Some(Ok(Arrived::Nothing)), Some((_, bytes))) => &mut **bytes,
             (Some(Ok(_)), _) => &mut [],
         };
         self.receiving.advance(into, links)
@@ -111,8 +145,13 @@ impl<'a> Incoming<'a> {
     }
 
     pub(super) fn into_arrived(self) -> CommResult<Arrived> {
-        self.matched.unwrap_or(Ok(None))
+        self.matched.unwrap_or(Ok(Arrived::Nothing))
     }
+}
+
+/// The id in `label`, if it is that of an offer.
+pub(super) fn offered(label: &[u8]) -> Option<u64> {
+    if let Ok(Label::Offer(_, id)) = postcard::from_bytes(label) { Some(id) } else { None }
 }
 
 fn make_room(label: &[u8], slice: &Option<Slice>) -> CommResult<Arrived> {
@@ -120,19 +159,22 @@ fn make_room(label: &[u8], slice: &Option<Slice>) -> CommResult<Arrived> {
         CommError::new(ErrorKind::Protocol, format!("the message has an unreadable label: {error}"))
     })?;
     match (label, slice) {
-        (Err(error), _) => Ok(Some(Err(error))),
-        (Ok(layout), None) => HostTensor::zeroed(layout).map(|tensor| Some(Ok(tensor))),
-        (Ok(layout), Some((dtype, bytes)))
-            if (layout.dtype, layout.byte_len) == (*dtype, bytes.len()) =>
+        (Label::Errored(error), _) => Ok(Arrived::Tensor(Err(error))),
+        (Label::Tensor(layout) | Label::Offer(layout, _), Some((dtype, bytes)))
+            if (layout.dtype, layout.byte_len) != (*dtype, bytes.len()) =>
         {
-            Ok(None)
-        }
-        (Ok(layout), Some((dtype, bytes))) => {
             let (len, dtype) = (bytes.len() / dtype.size(), dtype_name(*dtype));
             let message = format!(
                 "the message has {layout}, and the slice {dtype} [{len}]. The message stays for the next receive."
             );
             Err(CommError::new(ErrorKind::Mismatch, message))
+        }
+        (Label::Offer(layout, id), _) => {
+            layout.check().map(|()| Arrived::Offer(Offer { id, layout }))
+        }
+        (Label::Tensor(_), Some(_)) => Ok(Arrived::Nothing),
+        (Label::Tensor(layout), None) => {
+            HostTensor::zeroed(layout).map(|it| Arrived::Tensor(Ok(it)))
         }
     }
 }
@@ -144,15 +186,21 @@ mod tests {
     #[test]
     fn no_label_causes_a_panic() {
         let quantized = DType::QFloat(Default::default());
-        let labels: [Label; 3] = [
-            Ok(Layout { dtype: DType::F64, shape: vec![2, 3].into(), byte_len: 48 }),
-            Ok(Layout { dtype: quantized, shape: vec![8].into(), byte_len: 12 }),
-            Err(TensorError::new("gone").on_device("gpu")),
+        let labels: [Label; 4] = [
+            Label::Offer(Layout { dtype: DType::F64, shape: vec![6].into(), byte_len: 48 }, 7),
+            Label::Tensor(Layout { dtype: DType::F64, shape: vec![2, 3].into(), byte_len: 48 }),
+            Label::Tensor(Layout { dtype: quantized, shape: vec![8].into(), byte_len: 12 }),
+            Label::Errored(TensorError::new("gone").on_device("gpu")),
         ];
         for label in labels {
             crate::fuzz::mutations_of(&postcard::to_stdvec(&label).unwrap(), |bytes| {
                 let _ = make_room(bytes, &Some((DType::F64, &mut [0; 48])));
-                super::super::deliver::<burnring_ir::Handle<TensorData>>(make_room(bytes, &None)?)
+                match make_room(bytes, &None)? {
+                    Arrived::Tensor(tensor) => {
+                        crate::payload::give::<TensorData>(tensor, ()).map(drop)
+                    }
+                    _ => Ok(()),
+                }
             });
         }
     }

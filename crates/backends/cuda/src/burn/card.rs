@@ -22,7 +22,7 @@ pub struct Card {
 /// Lists the visible cards in CUDA's order, without opening any. With none, the error says why.
 pub fn cards() -> CommResult<Vec<Card>> {
     // This starts the driver, for lack of which cudarc would panic.
-    let count = burnring_nccl::card_count()?;
+    let count = crate::card_count()?;
     (0..count).map(describe).collect::<Result<_, _>>().map_err(|error| {
         CommError::new(ErrorKind::Backend, format!("cannot list the CUDA cards: {error}"))
     })

@@ -1,3 +1,7 @@
+//! The functions of the CUDA driver.
+
+#![allow(unsafe_code, non_snake_case)]
+
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
@@ -7,7 +11,8 @@ use cudarc::driver::sys::{
     CUresult, CUstream,
 };
 
-use super::{functions, load, one_line, unusable};
+use crate::functions;
+use crate::library::{Library, load, one_line, unusable};
 
 functions! {
     /// The CUDA driver, initialised.
@@ -19,13 +24,13 @@ functions! {
         fn cuCtxPushCurrent_v2(CUcontext) -> c_int;
         fn cuCtxPopCurrent_v2(*mut CUcontext) -> c_int;
         fn cuStreamCreateWithPriority(*mut CUstream, c_uint, c_int) -> c_int;
-        fn cuStreamQuery(CUstream) -> c_int;
+        fn cuStreamWaitEvent(CUstream, CUevent, c_uint) -> c_int;
+        fn cuStreamWriteValue32_v2(CUstream, CUdeviceptr, u32, c_uint) -> c_int;
         fn cuStreamSynchronize(CUstream) -> c_int;
         fn cuStreamDestroy_v2(CUstream) -> c_int;
         fn cuEventCreate(*mut CUevent, c_uint) -> c_int;
         fn cuEventRecord(CUevent, CUstream) -> c_int;
         fn cuEventQuery(CUevent) -> c_int;
-        fn cuEventDestroy_v2(CUevent) -> c_int;
         fn cuMemAlloc_v2(*mut CUdeviceptr, usize) -> c_int;
         fn cuMemFree_v2(CUdeviceptr) -> c_int;
         fn cuMemAllocHost_v2(*mut *mut c_void, usize) -> c_int;
@@ -47,6 +52,18 @@ type Describe = unsafe extern "C" fn(c_int, *mut *const c_char) -> c_int;
 
 static DESCRIBE: OnceLock<Describe> = OnceLock::new();
 
+/// Whether the driver's library is installed. This does not start it, which takes a while.
+pub fn has_driver() -> bool {
+    library().is_ok()
+}
+
+fn library() -> CommResult<&'static Library> {
+    static LIBRARY: OnceLock<CommResult<&Library>> = OnceLock::new();
+    let remedy = "install NVIDIA's driver, or give this container a GPU";
+    let names = if cfg!(windows) { ["nvcuda.dll"; 2] } else { ["libcuda.so.1", "libcuda.so"] };
+    LIBRARY.get_or_init(|| load("the CUDA driver", names, remedy)).clone()
+}
+
 impl Driver {
     pub(crate) fn get() -> CommResult<&'static Self> {
         static DRIVER: OnceLock<CommResult<Driver>> = OnceLock::new();
@@ -54,9 +71,7 @@ impl Driver {
     }
 
     fn load() -> CommResult<Self> {
-        let remedy = "install NVIDIA's driver, or give this container a GPU";
-        let names = if cfg!(windows) { ["nvcuda.dll"; 2] } else { ["libcuda.so.1", "libcuda.so"] };
-        let library = load("the CUDA driver", names, remedy)?;
+        let library = library()?;
         let driver = Self::look_up(library).map_err(|name| {
             unusable(format!("the CUDA driver has no {name}: install a newer one"))
         })?;

@@ -1,52 +1,49 @@
-//! A CUDA card, and the streams, events, memory and kernels that this crate keeps on it.
+//! The cards of this process.
 
 #![allow(unsafe_code)]
-
-mod division;
-mod staging;
-mod stream;
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::marker::PhantomData;
 use std::sync::OnceLock;
 
-use burn_std::DType;
-use burnring_core::{CommError, CommResult, ErrorKind};
-use cudarc::driver::sys::{CUcontext, CUdeviceptr, CUpointer_attribute};
+use burnring_core::{CardId, CommError, CommResult, ErrorKind};
+use cudarc::driver::sys::{CUcontext, CUdeviceptr, CUevent, CUfunction, CUpointer_attribute};
 use parking_lot::Mutex;
 
-pub(crate) use division::Division;
-pub(crate) use staging::Staging;
-pub(crate) use stream::{Event, Stream};
+use crate::driver::Driver;
+use crate::kernels::Kernel;
+use crate::{Pinned, Stream};
 
-use crate::bindings::Driver;
-use crate::turns::Turns;
+/// The [`CardId::api`] of these cards.
+pub const API: &str = "CUDA";
 
 /// Calls a function of the driver, and turns its code into a result.
 macro_rules! cuda {
     ($driver:expr, $function:ident($($argument:expr),*)) => {
-        $crate::bindings::Driver::check(stringify!($function), ($driver.$function)($($argument),*))
+        $crate::driver::Driver::check(stringify!($function), ($driver.$function)($($argument),*))
     };
 }
-use cuda;
+pub(crate) use cuda;
 
 /// A card's primary context, which Burn and every user of CUDA's runtime work in too. It is kept
 /// until the process ends.
-pub(crate) struct Card {
+pub struct Context {
     /// Its place among the cards that `CUDA_VISIBLE_DEVICES` leaves.
-    pub(crate) index: usize,
-    pub(crate) turns: Turns,
-    driver: &'static Driver,
+    index: usize,
+    pub(crate) driver: &'static Driver,
     context: CUcontext,
     copies: OnceLock<CommResult<Stream>>,
-    divisions: Mutex<Vec<([DType; 2], Division)>>,
+    pub(crate) kernels: Mutex<Vec<(Kernel, CUfunction)>>,
+    /// Events and pieces of pinned memory are kept for reuse, so that dropping them calls no driver.
+    pub(crate) spare_events: Mutex<Vec<CUevent>>,
+    pub(crate) spare_pieces: Mutex<Vec<Pinned>>,
 }
 
-// SAFETY: A context may be current on any number of threads.
-unsafe impl Send for Card {}
+// SAFETY: A context may be current on any number of threads, and so may what belongs to it be used.
+unsafe impl Send for Context {}
 // SAFETY: As above.
-unsafe impl Sync for Card {}
+unsafe impl Sync for Context {}
 
 /// Returns how many cards `CUDA_VISIBLE_DEVICES` leaves this process, and an error if that is none.
 pub fn card_count() -> CommResult<usize> {
@@ -59,15 +56,16 @@ pub fn card_count() -> CommResult<usize> {
     })
 }
 
-/// Returns the index of the card that NCCL uses for the rank with this `local_rank`. Ranks take the
-/// visible cards in turn.
+/// Returns the index of the card for the rank with this `local_rank`. Ranks take the visible cards in
+/// turn.
 pub fn card_for(local_rank: usize) -> CommResult<usize> {
     card_count().map(|count| local_rank % count)
 }
 
-impl Card {
-    pub(crate) fn open(index: usize) -> CommResult<&'static Self> {
-        static OPEN: Mutex<BTreeMap<usize, &'static Card>> = Mutex::new(BTreeMap::new());
+impl Context {
+    /// That of the card with this `index`.
+    pub fn open(index: usize) -> CommResult<&'static Self> {
+        static OPEN: Mutex<BTreeMap<usize, &'static Context>> = Mutex::new(BTreeMap::new());
         let mut open = OPEN.lock();
         if let Some(card) = open.get(&index) {
             return Ok(card);
@@ -78,9 +76,14 @@ impl Card {
             cuda!(driver, cuDeviceGet(&mut device, index as c_int))?;
             cuda!(driver, cuDevicePrimaryCtxRetain(&mut context, device))?;
         }
-        let (turns, copies, divisions) = Default::default();
-        let card = Self { index, turns, driver, context, copies, divisions };
+        let (copies, kernels, spare_events, spare_pieces) = Default::default();
+        let card = Self { index, driver, context, copies, kernels, spare_events, spare_pieces };
         Ok(open.entry(index).or_insert(Box::leak(Box::new(card))))
+    }
+
+    /// Its card.
+    pub fn card(&self) -> CardId {
+        CardId { api: API, index: self.index }
     }
 
     /// The card whose memory has `address`, if any has.
@@ -95,7 +98,7 @@ impl Card {
     }
 
     /// Makes the card this thread's until the guard is dropped, which brings back the caller's own.
-    pub(crate) fn enter(&self) -> CommResult<Current> {
+    pub fn enter(&self) -> CommResult<Current> {
         // SAFETY: The context is never released.
         unsafe { cuda!(self.driver, cuCtxPushCurrent_v2(self.context)) }?;
         Ok(Current { driver: self.driver, on_this_thread: PhantomData })
@@ -107,7 +110,8 @@ impl Card {
     }
 }
 
-pub(crate) struct Current {
+/// Keeps a context current.
+pub struct Current {
     driver: &'static Driver,
     on_this_thread: PhantomData<*const ()>,
 }

@@ -1,0 +1,144 @@
+//! Burn's own stream, which is reached through interfaces of CubeCL's that are public but internal.
+
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use burn_std::id::StreamId;
+use burn_std::{BoolStore, DType, DeviceHandle};
+use burnring_core::{AnyTensor, CardBuffer, CardId, CardStream, CommResult, Event};
+use burnring_cube::{CubeDevice, CubeTensor, from_raw, into_raw, one_line, view};
+use burnring_ir::TensorError;
+use cubecl::cuda::CudaRuntime;
+use cubecl_runtime::runtime::Runtime;
+use cubecl_server::stream::WriteScoped;
+use cudarc::driver::sys::CUstream;
+
+use crate::{Context, CudaEvent};
+
+type Server = <CudaRuntime as Runtime>::Server;
+
+/// The stream of one of the program's threads. Any thread may use it.
+#[derive(Clone)]
+pub(super) struct BurnStream {
+    pub(super) context: &'static Context,
+    pub(super) device: CubeDevice,
+    pub(super) id: StreamId,
+}
+
+/// The owner of a buffer.
+struct Lent {
+    /// Keeps Burn from overwriting the memory in place.
+    tensor: CubeTensor,
+    address: u64,
+    /// Keeps Burn from moving it.
+    _pin: parking_lot::Mutex<Box<dyn Send>>,
+}
+
+impl BurnStream {
+    /// Lends the memory of `tensor`. If it `must_be_writable` and something else holds it, lends a copy.
+    pub(super) fn lend(
+        &self,
+        mut tensor: CubeTensor,
+        must_be_writable: bool,
+    ) -> Result<CardBuffer, TensorError> {
+        let client = self.device.client();
+        let lend = move || {
+            let mut is_writable = tensor.handle.can_mut() && !tensor.handle.memory.is_bound();
+            if must_be_writable && !is_writable {
+                (tensor, is_writable) = (tensor.copy(), true);
+            }
+            // This also makes the stream wait for the one that the memory belongs to.
+            let pin =
+                tensor.client.get_resource::<Server>(tensor.handle.clone()).map_err(failure)?;
+            // SAFETY: Burn never destroys a stream.
+            let ready =
+                self.with_raw(self.id, |raw| unsafe { CudaEvent::record(self.context, raw) })?;
+            let (address, len) =
+                (pin.resource().ptr, tensor.meta.num_elements() * tensor.elem_size());
+            let owner =
+                Arc::new(Lent { tensor, address, _pin: (Box::new(pin) as Box<dyn Send>).into() });
+            // SAFETY: The owner pins the memory, and Burn writes to no tensor that has a second handle.
+            let buffer = unsafe {
+                CardBuffer::new(self.card(), address..address + len as u64, ready, owner)
+            };
+            Ok(buffer.writable(is_writable))
+        };
+        // On Burn's thread, where the launches that were queued with the memory have let go of it.
+        client.exclusive(|| self.id.executes(lend)).map_err(failure)?
+    }
+
+    /// Makes the stream wait for `buffer`, and gives it as a tensor.
+    pub(super) fn take_back(
+        &self,
+        buffer: &CardBuffer,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<CubeTensor, TensorError> {
+        let (Some(lent), Some(ready)) = (buffer.owner::<Lent>(), buffer.ready()) else {
+            return Err(TensorError::new("the buffer does not hold a tensor of Burn's"));
+        };
+        // Burn orders other streams behind the one that owns the memory, but only once for each tensor.
+        let mut streams = vec![lent.tensor.handle.stream, self.id, StreamId::current()];
+        streams.dedup();
+        streams.into_iter().try_for_each(|id| self.wait_event(id, &**ready))?;
+        let dtype = if dtype.is_bool() { DType::Bool(BoolStore::U8) } else { dtype };
+        Ok(view(&lent.tensor, (buffer.address() - lent.address) as usize, dtype, shape))
+    }
+
+    fn wait_event(&self, id: StreamId, event: &dyn Event) -> Result<(), TensorError> {
+        // SAFETY: Burn never destroys a stream.
+        self.with_raw(id, |raw| unsafe { CudaEvent::make_wait(self.context, raw, event) })
+    }
+
+    /// Runs `work` on Burn's thread, after it has launched all that was submitted. That waits for no card.
+    fn with_raw<T: Send>(
+        &self,
+        id: StreamId,
+        work: impl FnOnce(CUstream) -> CommResult<T> + Send,
+    ) -> Result<T, TensorError> {
+        let client = self.device.client();
+        let server = DeviceHandle::<Server>::new(client.service_id().device);
+        let raw = move |server: &mut Server| Some(server.write_streams().try_stream_mut(&id)?.sys);
+        let outcome = server.submit_blocking(move |server| {
+            if raw(server).is_none() {
+                // Burn makes a thread's stream when it is first used.
+                cubecl::server::Server::flush(server, id).map_err(failure)?;
+            }
+            work(raw(server).ok_or_else(|| failure("Burn has no stream"))?).map_err(failure)
+        });
+        outcome.map_err(|error| failure(format_args!("{error:?}")))?
+    }
+}
+
+impl CardStream for BurnStream {
+    fn card(&self) -> CardId {
+        self.context.card()
+    }
+
+    fn borrow(&self, tensor: AnyTensor) -> Result<CardBuffer, TensorError> {
+        let tensor = tensor.downcast().map_err(|_| failure("the tensor is not one of Burn's"))?;
+        self.lend(into_raw(*tensor)?, false)
+    }
+
+    fn allocate(&self, byte_len: usize) -> Result<CardBuffer, TensorError> {
+        let (client, device) = (self.device.client(), self.device.clone());
+        let handle = self.id.executes(|| client.empty(byte_len));
+        let bytes =
+            CubeTensor::new_contiguous(client, device, [byte_len].into(), handle, DType::U8);
+        self.lend(bytes, false)
+    }
+
+    fn restore(
+        &self,
+        buffer: CardBuffer,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<AnyTensor, TensorError> {
+        Ok(Box::new(from_raw(self.take_back(&buffer, dtype, shape)?)))
+    }
+}
+
+fn failure(error: impl std::fmt::Display) -> TensorError {
+    TensorError::new(one_line(error))
+}

@@ -1,0 +1,71 @@
+use std::cell::Cell;
+
+use serde::{Deserialize, Serialize};
+
+/// What burnring has caused on behalf of one thread. A call in the background counts for the thread
+/// that waits for it.
+///
+/// ```
+/// # use burnring_core::Counters;
+/// let ((), counted) = Counters::during(|| { /* Calls of a group, or a step. */ });
+/// assert_eq!(counted.host_bytes, 0);
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Bytes that were copied between the host and a GPU, in either direction.
+    pub host_bytes: u64,
+    /// How often the thread stopped until a GPU had caught up.
+    pub blocking_reads: u64,
+    /// Collectives of the native backend, those that only check a call included.
+    pub rounds: u64,
+}
+
+thread_local!(static COUNTED: Cell<Counters> = const { Cell::new(Counters::ZERO) });
+
+impl Counters {
+    const ZERO: Self = Self { host_bytes: 0, blocking_reads: 0, rounds: 0 };
+
+    /// Runs `work`, and returns what it caused.
+    pub fn during<T>(work: impl FnOnce() -> T) -> (T, Self) {
+        let (result, counted) = Self::apart(work);
+        counted.add();
+        (result, counted)
+    }
+
+    /// For device memory: counts a copy between the host and the device.
+    pub fn count_copy(bytes: usize) {
+        Self { host_bytes: bytes as u64, ..Self::ZERO }.add();
+    }
+
+    /// For device memory: counts a wait for the device.
+    pub fn count_blocking_read() {
+        Self { blocking_reads: 1, ..Self::ZERO }.add();
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn count_round() {
+        Self { rounds: 1, ..Self::ZERO }.add();
+    }
+
+    /// Like [`during`](Self::during), for work that is not this thread's own.
+    #[doc(hidden)]
+    pub fn apart<T>(work: impl FnOnce() -> T) -> (T, Self) {
+        let before = COUNTED.take();
+        let result = work();
+        (result, COUNTED.replace(before))
+    }
+
+    /// Counts these for this thread.
+    #[doc(hidden)]
+    #[inline]
+    pub fn add(self) {
+        let so_far = COUNTED.get();
+        COUNTED.set(Self {
+            host_bytes: so_far.host_bytes + self.host_bytes,
+            blocking_reads: so_far.blocking_reads + self.blocking_reads,
+            rounds: so_far.rounds + self.rounds,
+        });
+    }
+}

@@ -1,0 +1,91 @@
+//! Collectives whose payloads stay on a card.
+//!
+//! Such a call costs one native round, which needs only shapes and so runs ahead of the card. It
+//! checks the call, tells the sizes that differ between ranks, and settles whose [turn](turns) it is.
+//! The call then goes into the group's [queue], and returns with results that are not computed yet.
+//!
+//! If some rank's payload is elsewhere, the fingerprints differ, and all take the host path instead.
+
+mod collective;
+mod opening;
+mod queue;
+mod turns;
+
+use std::sync::{Arc, OnceLock};
+
+use burnring_core::{Bootstrap, CardBackend, CardId, CommResult};
+
+pub(crate) use collective::{CardTensor, Collective};
+use queue::Queue;
+pub(crate) use turns::Votes;
+
+use crate::node::Node;
+
+pub(crate) type CardOpener =
+    Arc<dyn Fn(Arc<dyn Bootstrap>, CardId) -> CommResult<Box<dyn CardBackend>> + Send + Sync>;
+
+/// The card backend that a job's settings ask for.
+#[derive(Clone)]
+pub(crate) struct CardChoice {
+    /// The cards that it works on.
+    pub(crate) api: &'static str,
+    pub(crate) open: CardOpener,
+    /// Whether it was asked for by name, so that the host path must not stand in for it.
+    pub(crate) is_required: bool,
+}
+
+/// A group's card backend, which is opened by the first call that has its payload on every rank's card.
+pub(crate) struct CardPath {
+    choice: CardChoice,
+    /// With an error, why the group's payloads go through the host.
+    opened: OnceLock<Result<Queue, String>>,
+}
+
+impl CardPath {
+    pub(crate) fn new(node: &Node) -> Option<Self> {
+        let (choice, opened) = (node.card_choice.clone()?, OnceLock::new());
+        if !choice.is_required && node.neighbours().count() < node.job.world_size() {
+            let why = "the job has several hosts and NCCL's sockets check no token: on a network \
+                       that you trust, set BURNRING_BACKEND=nccl";
+            opened.get_or_init(|| Err(why.to_owned()));
+        }
+        Some(Self { choice, opened })
+    }
+
+    /// Whether a payload on `card` may stay there, as far as this rank can tell alone.
+    pub(crate) fn takes(&self, node: &Node, card: CardId) -> bool {
+        match self.opened.get() {
+            _ if card.api != self.choice.api => false,
+            None => true,
+            Some(Ok(queue)) if queue.card() == card => true,
+            Some(Ok(queue)) => {
+                let own = queue.card();
+                node.warn_once(format!(
+                    "a tensor on {card} goes through the host, since its group has started on {own}"
+                ));
+                false
+            }
+            Some(Err(why)) => {
+                if node.job.rank() == 0 {
+                    let api = card.api;
+                    node.warn_once(format!("tensors on {api} cards go through the host: {why}"));
+                }
+                false
+            }
+        }
+    }
+
+    /// Waits until the card has finished all that is queued.
+    pub(crate) fn synchronize(&self) -> CommResult<()> {
+        self.queue().map_or(Ok(()), Queue::synchronize)
+    }
+
+    /// The name of the library, once it is open.
+    pub(crate) fn library(&self) -> Option<String> {
+        self.queue().map(|queue| queue.backend().name())
+    }
+
+    fn queue(&self) -> Option<&Queue> {
+        self.opened.get()?.as_ref().ok()
+    }
+}

@@ -1,0 +1,135 @@
+//! Data-parallel training whose gradients stay on the card, on the simulated one.
+
+use burn::optim::SgdConfig;
+use burn::prelude::*;
+use burnring_core::{Counters, ErrorKind, ReduceOp};
+use burnring_group::{Payload, ProcessGroup};
+use burnring_ir::Handle;
+use burnring_testkit::card::{SimulatedCard, Stream};
+use burnring_testkit::conformance;
+use burnring_train::parallel::{self, Losses};
+use burnring_train::{Step, Trainer, TrainerOptions};
+
+use crate::fixture::{Batch, Net, RATE, device, loss};
+
+fn trainer(group: &ProcessGroup, options: TrainerOptions) -> Trainer<Net> {
+    let options = options.bucket_bytes(64);
+    Trainer::with_options(group, Net::new(0), SgdConfig::new().init(), RATE, options).unwrap()
+}
+
+/// Two batches on each rank, of sizes that differ.
+fn step(trainer: &mut Trainer<Net>, number: usize) -> burnring_core::CommResult<Step> {
+    let rank = trainer.group().rank();
+    let batch = |start: usize| Handle::Existing(Batch::of(start..start + rank + 1));
+    let batches = [0, 50].map(|start| batch(start + 100 * number + 10 * rank));
+    trainer.step_on(batches, |net, batch| loss(net.terms(batch))).map(Option::unwrap)
+}
+
+#[test]
+fn a_step_reads_the_card_once_and_follows_the_cpu() {
+    for count in 2..=4 {
+        SimulatedCard::ranks(count).on_processes(|group| {
+            let clipped = || TrainerOptions::default().clip_norm(0.5);
+            let run = |options| {
+                let mut trainer = trainer(&group, options);
+                let steps: Vec<_> =
+                    (0..5).map(|number| step(&mut trainer, number).unwrap()).collect();
+                (steps, trainer)
+            };
+            let on_cpus = [clipped(), TrainerOptions::default()].map(|options| run(options).0);
+            assert!(on_cpus[0].iter().all(|step| step.gradient_norm.unwrap() > 0.5));
+            assert!(on_cpus[0].iter().all(|step| step.counters.host_bytes == 0));
+            SimulatedCard::new().stand_in_for_flex();
+
+            for (options, expected) in
+                [clipped(), TrainerOptions::default()].into_iter().zip(on_cpus)
+            {
+                let (steps, trainer) = run(options);
+                for (step, expected) in steps.iter().zip(expected) {
+                    assert!(
+                        (step.loss / expected.loss - 1.0).abs() < 1e-5,
+                        "{step:?} is not {expected:?}"
+                    );
+                    let norms = step.gradient_norm.zip(expected.gradient_norm);
+                    assert!(norms.is_none_or(|(own, theirs)| (own / theirs - 1.0).abs() < 1e-5));
+                    // Two losses, and the norm.
+                    let bytes = 4 * (2 + u64::from(norms.is_some()));
+                    assert_eq!(
+                        (step.counters.host_bytes, step.counters.blocking_reads),
+                        (bytes, 1)
+                    );
+                }
+                // One for each of the four buckets, the step's opening, its summary and its check.
+                assert_eq!(steps[4].counters.rounds, 4 + 3);
+                assert!(trainer.card_backend().is_some());
+                let digests = group.all_gather_object(&trainer.weight_digest().unwrap()).unwrap();
+                assert!(digests.iter().all(|digest| *digest == digests[0]), "{digests:x?}");
+            }
+        });
+    }
+}
+
+#[test]
+#[cfg(unix)]
+fn a_rank_that_is_lost_with_gradients_queued_leaves_the_last_steps_weights() {
+    SimulatedCard::ranks(3).expect_loss_of(2).on_processes(|group| {
+        let card = SimulatedCard::new();
+        card.stand_in_for_flex();
+        let mut trainer = trainer(&group, TrainerOptions::default());
+        (0..2).for_each(|number| drop(step(&mut trainer, number).unwrap()));
+        let before = trainer.weight_digest().unwrap();
+        if group.rank() == 2 {
+            // Its host makes every call of the step but the last, and its card runs none.
+            let stuck = Stream::new(&card);
+            stuck.launch([&[], &[]], |_| {
+                std::thread::sleep(std::time::Duration::from_secs(2));
+                rustix::process::kill_process(
+                    rustix::process::getpid(),
+                    rustix::process::Signal::KILL,
+                )
+                .unwrap();
+                Vec::new()
+            });
+            card.wait_event(stuck.record());
+        }
+
+        let error = step(&mut trainer, 2).unwrap_err();
+
+        assert_eq!((error.kind(), error.ranks()), (ErrorKind::RankLost, &[2][..]), "{error}");
+        assert_eq!((trainer.updates(), trainer.weight_digest().unwrap()), (2, before));
+    });
+}
+
+#[test]
+fn burns_tensors_conform_on_the_card() {
+    SimulatedCard::ranks(3).on_processes(|group| {
+        let device = SimulatedCard::new().stand_in_for_flex();
+        let upload = |data: TensorData| Tensor::<1>::from_host(data, device.clone()).unwrap();
+        conformance::check_card(&group, &[burn::tensor::DType::F32], upload, Tensor::into_data);
+        conformance::check_tensors(&group, &device);
+    });
+}
+
+#[test]
+fn differentiable_collectives_stay_on_the_card_forward_and_backward() {
+    SimulatedCard::ranks(3).on_processes(|group| {
+        SimulatedCard::new().stand_in_for_flex();
+        let (rank, device) = (group.rank() as f32, device().gradient_checkpointing());
+        let own = Tensor::<2>::full([3, 3], rank + 1.0, &device).require_grad();
+
+        let ((total, gradients), counted) = Counters::during(|| {
+            let gathered = parallel::all_gather(&group, own.clone(), 0, Losses::Summed).unwrap();
+            let share = parallel::reduce_scatter(&group, gathered, 0).unwrap();
+            let dealt = parallel::all_to_all(&group, share, 0, 1).unwrap();
+            let shifted = parallel::ring_shift(&group, dealt, 1).unwrap();
+            let total = parallel::all_reduce(&group, shifted.sum(), Losses::Repeated).unwrap();
+            (total.clone(), total.backward())
+        });
+
+        assert_eq!((counted.host_bytes, counted.blocking_reads), (0, 0));
+        assert_eq!(total.into_data(), [3.0_f32 * 9.0 * 6.0].into());
+        assert_eq!(own.grad(&gradients).unwrap().into_data(), [[3.0_f32; 3]; 3].into());
+        let plain = group.all_reduce(own, ReduceOp::Sum).unwrap();
+        assert_eq!((plain.device(), plain.is_tracked()), (device, false));
+    });
+}
