@@ -24,11 +24,11 @@ fn loss(model: &Linear, x: Tensor<2>) -> Loss {
 }
 
 fn main() -> CommResult<()> {
-    let device = Device::default().autodiff();
+    let group = ProcessGroup::from_env()?;
+    let device = burnring::device::pick(&group)?.autodiff();
     let model = LinearConfig::new(1, 1).init(&device);
     let dataset = InMemDataset::new((0..640).map(|i| i as f32 / 160.0 - 2.0).collect());
 
-    let group = ProcessGroup::from_env()?;
     let sampler = DistributedSampler::new(dataset, Column, &device, 64);
     let mut batches = sampler.training(42).epochs(10);
     let mut trainer = Trainer::new(&group, model, SgdConfig::new().init(), 0.05)?;

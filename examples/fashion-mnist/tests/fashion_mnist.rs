@@ -53,7 +53,7 @@ fn run(folder: &Path, ranks: usize, flags: &str) -> Vec<Output> {
             .current_dir(folder)
             .envs([("RANK", rank), ("WORLD_SIZE", ranks)].map(|(name, n)| (name, n.to_string())))
             .envs([("MASTER_ADDR", "127.0.0.1"), ("MASTER_PORT", &port.to_string())])
-            .envs([("BURNRING_TRACE_DIR", "off"), ("BURN_DEVICE", "flex")])
+            .env("BURNRING_TRACE_DIR", "off")
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .spawn()

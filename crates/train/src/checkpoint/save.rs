@@ -111,7 +111,8 @@ fn warn_of_state_type(manifest: &Manifest) {
     let is_odd = |dtype| matches!(dtype, Dtype::F64 | Dtype::F16 | Dtype::BF16);
     if let Some((name, entry)) = state.find(|(_, entry)| is_odd(entry.dtype)) {
         warn(format_args!(
-            "`{name}` is {}. Burn can resume it only where that is the default device's float type",
+            "`{name}` is {}. Burn can resume it only if that is the float type of the device that \
+             it loads it on",
             entry.dtype
         ));
     }

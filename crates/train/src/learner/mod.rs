@@ -44,6 +44,7 @@ use burnring_core::{CommError, CommResult, ErrorKind};
 use burnring_group::ProcessGroup;
 use burnring_ir::TensorError;
 
+use crate::record_device::RecordDevice;
 pub use output::PortableOutput;
 use strategy::{Following, Together};
 
@@ -103,7 +104,12 @@ where
     M: LearnerModel + TrainStep<Output: PortableOutput> + InferenceStep<Output: PortableOutput>,
 {
     let outcome = Rc::new(Cell::new(Ok(None)));
-    let together = Together { group: group.clone(), outcome: outcome.clone() };
+    let record_device = Rc::new(Cell::new(None));
+    let together = Together {
+        group: group.clone(),
+        outcome: outcome.clone(),
+        record_device: record_device.clone(),
+    };
     #[expect(clippy::arc_with_non_send_sync, reason = "Burn asks for an `Arc`, on one thread")]
     let strategy = if group.rank() == 0 {
         TrainingStrategy::Custom(Arc::new(together))
@@ -114,6 +120,7 @@ where
             .with_application_logger(None);
         TrainingStrategy::Custom(Arc::new(Following(together)))
     };
+    record_device.set(Some(RecordDevice::for_model_on(&learner.model().devices())));
     let result = training.with_training_strategy(strategy).launch(learner);
     let interrupted = outcome.replace(Ok(None))?;
     match result.error {

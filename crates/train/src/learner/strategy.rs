@@ -13,12 +13,15 @@ use burnring_group::ProcessGroup;
 
 use super::PortableOutput;
 use super::epochs::Epochs;
+use crate::record_device::RecordDevice;
 
 /// The loop. Around it, Burn tells the renderer and the loggers of the start and the end.
 pub(super) struct Together {
     pub(super) group: ProcessGroup,
     /// Burn's result has no place for a `CommError`.
     pub(super) outcome: Rc<Cell<CommResult<Option<Interruption>>>>,
+    /// For the checkpoint that Burn loads before the loop.
+    pub(super) record_device: Rc<Cell<Option<RecordDevice>>>,
 }
 
 impl<M> SupervisedLearningStrategy<M> for Together
@@ -33,6 +36,7 @@ where
         validation: ValidLoader<M>,
         first_epoch: usize,
     ) -> (M, SupervisedTrainingEventProcessor<M>) {
+        self.record_device.take();
         let loaders = (training, validation);
         let outcome = Epochs::run(&self.group, &mut learner, &mut components, loaders, first_epoch);
         self.outcome.set(outcome);

@@ -14,7 +14,6 @@ use burnring_core::{CommError, CommResult, ErrorKind, Rank, dtype_name};
 use burnring_group::ProcessGroup;
 use serde::{Deserialize, Serialize};
 
-use super::state::loaded_dtype;
 use super::{Origin, Progress, Replica};
 use crate::parameters::Slot;
 use crate::weights::Weights;
@@ -46,7 +45,7 @@ impl<M: Module> Replica<M> {
 
     /// Refuses an optimizer whose state would not survive a copy, now and not at the first loss.
     pub(crate) fn check_copyable(&self) -> CommResult<()> {
-        let loaded = loaded_dtype();
+        let loaded = self.loaded_dtype();
         if self.parameters.leaves(self.model()).iter().all(|(_, leaf)| leaf.dtype() == loaded) {
             return Ok(());
         }
@@ -93,7 +92,7 @@ impl<M: Module> Replica<M> {
         let schedule = LrSchedulerRecord::from_bytes(schedule).map_err(unusable)?;
         let model = weights.load_into(self.take_model());
         self.model = Some(self.parameters.tie(model));
-        self.optimizer = self.optimizer.clone().load_record(optimizer);
+        self.optimizer = self.optimizer_with(optimizer);
         self.schedule = self.schedule.clone().load_record(schedule);
         (self.statistics, self.progress, self.origin) = (statistics, header.progress, Origin::Job);
         tracing::debug!(target: "burnring", leader, "copied the state of training");

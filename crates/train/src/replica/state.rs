@@ -7,7 +7,7 @@ use std::fmt::Display;
 
 use burn::Tensor;
 use burn::module::Module;
-use burn::optim::OptimizerRecord;
+use burn::optim::{ModuleOptimizer, OptimizerRecord};
 use burn::tensor::{DType, Device, TensorData};
 use burn_pack::{Reader, Scalar, Writer};
 use burnring_core::{CommError, CommResult, ErrorKind, dtype_name};
@@ -15,6 +15,7 @@ use burnring_core::{CommError, CommResult, ErrorKind, dtype_name};
 use super::Replica;
 use crate::parameters::Role;
 use crate::placement::{Holding, Region};
+use crate::record_device::RecordDevice;
 
 #[derive(Default)]
 pub(crate) struct OptimizerState {
@@ -74,7 +75,7 @@ impl<M: Module> Replica<M> {
     /// Replaces the optimizer's state with that of the [regions](Self::stepped_regions) in `state`.
     pub(crate) fn load_optimizer_state(&mut self, state: OptimizerState) -> CommResult<()> {
         let ids: HashMap<_, _> = self.stepped().map(|(id, holding)| (&holding.name, id)).collect();
-        let loaded = loaded_dtype();
+        let loaded = self.loaded_dtype();
         let mut tensors = Vec::new();
         for StateTensor { parameter, field, data, .. } in state.tensors {
             let Some(&id) = ids.get(&parameter) else { continue };
@@ -83,7 +84,7 @@ impl<M: Module> Replica<M> {
                 let (dtype, loaded) = (dtype_name(dtype), dtype_name(loaded));
                 let message = format!(
                     "the optimizer's state for `{parameter}` is {dtype}, which Burn would load as \
-                     {loaded}, the default device's float type"
+                     {loaded}"
                 );
                 return Err(CommError::new(ErrorKind::InvalidCall, message));
             }
@@ -106,7 +107,7 @@ impl<M: Module> Replica<M> {
             writer = writer.with_metadata(&id.to_string(), name);
         }
         let record = OptimizerRecord::from_bytes(writer.into_bytes().map_err(unusable)?);
-        let optimizer = self.optimizer.clone().load_record(record.map_err(unusable)?);
+        let optimizer = self.optimizer_with(record.map_err(unusable)?);
         // Burn drops what it cannot use without a word.
         if optimizer.to_record().len() != count {
             let message = "the saved state is that of another kind of optimizer";
@@ -116,17 +117,24 @@ impl<M: Module> Replica<M> {
         Ok(())
     }
 
+    /// The optimizer with the state in `record`, which its next step moves to each weight's device.
+    pub(super) fn optimizer_with(&self, record: OptimizerRecord) -> ModuleOptimizer {
+        let _device = RecordDevice::for_model_on(&self.parameters.devices);
+        self.optimizer.clone().load_record(record)
+    }
+
+    /// Burn converts every record to the float type of the device that it loads it on.
+    pub(super) fn loaded_dtype(&self) -> DType {
+        let _device = RecordDevice::for_model_on(&self.parameters.devices);
+        Tensor::<1>::zeros([1], &Device::default()).dtype()
+    }
+
     /// The id and holding of each weight of which this rank updates anything.
     fn stepped(&self) -> impl Iterator<Item = (u64, &Holding)> {
         let slots = self.parameters.slots.iter().zip(&self.parameters.stepped);
         let weights = slots.filter(|(slot, _)| slot.role == Role::Weight && !slot.own.is_empty());
         weights.map(|(slot, holding)| (self.parameters.ids[slot.position], holding))
     }
-}
-
-/// Burn loads every optimizer's record as the default device's float type.
-pub(super) fn loaded_dtype() -> DType {
-    Tensor::<1>::zeros([1], &Device::default()).dtype()
 }
 
 fn unusable(error: impl Display) -> CommError {

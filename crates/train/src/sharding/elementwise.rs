@@ -29,11 +29,8 @@ pub(crate) fn check_elementwise<M: Module>(
     if divided.is_empty() {
         return Ok(());
     }
-    // Only where it must, since loading a record opens the default device.
-    let optimizer = &match optimizer.to_record().is_empty() {
-        true => optimizer.clone(),
-        false => optimizer.clone().load_record(OptimizerRecord::default()),
-    };
+    // A record replaces all state.
+    let optimizer = &optimizer.clone().load_record(OptimizerRecord::default());
     let trial = Trial { optimizer, model, parameters, divided: &divided };
     // The second trial's first gradient is beyond any limit that clipping might have.
     let (calm, wild) = (trial.first_values(1.0, 1.0)?, trial.first_values(64.0, 1e15)?);

@@ -204,3 +204,7 @@ pub(crate) fn assert_same_bits<M: Module>(group: &ProcessGroup, trainer: &Traine
     let digests = group.all_gather_object(&trainer.weight_digest().unwrap()).unwrap();
     assert_eq!(digests, vec![digests[0]; group.world_size()]);
 }
+
+/// Leaves a process no adapter. With wgpu compiled in, its default device then cannot be opened.
+pub(crate) const NO_GPU: [(&str, &str); 2] =
+    [("VK_ICD_FILENAMES", "/dev/null"), ("__EGL_VENDOR_LIBRARY_FILENAMES", "/dev/null")];

@@ -1,6 +1,8 @@
 //! Devices that wgpu opens. Where there is no GPU, a software adapter stands in.
 
 mod faults;
+#[cfg(feature = "train")]
+mod resuming;
 #[cfg(feature = "router")]
 mod routed;
 
@@ -167,7 +169,7 @@ fn with_no_vulkan_another_api_serves_and_says_that_it_stages() {
 
 #[test]
 fn with_no_adapter_the_cpu_is_picked_and_wgpu_by_name_is_an_error() {
-    if again_with(&[("WGPU_BACKEND", "noop")]).is_none() {
+    if again_with(&[("WGPU_BACKEND", "noop"), ("CUDA_VISIBLE_DEVICES", "")]).is_none() {
         on_threads(1, |group| {
             let error = Options::new().kinds([Kind::Wgpu]).pick(&group).unwrap_err();
             assert!(error.to_string().contains("mesa-vulkan-drivers"), "{error}");

@@ -59,7 +59,7 @@ impl Cluster {
         command.args(program).current_dir(self.0.path()).env_clear().env("PATH", path);
         command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", port.to_string());
         command.env("SLURM_JOB_ID", "17").env("STATE", state).env("IS_TASK_OF_TEST", "1");
-        command.env("BURNRING_TRACE_DIR", "off").env("BURN_DEVICE", "flex");
+        command.env("BURNRING_TRACE_DIR", "off").envs(crate::fixture::NO_GPU);
         let output = command.output().unwrap();
         println!("{}", String::from_utf8_lossy(&output.stderr));
         let requeues = fs::read_to_string(self.0.path().join("requeues")).unwrap_or_default();

@@ -49,8 +49,7 @@ impl Job {
         command.env(NAME, name.to_string()).env(FOLDER, self.folder.path());
         command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", self.port.to_string());
         command.env("BURNRING_TOKEN", self.folder.path()).env("BURNRING_TRACE_DIR", "off");
-        // Burn loads an optimizer's state onto the default device, which may be a GPU.
-        command.env("BURN_DEVICE", "flex");
+        command.envs(crate::fixture::NO_GPU);
         command.envs(self.min_ranks.map(|min| ("BURNRING_MIN_RANKS", min.to_string())));
         if name < self.ranks {
             command.env("RANK", name.to_string()).env("WORLD_SIZE", self.ranks.to_string());

@@ -161,6 +161,26 @@ fn a_run_resumes_from_the_checkpoint_that_only_the_first_rank_has() {
 }
 
 #[test]
+fn a_resumed_run_leaves_the_default_device_alone() {
+    const AGAIN: &str = "IS_WITHOUT_GPU";
+    if std::env::var_os(AGAIN).is_some() {
+        let default = Device::default();
+        a_run_resumes_from_the_checkpoint_that_only_the_first_rank_has();
+        assert_eq!((Device::default(), std::env::var_os("BURN_DEVICE")), (default, None));
+        return;
+    }
+    let output = std::process::Command::new(std::env::current_exe().unwrap())
+        .args(["--exact", std::thread::current().name().unwrap()])
+        .env_remove("BURN_DEVICE")
+        .envs(crate::fixture::NO_GPU)
+        .env(AGAIN, "1")
+        .output()
+        .unwrap();
+    let printed = String::from_utf8_lossy(&output.stdout);
+    assert!(printed.contains("1 passed"), "{printed}");
+}
+
+#[test]
 fn ranks_that_drift_apart_end_with_the_first_ranks_weights() {
     on_threads(2, |group| {
         let folder = tempdir().unwrap();
