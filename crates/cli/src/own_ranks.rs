@@ -34,7 +34,7 @@ pub(crate) fn start(ranks: usize) -> Result<ExitCode> {
 pub(crate) fn start_with(ranks: usize, flags: &[&str]) -> Result<ExitCode> {
     let program = std::env::current_exe().context("cannot find this program's own file")?;
     let ranks = ranks.to_string();
-    let launch = [&["run", "--no-prefix", "-n", &ranks], flags, &["--"]].concat();
+    let launch = [&["run", "--standalone", "--no-prefix", "-n", &ranks], flags, &["--"]].concat();
     let mut words: Vec<_> = launch.into_iter().map(Into::into).collect();
     let mut own_words = std::env::args_os().skip(1);
     words.push(program.into_os_string());

@@ -9,13 +9,13 @@ impl Job {
     /// On node 0 of several, how the other hosts join.
     pub(super) fn invitation(&self) -> Option<String> {
         let options = &self.options;
-        if options.nnodes == 1 || self.meeting.node != 0 {
+        if options.nnodes() == 1 || self.meeting.node != 0 {
             return None;
         }
         let mut line = format!(
             "burnring run -n {} --nnodes {} --node-rank 1 --master-addr {} --master-port {}",
-            options.ranks_per_host,
-            options.nnodes,
+            options.ranks_per_host(),
+            options.nnodes(),
             quote(&self.meeting.host),
             self.meeting.port
         );
@@ -45,7 +45,7 @@ impl Job {
             }
         };
         let program: Vec<String> = options.command.iter().map(quote).collect();
-        let hosts = match options.nnodes {
+        let hosts = match options.nnodes() {
             2 => "the other host".to_owned(),
             hosts => format!("each other host, with --node-rank 1 to {}", hosts - 1),
         };

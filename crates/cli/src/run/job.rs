@@ -22,10 +22,11 @@ pub(super) struct Job {
 
 impl Job {
     pub(super) fn new(options: Options) -> Result<Self> {
+        let options = options.with_torchrun_variables()?;
         ensure!(
-            !options.torchrun.standalone || options.nnodes == 1,
+            !options.torchrun.standalone || options.nnodes() == 1,
             "--standalone means one host, but --nnodes is {}",
-            options.nnodes
+            options.nnodes()
         );
         let settings = settings(&options)?;
         let (least, all) = (options.min_ranks.unwrap_or(1), settings.world_size);
@@ -35,14 +36,14 @@ impl Job {
         let meeting = Meeting::new(&options, &settings)?;
         let token = token::choose(&options, &settings, meeting.node)?;
         let core_shares =
-            if options.no_bind { Vec::new() } else { cores::divide(options.ranks_per_host) };
+            if options.no_bind { Vec::new() } else { cores::divide(options.ranks_per_host()) };
         Ok(Self { options, settings, meeting, token, core_shares })
     }
 
     /// The ranks that run on this host.
     pub(super) fn ranks(&self) -> Range<usize> {
-        let first = self.meeting.node * self.options.ranks_per_host;
-        first..first + self.options.ranks_per_host
+        let first = self.meeting.node * self.options.ranks_per_host();
+        first..first + self.options.ranks_per_host()
     }
 
     pub(super) fn world_size(&self) -> usize {
@@ -86,7 +87,7 @@ impl Job {
             ("RANK", rank),
             ("WORLD_SIZE", self.world_size()),
             ("LOCAL_RANK", rank - self.ranks().start),
-            ("LOCAL_WORLD_SIZE", options.ranks_per_host),
+            ("LOCAL_WORLD_SIZE", options.ranks_per_host()),
             ("GROUP_RANK", self.meeting.node),
             ("MASTER_PORT", self.meeting.port.into()),
         ];
@@ -107,13 +108,13 @@ impl Job {
             }
             None => command.env_remove("BURNRING_JOIN_RECEIPT"),
         };
-        if receipt.is_none() && options.nnodes == 1 {
+        if receipt.is_none() && options.nnodes() == 1 {
             command.env_remove("BURNRING_JOIN");
         }
 
         // Each rank gets the same number even if its share has a core more, because the order of a
         // parallel sum can depend on it.
-        let threads = (cores::usable_cores() / options.ranks_per_host).max(1);
+        let threads = (cores::usable_cores() / options.ranks_per_host()).max(1);
         for name in ["RAYON_NUM_THREADS", "OMP_NUM_THREADS"] {
             if variable(name).is_none() {
                 command.env(name, threads.to_string());
@@ -133,7 +134,7 @@ impl Job {
 /// Reads the settings as a rank will, so that a mistake is reported once and nothing is started.
 fn settings(options: &Options) -> Result<Resolved> {
     let (ifname, ports) = (options.ifname.clone(), options.port_range.clone());
-    let inherits_token = options.nnodes > 1 && options.token_file.is_none();
+    let inherits_token = options.nnodes() > 1 && options.token_file.is_none();
     let inherits_min_ranks = options.min_ranks.is_none();
     let lookup = move |name: &str| match name {
         "BURNRING_IFNAME" if ifname.is_some() => ifname.clone(),
@@ -142,6 +143,6 @@ fn settings(options: &Options) -> Result<Resolved> {
         "BURNRING_MIN_RANKS" if !inherits_min_ranks => None,
         _ => variable(name).filter(|_| name.starts_with("BURNRING_")),
     };
-    let world_size = options.nnodes * options.ranks_per_host;
+    let world_size = options.nnodes() * options.ranks_per_host();
     Ok(Resolved::new(&Settings::new().rank(0).world_size(world_size).environment(lookup))?)
 }

@@ -23,7 +23,7 @@ impl Meeting {
         let ports = settings.port_range.clone();
 
         // One host's job takes nothing from variables, which may be left from another job.
-        let alone = options.nnodes == 1;
+        let alone = options.nnodes() == 1;
         let master = if alone { master } else { master.or_else(|| variable("MASTER_ADDR")) };
         let (host, port) = master.as_deref().map(split).transpose()?.unzip();
         let port = port.flatten().or(options.master_port);
@@ -73,7 +73,7 @@ fn or_variable<T: FromStr>(flag: Option<T>, name: &str) -> Result<Option<T>> {
 }
 
 fn node(options: &Options) -> Result<usize> {
-    let hosts = options.nnodes;
+    let hosts = options.nnodes();
     let node = match hosts {
         1 => options.node_rank,
         _ => or_variable(options.node_rank, "NODE_RANK")?,

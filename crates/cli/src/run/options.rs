@@ -4,19 +4,21 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::{Result, anyhow, ensure};
 use burnring_control::MAX_WORLD_SIZE;
 
 use super::cores::usable_cores;
+use super::meeting::variable;
 
 const ELASTIC: &str = "Elastic jobs";
 const SEVERAL_HOSTS: &str = "Several hosts";
 
 #[derive(clap::Parser)]
 pub(crate) struct Options {
-    /// Ranks to start on this host: a number, or `cpu` for one per core
+    /// Ranks to start on this host: a number, or `cpu` for one per core [default: 1]
     #[arg(short = 'n', long = "nproc-per-node", aliases = ["nproc_per_node", "nproc", "np", "ranks"])]
-    #[arg(value_name = "N", default_value = "1", value_parser = ranks_per_host)]
-    pub(super) ranks_per_host: usize,
+    #[arg(value_name = "N", value_parser = ranks_per_host)]
+    ranks_per_host: Option<usize>,
 
     /// Let the ranks write straight to the terminal, for progress bars and JSON
     #[arg(long)]
@@ -48,10 +50,10 @@ pub(crate) struct Options {
     #[arg(help_heading = ELASTIC)]
     pub(super) max_restarts: usize,
 
-    /// Hosts in the job
-    #[arg(long, value_name = "N", default_value = "1", value_parser = hosts)]
+    /// Hosts in the job [default: 1]
+    #[arg(long, value_name = "N", value_parser = hosts)]
     #[arg(help_heading = SEVERAL_HOSTS)]
-    pub(super) nnodes: usize,
+    nnodes: Option<usize>,
 
     /// This host's number, from 0 [default: $NODE_RANK, or 0]
     #[arg(long, alias = "node_rank", value_name = "N", help_heading = SEVERAL_HOSTS)]
@@ -83,6 +85,50 @@ pub(crate) struct Options {
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     pub(super) command: Vec<OsString>,
+}
+
+impl Options {
+    pub(super) fn ranks_per_host(&self) -> usize {
+        self.ranks_per_host.unwrap_or(1)
+    }
+
+    pub(super) fn nnodes(&self) -> usize {
+        self.nnodes.unwrap_or(1)
+    }
+
+    /// Fills in what no flag gave from torchrun's variables, by which Kubeflow describes a job.
+    pub(super) fn with_torchrun_variables(mut self) -> Result<Self> {
+        fill(&mut self.ranks_per_host, "PET_NPROC_PER_NODE", "-n", ranks_per_host)?;
+        let is_inherited = self.nnodes.is_none();
+        if !self.torchrun.standalone {
+            fill(&mut self.nnodes, "PET_NNODES", "--nnodes", hosts)?;
+        }
+        if self.nnodes() > 1 {
+            fill(&mut self.node_rank, "PET_NODE_RANK", "--node-rank", str::parse)?;
+            fill(&mut self.master_addr, "PET_MASTER_ADDR", "--master-addr", str::parse)?;
+            fill(&mut self.master_port, "PET_MASTER_PORT", "--master-port", str::parse)?;
+            ensure!(
+                !is_inherited || self.node_rank.is_some() || variable("NODE_RANK").is_some(),
+                "PET_NNODES is {}, but PET_NODE_RANK is not set: give --node-rank, or the \
+                 PyTorchJob a Master",
+                self.nnodes()
+            );
+        }
+        Ok(self)
+    }
+}
+
+fn fill<T, E: std::fmt::Display>(
+    option: &mut Option<T>,
+    name: &str,
+    flag: &str,
+    parse: impl FnOnce(&str) -> Result<T, E>,
+) -> Result<()> {
+    if let Some(text) = variable(name).filter(|_| option.is_none()) {
+        let unusable = |why| anyhow!("cannot use {name}={text:?} in place of {flag}: {why}");
+        *option = Some(parse(&text).map_err(unusable)?);
+    }
+    Ok(())
 }
 
 /// Flags that exist so that a torchrun command line works as it stands.

@@ -22,7 +22,7 @@ pub(super) fn choose(
         ensure!(path.exists(), "the token file {path:?} is missing: copy it from node 0");
         return Ok(Some(read_token_file(path)?));
     }
-    if options.nnodes == 1 {
+    if options.nnodes() == 1 {
         return fresh().map(Some);
     }
     ensure!(

@@ -1,5 +1,7 @@
 //! Finds out which launcher started this process, and what it says of the job.
 
+mod kubeflow;
+mod node_list;
 mod slurm;
 
 use burnring_core::{CommResult, Rank, WorldSize, warn};
@@ -84,7 +86,7 @@ const LAUNCHERS: [Launcher; 5] = [
         local_rank: None,
         local_world_size: None,
         applies: |_| true,
-        complete: complete_kubeflow,
+        complete: kubeflow::complete,
     },
 ];
 
@@ -101,9 +103,10 @@ impl Launch {
                 warn_of_tie(env, present[0], present[1]);
             }
         }
-        match present.first().map(|launcher| launcher.read(env)) {
-            Some(Err(_)) if knows_its_rank => Ok(Self::default()),
-            launch => launch.unwrap_or_else(|| Ok(Self::default())),
+        let alone = || kubeflow::check_alone(env).map(|()| Self::default());
+        match present.first().map_or_else(alone, |launcher| launcher.read(env)) {
+            Err(_) if knows_its_rank => Ok(Self::default()),
+            launch => launch,
         }
     }
 }
@@ -135,11 +138,11 @@ impl Launcher {
             one_host: number(self.local_world_size)?.map(|local| Some(local) == world_size),
             ..Launch::default()
         };
-        (self.complete)(env, &mut launch)?;
-        if launch.master_host.is_none() && launch.one_host == Some(false) {
+        if launch.one_host == Some(false) {
             // Inside a Slurm allocation, launchers put rank 0 on its first node.
-            launch.master_host = slurm::first_node(env, &slurm::JOB_NODES)?;
+            launch.master_host = slurm::first_node_of_job(env)?;
         }
+        (self.complete)(env, &mut launch)?;
         Ok(launch)
     }
 }
@@ -158,7 +161,7 @@ fn complete_torch_style(env: &Environment, launch: &mut Launch) -> CommResult<()
     {
         launch.agent_port = env.get("MASTER_PORT").and_then(|port| port.parse().ok());
     }
-    Ok(())
+    kubeflow::correct_rank(env, launch)
 }
 
 fn complete_open_mpi(env: &Environment, launch: &mut Launch) -> CommResult<()> {
@@ -175,11 +178,5 @@ fn complete_mpich(env: &Environment, launch: &mut Launch) -> CommResult<()> {
             .pid
             .map(|pid| format!("proxy {pid}"));
     }
-    Ok(())
-}
-
-fn complete_kubeflow(env: &Environment, launch: &mut Launch) -> CommResult<()> {
-    launch.master_host = env.get("PET_MASTER_ADDR");
-    launch.master_port = env.number("PET_MASTER_PORT")?;
     Ok(())
 }

@@ -1,9 +1,11 @@
+use std::collections::HashSet;
+
 use burnring_core::CommResult;
 
-use super::Launch;
+use super::{Launch, node_list};
 use crate::settings::Environment;
 
-pub(super) const JOB_NODES: [&str; 2] = ["SLURM_JOB_NODELIST", "SLURM_NODELIST"];
+const JOB_NODES: [&str; 2] = ["SLURM_JOB_NODELIST", "SLURM_NODELIST"];
 
 /// Step numbers from here up stand for a batch script, the shell of `salloc` and the like.
 const FIRST_RESERVED_STEP: u32 = 0xffff_fff0;
@@ -23,16 +25,39 @@ pub(super) fn complete(env: &Environment, launch: &mut Launch) -> CommResult<()>
     launch.world_size = in_step.or(launch.world_size).or(layout.map(|layout| layout.tasks));
     let nodes = env.number("SLURM_STEP_NUM_NODES")?.or(layout.map(|layout| layout.nodes));
     launch.one_host = nodes.map(|nodes| nodes == 1);
-    launch.master_host = first_node(env, &["SLURM_STEP_NODELIST", JOB_NODES[0], JOB_NODES[1]])?;
+    launch.master_host = first_node_of_step(env)?.filter(|node| may_have_rank_0(env, node));
     let step = env.get("SLURM_STEP_ID").unwrap_or_default();
     launch.id = env.get("SLURM_JOB_ID").map(|job| format!("slurm {job}.{step}"));
     Ok(())
 }
 
-pub(super) fn first_node(env: &Environment, lists: &[&str]) -> CommResult<Option<String>> {
-    first_of(env, lists, |list| {
-        first_name(list).ok_or("expected a list of nodes such as node[007-009,012],b2")
-    })
+pub(super) fn first_node_of_job(env: &Environment) -> CommResult<Option<String>> {
+    Ok(first_of(env, &JOB_NODES, node_list::names)?.into_iter().flatten().next())
+}
+
+/// A step over several components of a heterogeneous job lists its nodes by name, but numbers its
+/// tasks from the lowest of those components.
+fn first_node_of_step(env: &Environment) -> CommResult<Option<String>> {
+    let lists = ["SLURM_STEP_NODELIST", JOB_NODES[0], JOB_NODES[1]];
+    let nodes = first_of(env, &lists, node_list::names)?.unwrap_or_default();
+    for component in 0.. {
+        // An `srun` that makes the allocation itself sets only the older name.
+        let lists = ["HET", "PACK"].map(|it| format!("SLURM_JOB_NODELIST_{it}_GROUP_{component}"));
+        let Some(own) = first_of(env, &[&lists[0], &lists[1]], node_list::names)? else { break };
+        let own: HashSet<String> = own.into_iter().collect();
+        if let Some(node) = nodes.iter().find(|node| own.contains(*node)) {
+            return Ok(Some(node.clone()));
+        }
+    }
+    Ok(nodes.into_iter().next())
+}
+
+/// No variable shows a heterogeneous step in an ordinary job. The tasks that see the guess to be wrong
+/// ask for `MASTER_ADDR`, and do not wait at the wrong node.
+fn may_have_rank_0(env: &Environment, node: &str) -> bool {
+    let Some(own) = env.get("SLURMD_NODENAME") else { return true };
+    let is_zero = |name| env.get(name).is_none_or(|number| number == "0");
+    if is_zero("SLURM_PROCID") { own == node } else { own != node || is_zero("SLURM_NODEID") }
 }
 
 fn first_of<T>(
@@ -41,21 +66,6 @@ fn first_of<T>(
     parse: impl FnOnce(&str) -> Result<T, &'static str>,
 ) -> CommResult<Option<T>> {
     names.iter().find(|name| env.has(name)).map_or(Ok(None), |name| env.read(name, parse))
-}
-
-/// `rack[1-2]n[007-009,012],b2` starts with `rack1n007`.
-fn first_name(mut list: &str) -> Option<String> {
-    let mut name = String::new();
-    loop {
-        let (plain, rest) = list.split_at(list.find(['[', ',']).unwrap_or(list.len()));
-        name += plain;
-        let Some(rest) = rest.strip_prefix('[') else {
-            return Some(name).filter(|name| !name.is_empty() && !name.contains(']'));
-        };
-        let (ranges, rest) = rest.split_once(']')?;
-        name += ranges.split([',', '-']).next().filter(|first| !first.is_empty())?;
-        list = rest;
-    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -81,13 +91,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn compressed_lists_are_read() {
-        assert_eq!(first_name("node[007-009,012],b2").unwrap(), "node007");
-        assert_eq!(first_name("b2,node[1-3]").unwrap(), "b2");
-        assert_eq!(first_name("rack[1-2]n[3,5]-ib").unwrap(), "rack1n3-ib");
-        for broken in ["node[1-3", "node[]", ",a", "node1]"] {
-            assert_eq!(first_name(broken), None, "{broken}");
-        }
+    fn compressed_counts_are_read() {
         assert_eq!(layout("2(x3),1"), Ok(Layout { nodes: 4, tasks: 7 }));
         assert!(layout("2(x3").is_err());
     }

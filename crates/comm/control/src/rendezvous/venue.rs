@@ -49,8 +49,8 @@ impl Venue {
             (Some(host), _) => host.clone(),
             (None, Some(false)) => {
                 return Err(invalid(
-                    "the job runs on several hosts, but MASTER_ADDR is not set; set it to the name \
-                     or address of rank 0's host",
+                    "the job runs on several hosts, but MASTER_ADDR is not set and the launcher does \
+                     not tell where rank 0 is; set it to the name or address of rank 0's host",
                 ));
             }
             (None, _) => LOOPBACK.to_string(),

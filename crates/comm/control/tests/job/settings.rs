@@ -149,6 +149,53 @@ fn a_launch_on_several_hosts_says_what_it_lacks() {
     }
 }
 
+/// The variables are those that Slurm 22.05 gave.
+#[test]
+fn a_heterogeneous_step_meets_in_its_lowest_component() {
+    let task = "SLURM_PROCID=1 SLURM_STEP_TASKS_PER_NODE=1(x2) SLURM_HET_SIZE=3";
+    for kind in ["HET", "PACK"] {
+        let lists = ["z[08-10]", "m[1-2]", "a1"].into_iter().enumerate();
+        let lists = lists.map(|(at, list)| format!("SLURM_JOB_NODELIST_{kind}_GROUP_{at}={list}"));
+        let lists = Vec::from_iter(lists).join(" ");
+        for (step, master) in [("a1,z[09-10]", "z09"), ("a1,m2", "m2"), ("m[1-2]", "m1")] {
+            let variables = format!("{task} {lists} SLURM_STEP_NODELIST={step}");
+            assert_says(&join(with_variables(&variables)), &[&format!("rank 0 is at {master}")]);
+        }
+    }
+}
+
+#[test]
+fn tasks_that_see_rank_0_elsewhere_than_on_the_first_node_ask_for_its_address() {
+    let step = "SLURM_STEP_TASKS_PER_NODE=1(x2) SLURM_STEP_NODELIST=a1,z2";
+    for (rank, node, expected) in [
+        (0, "z2", "MASTER_ADDR is not set"),
+        (1, "a1", "MASTER_ADDR is not set"),
+        (1, "z2", "rank 0 is at a1"),
+    ] {
+        let task = format!("SLURM_PROCID={rank} SLURM_NODEID={rank} SLURMD_NODENAME={node}");
+        assert_says(&join(with_variables(&format!("{step} {task}"))), &[expected]);
+    }
+}
+
+#[test]
+fn a_pytorchjob_s_rank_is_that_of_a_pod() {
+    let pod = "RANK=1 PET_NODE_RANK=1 PET_NNODES=3 PET_NPROC_PER_NODE=4 WORLD_SIZE=12";
+    for (more, rank, world_size) in [
+        ("LOCAL_RANK=2", 6, 12),
+        ("RANK=7", 7, 12),
+        ("RANK=5 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4", 5, 12),
+        ("PET_NPROC_PER_NODE=auto WORLD_SIZE=3", 1, 3),
+    ] {
+        let it = resolve(&format!("{pod} {more}")).unwrap();
+        assert_eq!((it.rank, it.world_size), (rank, world_size), "{more}");
+    }
+    for more in ["", "LOCAL_RANK=4"] {
+        assert_says(&resolve(&format!("{pod} {more}")), &["4 ranks in this pod", "burnring run"]);
+    }
+    assert_says(&resolve("PET_NNODES=2:4"), &["PET_NNODES is 2:4", "torchrun"]);
+    assert_eq!(resolve("PET_NNODES=1:1").unwrap().world_size, 1);
+}
+
 #[test]
 fn a_job_that_the_program_places_itself_may_leave_the_launcher_s_host() {
     let launched = with_variables("RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2");
