@@ -84,8 +84,8 @@ pub mod extend {
 /// `burnring bench` and `burnring doctor` as library calls, for any transport or backend.
 pub mod probe {
     pub use burnring_probe::{
-        Address, BenchOptions, BenchReport, Collective, DoctorReport, Library, Machine,
-        Measurement, Pair, bench, bench_with_progress, doctor,
+        Address, BenchOptions, BenchReport, Collective, CudaToolkit, DoctorReport, Library,
+        Machine, Measurement, Pair, bench, bench_with_progress, doctor,
     };
     #[cfg(feature = "vulkan")]
     pub use burnring_probe::{GpuKind, VulkanGpu};

@@ -71,3 +71,17 @@ fn with_no_vulkan_driver_it_says_so() {
     assert_eq!(machine["vulkan"], json!([]));
     assert!(machine["vulkan_problem"].as_str().unwrap().contains("installed"), "{machine}");
 }
+
+#[test]
+fn it_tells_which_of_the_cuda_toolkit_s_files_are_there() {
+    let toolkit = tempfile::tempdir().unwrap();
+    let text = || {
+        let job = finish(burnring("doctor").env("CUDA_PATH", toolkit.path())).success();
+        String::from_utf8(job.stdout).unwrap()
+    };
+    assert!(text().contains("no nvvm/libdevice/libdevice.10.bc in CUDA_PATH="), "{}", text());
+    let libdevice = toolkit.path().join("nvvm/libdevice/libdevice.10.bc");
+    std::fs::create_dir_all(libdevice.parent().unwrap()).unwrap();
+    std::fs::write(&libdevice, "").unwrap();
+    assert!(text().contains(&format!("default: {}", libdevice.display())), "{}", text());
+}

@@ -14,5 +14,5 @@ pub use bench::{
 };
 #[cfg(feature = "vulkan")]
 pub use burnring_vulkan::{GpuKind, VulkanGpu};
-pub use doctor::{Address, DoctorReport, Library, Machine, Pair, doctor};
+pub use doctor::{Address, CudaToolkit, DoctorReport, Library, Machine, Pair, doctor};
 pub use size::parse_sizes;

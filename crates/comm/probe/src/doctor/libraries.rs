@@ -24,21 +24,21 @@ pub struct Library {
     pub problem: Option<String>,
 }
 
-pub(super) fn libraries() -> Vec<Library> {
-    let files: Vec<PathBuf> = library_folders().iter().flat_map(entries).collect();
+pub(super) fn libraries(files: &[PathBuf]) -> Vec<Library> {
     let describe = |library: DistributedBackend| {
         let (compiled_in, version) = (library.is_compiled_in(), library.version());
         let problem = version.as_ref().err().map(|error| match compiled_in {
             true => error.to_string(),
             false => format!("not compiled in (feature `{}`)", BackendType::from(library)),
         });
-        let path = file_of(library, &files).map(|path| path.display().to_string());
+        let path = file_of(library, files).map(|path| path.display().to_string());
         Library { name: library.to_string(), path, compiled_in, version: version.ok(), problem }
     };
     DistributedBackend::ALL.iter().copied().map(describe).collect()
 }
 
-fn library_folders() -> Vec<PathBuf> {
+/// What is in the folders that the loader searches.
+pub(super) fn library_files() -> Vec<PathBuf> {
     let variables = ["LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH"].map(std::env::var_os);
     let mut folders: Vec<PathBuf> =
         variables.iter().flatten().flat_map(std::env::split_paths).collect();
@@ -47,7 +47,7 @@ fn library_folders() -> Vec<PathBuf> {
     }
     folders
         .extend(["/usr/lib64", "/usr/lib", "/usr/local/lib", "/opt/homebrew/lib"].map(Into::into));
-    folders
+    folders.iter().flat_map(entries).collect()
 }
 
 fn file_of(library: DistributedBackend, files: &[PathBuf]) -> Option<&PathBuf> {

@@ -5,7 +5,8 @@ use burnring_control::{Resolved, Settings};
 use serde::{Deserialize, Serialize};
 
 use super::inventory;
-use super::libraries::{Library, libraries};
+use super::libraries::{Library, libraries, library_files};
+use super::toolkit::CudaToolkit;
 use crate::memory;
 use crate::size::Size;
 
@@ -31,6 +32,9 @@ pub struct Machine {
     pub libraries: Vec<Library>,
     /// The GPUs that have a device file.
     pub gpus: Vec<String>,
+    /// The CUDA toolkit's files, if there is an NVIDIA GPU or any sign of the toolkit.
+    #[serde(default)]
+    pub cuda_toolkit: Option<CudaToolkit>,
     /// The devices that Vulkan's drivers offer.
     #[cfg(feature = "vulkan")]
     #[serde(default)]
@@ -57,6 +61,8 @@ impl Machine {
     /// Looks at this host. It needs no group, and sends nothing.
     pub fn inspect() -> Self {
         let launcher = Resolved::new(&Settings::new()).map_or(Some("unknown"), |it| it.launcher);
+        let (files, gpus) = (library_files(), inventory::gpus());
+        let has_nvidia = gpus.iter().any(|gpu| gpu.contains("/dev/nvidia"));
         #[cfg(feature = "vulkan")]
         let vulkan = burnring_vulkan::inventory();
         Self {
@@ -67,8 +73,9 @@ impl Machine {
             launcher: launcher.map(str::to_owned),
             addresses: addresses(),
             shared_memory_problem: burnring_shm::probe().err().map(|error| error.to_string()),
-            libraries: libraries(),
-            gpus: inventory::gpus(),
+            libraries: libraries(&files),
+            gpus,
+            cuda_toolkit: Some(CudaToolkit::find(&files)).filter(|it| has_nvidia || it.is_begun()),
             #[cfg(feature = "vulkan")]
             vulkan_problem: vulkan.as_ref().err().cloned(),
             #[cfg(feature = "vulkan")]
@@ -112,6 +119,9 @@ impl fmt::Display for Machine {
             line("GPU", &"not found")?;
         }
         self.gpus.iter().try_for_each(|gpu| line("GPU", gpu))?;
+        for found in self.cuda_toolkit.iter().flat_map(CudaToolkit::lines) {
+            line("CUDA toolkit", &found)?;
+        }
         #[cfg(feature = "vulkan")]
         {
             if self.vulkan.is_empty() {

@@ -3,6 +3,7 @@
 mod inventory;
 mod libraries;
 mod machine;
+mod toolkit;
 
 use std::collections::HashMap;
 use std::fmt;
@@ -14,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::timing::{median, round_trip, seconds_per_call};
 pub use libraries::Library;
 pub use machine::{Address, Machine};
+pub use toolkit::CudaToolkit;
 
 const LATENCY_BYTES: usize = 8;
 const LATENCY_TRIPS: usize = 31;
