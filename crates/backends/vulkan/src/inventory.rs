@@ -50,7 +50,8 @@ pub struct VulkanGpu {
     pub memory_bytes: u64,
     /// How much of that heap this process can expect to get.
     pub budget_bytes: Option<u64>,
-    /// Whether the driver has `VK_EXT_external_memory_host`.
+    /// Whether the driver has `VK_EXT_external_memory_host`. It may still refuse shared memory, as
+    /// AMD's does on Linux, so the imported route is tried when the device is opened.
     pub imports_host_memory: bool,
 }
 
@@ -159,7 +160,7 @@ impl fmt::Display for VulkanGpu {
             self.budget_bytes.map(|bytes| format!("a budget of {}", gib(bytes))),
             self.pci_address.as_ref().map(|address| format!("PCI {address}")),
             self.uuid.as_ref().map(|uuid| format!("UUID {uuid}")),
-            self.imports_host_memory.then(|| "imports host memory".to_owned()),
+            self.imports_host_memory.then(|| "VK_EXT_external_memory_host".to_owned()),
         ];
         let facts: Vec<String> = facts.into_iter().flatten().collect();
         write!(f, "{}: {}", self.name, facts.join(", "))

@@ -42,9 +42,12 @@ pub(crate) struct Piece {
 }
 
 impl Staging {
-    /// Imports a first slot, if there is an `importer`, to learn whether the driver goes along.
+    /// Tries a first slot, if there is an `importer`, to learn whether the driver goes along.
     pub(crate) fn new(queue: &Queue, importer: Result<Importer, String>) -> Self {
-        let first = importer.and_then(|importer| Ok((import(queue, &importer)?, importer)));
+        let first = importer.and_then(|importer| {
+            let slot = round_trip(queue, import(queue, &importer)?)?;
+            Ok((Slot::Imported(slot), importer))
+        });
         let (idle, importer, why_staged) = match first {
             Ok((slot, importer)) => (vec![slot], Some(importer), OnceLock::new()),
             Err(why) => (Vec::new(), None, why.into()),
@@ -151,7 +154,7 @@ impl Staging {
         }
         if let Some(importer) = self.importer.as_ref().filter(|_| self.why_staged().is_none()) {
             match import(queue, importer) {
-                Ok(slot) => return Ok(slot),
+                Ok(slot) => return Ok(Slot::Imported(slot)),
                 Err(why) => {
                     queue.failure().map_or(Ok(()), Err)?;
                     warn(format_args!("copies of {} are staged from now on: {why}", queue.name));
@@ -175,10 +178,38 @@ impl Staging {
     }
 }
 
-fn import(queue: &Queue, importer: &Importer) -> Result<Slot, String> {
+fn import(queue: &Queue, importer: &Importer) -> Result<Imported, String> {
     let memory = SharedBuffer::new(PIECE_LEN).map_err(|error| error.to_string())?;
     let imported = queue.attempt(|| importer.import(memory).map_err(TensorError::new));
-    imported.map(Slot::Imported).map_err(|error| error.root_cause().to_owned())
+    imported.map_err(|error| format!("its driver refuses shared memory: {}", error.root_cause()))
+}
+
+/// Has the GPU swap the halves of a new slot, since a driver may accept memory and then not reach it.
+#[allow(unsafe_code)]
+fn round_trip(queue: &Queue, mut slot: Imported) -> Result<Imported, String> {
+    const HALF: u64 = PIECE_LEN as u64 / 2;
+    const TIMEOUT: Duration = Duration::from_secs(30);
+    // Its period is prime, so neither the halves nor neighbouring pages are alike.
+    let mut expected = Vec::from_iter(1..=251).repeat(PIECE_LEN.div_ceil(251));
+    expected.truncate(PIECE_LEN);
+    // SAFETY: the GPU has had no work on this slot.
+    unsafe { slot.bytes() }.copy_from_slice(&expected);
+    expected.rotate_left(HALF as usize);
+    let swapped = queue.attempt(|| {
+        let on_gpu = queue.buffer(PIECE_LEN, BufferUsages::COPY_SRC);
+        let submission = queue.submit(|encoder| {
+            encoder.copy_buffer_to_buffer(slot.buffer(), 0, &on_gpu, 0, 2 * HALF);
+            slot.fill(encoder, |encoder, slot| {
+                encoder.copy_buffer_to_buffer(&on_gpu, HALF, slot, 0, HALF);
+                encoder.copy_buffer_to_buffer(&on_gpu, 0, slot, HALF, HALF);
+            });
+        });
+        queue.wait(&submission, Some(TIMEOUT))
+    });
+    swapped.map_err(|error| format!("a copy of shared memory failed: {}", error.root_cause()))?;
+    // SAFETY: the only submission is done.
+    let is_right = *unsafe { slot.bytes() } == *expected;
+    is_right.then_some(slot).ok_or_else(|| "a copy of shared memory gave wrong bytes".to_owned())
 }
 
 /// The length of a copy of `len` bytes, since a GPU copies whole words.
