@@ -1,26 +1,44 @@
 use std::fmt;
 
+use burnring_core::{CommResult, warn};
 use serde::Serialize;
 
 use crate::Kind;
+use crate::host::Host;
+use crate::visibility::visible;
 
-/// Lists the GPUs that this program can use: each card once, the best first, and software last. Every
-/// process of a host gets the same list.
+// The makers' numbers on the PCI bus.
+pub(crate) const AMD: u32 = 0x1002;
+pub(crate) const INTEL: u32 = 0x8086;
+pub(crate) const NVIDIA: u32 = 0x10de;
+
+/// Lists the GPUs that this process can use: each card once, the best first, and software last.
+/// `CUDA_VISIBLE_DEVICES` and its kin choose among them. If it is unclear which cards they mean, this
+/// warns and lists none.
 pub fn adapters() -> Vec<Adapter> {
-    adapters_of(Kind::Auto)
+    adapters_of(Kind::Auto, &Host::this()).inspect_err(|error| warn(error)).unwrap_or_default()
 }
 
-pub(crate) fn adapters_of(kind: Kind) -> Vec<Adapter> {
-    type List = fn() -> Vec<Adapter>;
-    // In order of preference, for a card that is in several lists.
-    let lists: &[(Kind, List)] = &[
+pub(crate) fn adapters_of(kind: Kind, host: &Host) -> CommResult<Vec<Adapter>> {
+    let list = |listed: Kind| match listed {
+        _ if ![Kind::Auto, listed].contains(&kind) => Vec::new(),
         #[cfg(feature = "cuda")]
-        (Kind::Cuda, crate::cuda::adapters),
+        Kind::Cuda => crate::cuda::adapters(),
         #[cfg(feature = "wgpu")]
-        (Kind::Wgpu, crate::wgpu::adapters),
-    ];
-    let wanted = lists.iter().filter(|(listed, _)| [Kind::Auto, *listed].contains(&kind));
-    each_card_once(wanted.flat_map(|(_, list)| list()))
+        Kind::Wgpu => crate::wgpu::adapters(),
+        _ => Vec::new(),
+    };
+    merged(list(Kind::Cuda), list(Kind::Wgpu), host)
+}
+
+/// CUDA's cards come first and keep their order. It has applied its variables itself.
+fn merged(cuda: Vec<Adapter>, wgpu: Vec<Adapter>, host: &Host) -> CommResult<Vec<Adapter>> {
+    let mut wgpu = each_card_once(wgpu);
+    wgpu.sort_by_key(|it| (it.is_software, !it.is_discrete, it.pci_address.clone()));
+    match visible(&wgpu, host) {
+        Err(_) if !cuda.is_empty() => Ok(cuda),
+        wgpu => Ok(each_card_once([cuda, wgpu?].concat())),
+    }
 }
 
 /// A GPU, or a program that stands in for one. It prints as one line.
@@ -73,7 +91,7 @@ impl Adapter {
 }
 
 /// Keeps the first view of each card. One driver never shows a card twice.
-fn each_card_once(adapters: impl Iterator<Item = Adapter>) -> Vec<Adapter> {
+fn each_card_once(adapters: Vec<Adapter>) -> Vec<Adapter> {
     let mut cards: Vec<Vec<Adapter>> = Vec::new();
     for adapter in adapters {
         let is_same = |view: &Adapter| view.may_be(&adapter) && !view.shares_driver_with(&adapter);
@@ -82,12 +100,7 @@ fn each_card_once(adapters: impl Iterator<Item = Adapter>) -> Vec<Adapter> {
             None => cards.push(vec![adapter]),
         }
     }
-    let mut cards: Vec<Adapter> = cards.into_iter().map(|mut views| views.remove(0)).collect();
-    // CUDA's cards come first and keep their order, which NCCL and `CUDA_VISIBLE_DEVICES` count by.
-    cards.sort_by_key(|it| {
-        (it.kind != Kind::Cuda).then(|| (it.is_software, !it.is_discrete, it.pci_address.clone()))
-    });
-    cards
+    cards.into_iter().map(|mut views| views.remove(0)).collect()
 }
 
 impl fmt::Display for Adapter {
@@ -107,9 +120,7 @@ impl fmt::Display for Adapter {
 #[cfg(test)]
 pub(crate) mod tests {
     use super::*;
-
-    const AMD: u32 = 0x1002;
-    const INTEL: u32 = 0x8086;
+    use crate::host::tests::host;
 
     pub(crate) fn card(name: &str, api: &str, pci_address: Option<&str>) -> Adapter {
         Adapter {
@@ -128,7 +139,18 @@ pub(crate) mod tests {
     }
 
     fn names(adapters: impl IntoIterator<Item = Adapter>) -> Vec<String> {
-        each_card_once(adapters.into_iter()).into_iter().map(|adapter| adapter.name).collect()
+        let (cuda, wgpu) = adapters.into_iter().partition(|it| it.kind == Kind::Cuda);
+        let all = merged(cuda, wgpu, &host("", &[]).0).unwrap();
+        all.into_iter().map(|adapter| adapter.name).collect()
+    }
+
+    #[test]
+    fn a_variable_that_only_cuda_understands_does_not_stop_cuda() {
+        let (host, _root) = host("CUDA_VISIBLE_DEVICES=MIG-1", &[]);
+        let whole = Adapter { vendor: NVIDIA, ..card("whole", "vulkan", Some("0000:01:00.0")) };
+        let part = Adapter { kind: Kind::Cuda, name: "part".into(), ..whole.clone() };
+        assert_eq!(merged(vec![part], vec![whole.clone()], &host).unwrap()[0].name, "part");
+        assert!(merged(Vec::new(), vec![whole], &host).is_err());
     }
 
     #[test]

@@ -4,9 +4,8 @@ use burn_tensor::Device;
 use burnring_core::CommResult;
 use burnring_cuda::Card;
 
+use crate::adapter::NVIDIA;
 use crate::{Adapter, Description, Kind};
-
-const NVIDIA: u32 = 0x10de;
 
 pub(crate) fn adapters() -> Vec<Adapter> {
     burnring_cuda::cards().unwrap_or_default().into_iter().map(adapter).collect()

@@ -16,8 +16,10 @@ mod adapter;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod description;
+mod host;
 mod names;
 mod options;
+mod visibility;
 #[cfg(feature = "wgpu")]
 mod wgpu;
 

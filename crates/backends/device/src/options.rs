@@ -2,9 +2,11 @@ use std::collections::HashMap;
 
 use burn_tensor::Device;
 use burnring_core::{CommError, CommResult, ErrorKind, warn};
-use burnring_group::{BackendType, ProcessGroup};
+use burnring_group::ProcessGroup;
 
-use crate::adapter::adapters_of;
+use crate::adapter::{NVIDIA, adapters_of};
+use crate::host::Host;
+use crate::visibility::visible;
 use crate::{Adapter, Kind, Route};
 
 /// Opens this rank's device: a GPU if there is one, else the CPU. [`Options`] has the details.
@@ -47,16 +49,14 @@ impl Options {
 
     /// Opens this rank's device, without waiting for any other rank. The ranks of a host take its GPUs
     /// in the order of [`adapters`](crate::adapters), and share them only if there are too few.
+    ///
+    /// [`Kind::Auto`] fails if this process was given a GPU that no driver offers.
     pub fn pick(&self, group: &ProcessGroup) -> CommResult<Device> {
         let list = |list: &str| list.split(',').map(str::parse).collect();
         let kinds = setting(self.kinds.clone(), "BURNRING_DEVICE", list)?;
         let (rank, size) = (group.rank(), group.world_size());
         let (kind, earlier): (_, Vec<_>) = match kinds.as_deref().unwrap_or(&[Kind::Auto]) {
             [kind] => (*kind, vec![*kind; group.local_rank()]),
-            // NCCL has taken its card by the local rank.
-            kinds if kinds.len() == size && group.backend_type() == BackendType::Nccl => {
-                (kinds[rank], vec![kinds[rank]; group.local_rank()])
-            }
             kinds if kinds.len() == size => {
                 let is_here = |&other: &usize| group.host_of(other) == group.host_of(rank);
                 (kinds[rank], (0..rank).filter(is_here).map(|other| kinds[other]).collect())
@@ -68,16 +68,24 @@ impl Options {
                 )));
             }
         };
-        let Some((adapter, is_shared)) = choose(kind, &earlier, adapters_of) else {
+        let host = Host::this();
+        let chosen = choose(kind, &earlier, |kind| adapters_of(kind, &host))?;
+        let Some((adapter, seems_shared)) = chosen else {
             return match kind {
-                Kind::Auto | Kind::Cpu => cpu(),
+                Kind::Auto => check_drivers(&host).and_then(|()| cpu()),
+                Kind::Cpu => cpu(),
                 _ => Err(none_of(kind)),
             };
         };
-        if is_shared && !adapter.is_software {
-            warn(format_args!(
-                "rank {rank} shares {adapter}, as its host has more ranks than GPUs"
-            ));
+        let is_second_best =
+            (kind, adapter.kind, adapter.vendor) == (Kind::Auto, Kind::Wgpu, NVIDIA);
+        if cfg!(feature = "cuda") && is_second_best {
+            warn(format_args!("rank {rank} takes {adapter}, since {}", none_of(Kind::Cuda)));
+        }
+        if adapter.is_software {
+            check_drivers(&host).unwrap_or_else(warn);
+        } else if host.claim(&adapter).map_or(seems_shared, |is_free| !is_free) {
+            warn(format_args!("rank {rank} shares {adapter} with another process"));
         }
         self.open(&adapter)
     }
@@ -99,34 +107,57 @@ impl Options {
 }
 
 /// The adapter of a rank that comes after ranks of the `earlier` kinds on its host, and whether one of
-/// those has it too. Each rank takes the first card that the fewest have.
+/// those has it too, provided that they see the same cards. Each takes the first that the fewest have.
 fn choose(
     kind: Kind,
     earlier: &[Kind],
-    adapters_of: impl Fn(Kind) -> Vec<Adapter>,
-) -> Option<(Adapter, bool)> {
-    let (mut lists, mut taken) = (HashMap::new(), Vec::new());
+    adapters_of: impl Fn(Kind) -> CommResult<Vec<Adapter>>,
+) -> CommResult<Option<(Adapter, bool)>> {
+    if kind == Kind::Cpu {
+        return Ok(None);
+    }
+    let (mut lists, mut taken) = (HashMap::from([(kind, adapters_of(kind)?)]), Vec::new());
     let mut take = |kind| {
-        let adapters = lists.entry(kind).or_insert_with(|| adapters_of(kind));
+        // Another kind's error is for its own ranks to report.
+        let adapters = lists.entry(kind).or_insert_with(|| adapters_of(kind).unwrap_or_default());
         let users = |adapter: &Adapter| taken.iter().filter(|it| adapter.is_same_card(it)).count();
         let adapter = candidates(kind, adapters).iter().min_by_key(|it| users(it))?;
         let is_shared = users(adapter) > 0;
         taken.push(adapter.clone());
         Some((adapter.clone(), is_shared))
     };
-    if kind == Kind::Cpu {
-        return None;
-    }
     earlier.iter().for_each(|kind| drop(take(*kind)));
-    take(kind)
+    Ok(take(kind))
 }
 
 fn candidates(kind: Kind, adapters: &[Adapter]) -> &[Adapter] {
-    // The others may be cards that `CUDA_VISIBLE_DEVICES` hides.
     let has_cuda = adapters.first().is_some_and(|first| first.kind == Kind::Cuda);
     let counts = |it: &Adapter| if has_cuda { it.kind == Kind::Cuda } else { !it.is_software };
     let real = &adapters[..adapters.partition_point(counts)];
     if real.is_empty() && kind != Kind::Auto { adapters } else { real }
+}
+
+/// For a process to which no driver offers a GPU: fails if it was given one that this build could use.
+fn check_drivers(host: &Host) -> CommResult<()> {
+    let mut gpus = host.gpus();
+    gpus.retain(|it| cfg!(feature = "wgpu") || (cfg!(feature = "cuda") && it.vendor == NVIDIA));
+    // A variable that cannot be matched still asks for some card.
+    let gpus = visible(&gpus, host).unwrap_or(gpus);
+    let Some(gpu) = gpus.first() else { return Ok(()) };
+    let mut causes = Vec::new();
+    #[cfg(feature = "cuda")]
+    if let (NVIDIA, Err(why)) = (gpu.vendor, burnring_cuda::cards()) {
+        causes.push(why.to_string());
+    }
+    if cfg!(feature = "wgpu") {
+        causes.push("wgpu lists no GPU, for which it needs the card's Vulkan driver".to_owned());
+    }
+    let message = format!(
+        "this process has {}, but cannot use it: {}. Repair the driver, or set BURNRING_DEVICE=cpu",
+        gpu.name,
+        causes.join("; ")
+    );
+    Err(CommError::new(ErrorKind::Backend, message))
 }
 
 pub(crate) fn cpu() -> CommResult<Device> {
@@ -144,8 +175,8 @@ fn none_of(kind: Kind) -> CommError {
     match kind {
         Kind::Wgpu if cfg!(feature = "wgpu") => CommError::new(
             ErrorKind::Backend,
-            "wgpu finds no adapter: install the GPU's Vulkan driver, or for a software adapter \
-             Debian's mesa-vulkan-drivers",
+            "wgpu finds no adapter: check CUDA_VISIBLE_DEVICES and its kin, and install the GPU's \
+             Vulkan driver, or for a software adapter Debian's mesa-vulkan-drivers",
         ),
         _ => invalid(format!(
             "this program has no {kind} device: build it with burnring's feature `{kind}`"
@@ -184,14 +215,16 @@ fn invalid(message: String) -> CommError {
 mod tests {
     use super::*;
     use crate::adapter::tests::card;
+    use crate::host::tests::host;
 
     /// What a rank of each of `kinds` gets of `adapters`, with a star if it shares that.
     fn choices(kinds: &[Kind], adapters: &[Adapter]) -> Vec<String> {
         let numbered =
             adapters.iter().enumerate().map(|(index, it)| Adapter { index, ..it.clone() });
-        let of =
-            |kind| numbered.clone().filter(|it| [Kind::Auto, it.kind].contains(&kind)).collect();
-        let choice = |rank: usize| match choose(kinds[rank], &kinds[..rank], of) {
+        let of = |kind| {
+            Ok(numbered.clone().filter(|it| [Kind::Auto, it.kind].contains(&kind)).collect())
+        };
+        let choice = |rank: usize| match choose(kinds[rank], &kinds[..rank], of).unwrap() {
             Some((adapter, is_shared)) => adapter.name + if is_shared { "*" } else { "" },
             None => "none".to_owned(),
         };
@@ -220,5 +253,22 @@ mod tests {
         ];
         assert_eq!(choices(&[Kind::Cuda, Kind::Wgpu], &all), ["nvidia", "amd"]);
         assert_eq!(choices(&[Kind::Auto; 2], &all[..2]), ["nvidia", "nvidia*"]);
+    }
+
+    #[test]
+    fn a_gpu_that_no_driver_offers_is_an_error_unless_it_is_hidden() {
+        let check = |variables| {
+            let (host, _root) = host(variables, &[("dev/nvidia0", "")]);
+            check_drivers(&host)
+        };
+        for hidden in ["CUDA_VISIBLE_DEVICES=", "CUDA_VISIBLE_DEVICES=-1"] {
+            check(hidden).unwrap();
+        }
+        for given in ["", "CUDA_VISIBLE_DEVICES=0", "CUDA_VISIBLE_DEVICES=GPU-1f"] {
+            let error = check(given).err().map(|error| error.to_string());
+            assert_eq!(error.is_some(), cfg!(any(feature = "wgpu", feature = "cuda")), "{given}");
+            let is_clear = |it: &String| it.contains("/dev/nvidia0") && it.contains("DEVICE=cpu");
+            assert!(error.iter().all(is_clear), "{error:?}");
+        }
     }
 }
