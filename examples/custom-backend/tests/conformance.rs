@@ -6,10 +6,24 @@ use std::process::{Command, Stdio};
 use burnring::extend::device_memory_for;
 use burnring::router::Router;
 use burnring::router::burn::backend::ops::FloatTensorOps;
+use burnring::testkit::card::{SimulatedCard, SimulatedTensor};
 use burnring::testkit::{Ranks, conformance, runners};
 use burnring::{DType, ProcessGroup, ReduceOp, TensorData};
 use custom_backend::{Array, Inline, Slot, open_card, register};
 use socket2::{Domain, Socket, Type};
+
+/// Tensors stay on their cards whichever transport carries the rounds.
+#[test]
+fn the_transport_serves_a_card_backend() {
+    register().unwrap();
+    SimulatedCard::register_backend();
+    let ranks = Ranks::new(3).configure(|_, it| it.transport("unix").backend(SimulatedCard::API));
+    ranks.on_threads(|group| {
+        let card = SimulatedCard::new();
+        let (upload, download) = (|data| card.upload(data), |it: SimulatedTensor| it.download());
+        conformance::check_card(&group, &[DType::F32], upload, download);
+    });
+}
 
 #[test]
 fn the_transport_conforms() {

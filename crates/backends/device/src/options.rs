@@ -51,7 +51,13 @@ impl Options {
     /// in the order of [`adapters`](crate::adapters), and share them only if there are too few.
     ///
     /// [`Kind::Auto`] fails if this process was given a GPU that no driver offers.
+    ///
+    /// It becomes the rank's [own device](ProcessGroup::set_device), on which tensors are received.
     pub fn pick(&self, group: &ProcessGroup) -> CommResult<Device> {
+        self.open_own(group).inspect(|device| group.set_device(device.clone()))
+    }
+
+    fn open_own(&self, group: &ProcessGroup) -> CommResult<Device> {
         let list = |list: &str| list.split(',').map(str::parse).collect();
         let kinds = setting(self.kinds.clone(), "BURNRING_DEVICE", list)?;
         let (rank, size) = (group.rank(), group.world_size());

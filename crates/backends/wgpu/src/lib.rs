@@ -22,6 +22,7 @@ mod vulkan;
 mod vulkan;
 
 pub use adapter::{Adapter, adapters};
+pub use burnring_cube as cube;
 pub use gpu::{Gpu, Request};
 #[cfg(feature = "router")]
 pub use runner::runner;

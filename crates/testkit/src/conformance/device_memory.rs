@@ -84,8 +84,9 @@ impl<T: Any + Clone + Send> Fixture<'_, T> {
         let (len, is_last) = (PIECE_LEN / dtype.size() + 7, group.rank() + 1 == group.world_size());
         let own = self.pattern.data(0, len, self.pattern.own());
         let reduce = |fails| {
+            let (bytes, is_alone) = (own.as_bytes().to_vec(), group.world_size() == 1);
             let buffer = match is_last {
-                true => Box::new(Foreign { dtype, bytes: own.as_bytes().to_vec(), fails }),
+                true => Box::new(Foreign { dtype, bytes, fails, is_alone }),
                 false => self.pack(vec![(self.upload)(own.clone())]),
             };
             group.all_reduce_packed(buffer, ReduceOp::Sum)
@@ -111,6 +112,8 @@ struct Foreign {
     dtype: DType,
     bytes: Vec<u8>,
     fails: bool,
+    /// Its rank has no reason to copy it then, so it fails at once.
+    is_alone: bool,
 }
 
 impl DeviceBuffer for Foreign {
@@ -127,6 +130,10 @@ impl DeviceBuffer for Foreign {
             true => Err(TensorError::new(FAILURE)),
             false => Ok(&mut self.bytes[piece]),
         }
+    }
+
+    fn wait(&mut self, _: Option<Duration>) -> Result<(), TensorError> {
+        if self.fails && self.is_alone { Err(TensorError::new(FAILURE)) } else { Ok(()) }
     }
 
     fn unpack(self: Box<Self>) -> Result<Vec<AnyTensor>, TensorError> {

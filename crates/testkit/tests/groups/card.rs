@@ -203,6 +203,6 @@ fn a_rank_that_freezes_with_work_queued_is_named_and_the_others_go_on() {
     let ranks = ranks_with(3, |settings| settings.heartbeat_timeout(Duration::from_secs(5)));
     ranks.expect_loss_of(1).on_processes(|group| {
         let error = lose_a_rank_with_work_queued(&group, rustix::process::Signal::STOP);
-        assert!(error.to_string().contains("rank 1 stopped"), "{error}");
+        assert!(error.to_string().contains("rank 1 was silent"), "{error}");
     });
 }

@@ -44,14 +44,19 @@ impl<M: Module> Trainer<M> {
             vec![loss, if counts { squares.iter().sum() } else { 0.0 }]
         });
         let sums = timed(waited, || {
-            self.teams.synchronize()?;
-            self.ties.synchronize()?;
-            self.forward_groups.lock().iter().try_for_each(|group| group.synchronize())?;
+            self.synchronize().inspect_err(|error| self.release_others(error))?;
             self.teams.whole.all_reduce(Handle::from(own), ReduceOp::Sum)
         })?;
         Ok(sums
             .into_result()
             .map(|sums| Checked { loss: sums[0], norm: clips.then(|| sums[1].sqrt()) }))
+    }
+
+    /// Waits for every group whose results the gradients may depend on.
+    fn synchronize(&self) -> CommResult<()> {
+        self.teams.synchronize()?;
+        self.ties.synchronize()?;
+        self.forward_groups.lock().iter().try_for_each(|group| group.synchronize())
     }
 
     /// Scales the gradients, whose global norm is `norm`, down to the limit.

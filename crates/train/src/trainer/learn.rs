@@ -114,12 +114,7 @@ impl<M: Module> Trainer<M> {
             None => work(&mut waited).map(|tally| (tally, Sums::new())),
         });
         self.habit.has_communicated |= has_communicated;
-        let outcome = apart(outcome).inspect_err(|error| {
-            // The other ranks learn of a lost one by themselves, but not of this rank's error.
-            if error.kind() != ErrorKind::RankLost {
-                self.abort(error);
-            }
-        })?;
+        let outcome = apart(outcome).inspect_err(|error| self.release_others(error))?;
         let (tally, shards) = match outcome {
             Ok((tally, shards)) => (Ok(tally), shards),
             Err(cause) => (Err(cause), Sums::new()),
@@ -246,6 +241,13 @@ impl<M: Module> Trainer<M> {
             waited,
             counters: Counters::default(),
         })
+    }
+
+    /// The other ranks learn of a lost one by themselves, but not of this rank's error.
+    pub(super) fn release_others(&self, error: &CommError) {
+        if error.kind() != ErrorKind::RankLost {
+            self.abort(error);
+        }
     }
 
     /// Releases every rank that waits for this one.

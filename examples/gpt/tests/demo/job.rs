@@ -18,6 +18,15 @@ pub(crate) struct Summary {
     pub losses: Vec<f64>,
     pub tokens_per_second: f64,
     pub weight_digests: Vec<String>,
+    pub per_step: PerStep,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct PerStep {
+    pub host_bytes: u64,
+    pub blocking_reads: u64,
+    pub rounds: u64,
 }
 
 /// The exit codes of all ranks, and all that they printed.
@@ -68,8 +77,7 @@ impl Job {
         let logs = tempfile::tempdir().unwrap();
         let log = |name| File::options().create(true).append(true).open(logs.path().join(name));
         let start = |mut command: Command| {
-            // As `cargo xtask demo` does: Burn loads optimizer state onto its default device.
-            command.env("BURNRING_TRACE_DIR", "off").env("BURN_DEVICE", "flex");
+            command.env("BURNRING_TRACE_DIR", "off");
             command.stdout(log("stdout").unwrap()).stderr(log("stderr").unwrap()).spawn().unwrap()
         };
         let ranks = commands.into_iter().map(start).collect();

@@ -73,6 +73,33 @@ fn a_gpu_beside_cpus_follows_the_cpus_alone() {
 }
 
 #[test]
+fn gpus_follow_the_cpus_and_wait_for_their_devices_twice_in_a_step() {
+    if burnring::device::adapters().is_empty() {
+        return skip(
+            "the demo on wgpu",
+            "apt-get install mesa-vulkan-drivers; test with --workspace",
+        );
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let train = |more: &[&str]| run(&[folder.path(); 3], &[&SHORT, more].concat());
+
+    let (gpus, cpus) = (train(&["--device", "wgpu"]), train(&[]).summary());
+
+    gpus.summary().assert_follows(&cpus, 0.001);
+    assert!(gpus.stderr.contains("tensors: from the GPUs through the host"), "{gpus:?}");
+    let (_, rest) = gpus.stderr.split_once("parameters: ").unwrap();
+    let parameters: u64 = rest.split(',').next().unwrap().parse().unwrap();
+    let (per_step, on_cpus) = (gpus.summary().per_step, cpus.per_step);
+    // Each gradient goes down and comes up once. The loss and the norm only go down.
+    assert_eq!(per_step.host_bytes, 2 * 4 * parameters + 2 * 4);
+    assert!((1..=2).contains(&per_step.blocking_reads), "{per_step:?}");
+    assert_eq!(
+        (on_cpus.host_bytes, on_cpus.blocking_reads, on_cpus.rounds),
+        (0, 0, per_step.rounds)
+    );
+}
+
+#[test]
 fn gloo_follows_the_native_backend() {
     if let Err(error) = DistributedBackend::Gloo.version() {
         return skip("the demo on Gloo", &error.to_string());

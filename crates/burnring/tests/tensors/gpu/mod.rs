@@ -1,5 +1,6 @@
 //! Devices that wgpu opens. Where there is no GPU, a software adapter stands in.
 
+mod crossings;
 mod faults;
 #[cfg(feature = "train")]
 mod resuming;
