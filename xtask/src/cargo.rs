@@ -38,6 +38,14 @@ pub(crate) fn build_selection<'a, const N: usize>(
     build_with(selection.chain(["--release"]).map(str::to_owned), programs)
 }
 
+/// The arguments of `cargo build` for optimised programs that use a GPU, which all share one Burn.
+pub(crate) fn for_gpus(has_fusion: bool) -> Vec<String> {
+    // Cargo takes the features of a selected package's own dependencies, and the last brings CubeCL's.
+    let packages = ["cli", "gpt", "gpu-check", "wgpu"].map(|it| format!("--package=burnring-{it}"));
+    let fusion = has_fusion.then(|| "--features=burn/fusion".to_owned());
+    ["--profile=gpu".to_owned()].into_iter().chain(packages).chain(fusion).collect()
+}
+
 /// Runs `cargo build` with `arguments`, and returns the paths of `programs`.
 pub(crate) fn build_with<const N: usize>(
     arguments: impl IntoIterator<Item = String>,

@@ -17,18 +17,22 @@ Usage: cargo xtask demo [--ranks N] [--hosts N] [OPTIONS] [the example's options
 
       --ranks <N>         Processes to train on [default: 2, or the length of a list of devices or shares]
       --hosts <N>         Divide them among network namespaces, so that they use TCP (needs root)
-      --backend <NAME>    native, mpi, gloo or nccl [default: BURNRING_BACKEND, or native]
+      --backend <NAME>    auto, native, mpi, gloo or nccl [default: BURNRING_BACKEND, or auto]
       --min-ranks <M>     Go on after a rank fails, while this many remain
       --max-restarts <K>  Replace failed ranks, this many times on each host
+      --no-fusion         Leave Burn's fusion out of a build for GPUs
+      --features <LIST>   More features for cargo, such as burn/autotune
 ";
 
-const BACKENDS: [&str; 4] = ["native", "mpi", "gloo", "nccl"];
+const BACKENDS: [&str; 5] = ["auto", "native", "mpi", "gloo", "nccl"];
+
+/// The other backends are features of the same name.
+const BUILT_IN: [&str; 2] = ["auto", "native"];
 
 #[derive(clap::Args)]
 #[command(disable_help_flag = true)]
 pub(crate) struct Options {
-    /// `--ranks`, `--hosts`, `--backend`, `--min-ranks` and `--max-restarts`, anywhere among the
-    /// example's own flags
+    /// The flags that `--help` lists, anywhere among the example's own
     #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
     flags: Vec<OsString>,
 }
@@ -47,8 +51,7 @@ pub(crate) fn run(Options { flags }: Options) -> Result<ExitCode> {
 
     let Plan { ranks, hosts, backend, launcher_flags, mut flags, .. } = plan;
     flags.insert(0, example.into());
-    // Burn loads copied optimizer state onto its default device, which must not be another GPU.
-    let settings = [("BURNRING_BACKEND", backend.as_str()), ("BURN_DEVICE", "flex")];
+    let settings = [("BURNRING_BACKEND", backend.as_str())];
     if hosts > 1 {
         let (each, hosts) = (ranks / hosts, Hosts::new(hosts)?);
         return hosts::launch(&burnring, &hosts, each, &launcher_flags, &flags, &settings);
@@ -72,6 +75,8 @@ struct Plan {
     hosts: usize,
     backend: String,
     devices: Vec<String>,
+    has_fusion: bool,
+    features: Option<String>,
     launcher_flags: Vec<String>,
     /// What is left for the example.
     flags: Vec<OsString>,
@@ -105,21 +110,25 @@ impl Plan {
             );
         }
         launcher_flags.push("--no-summary".to_owned());
-        Ok(Self { ranks, hosts, backend, devices, launcher_flags, flags })
+        let has_fusion = flags.extract_if(.., |flag| flag == "--no-fusion").count() == 0;
+        let features = take(&mut flags, "--features");
+        Ok(Self { ranks, hosts, backend, devices, has_fusion, features, launcher_flags, flags })
     }
 
     /// The arguments of `cargo build`. Burn's GPU backends take many times as long to build as the
     /// rest, so only a run that may use one has them, in the build that all such commands share.
     fn build(&self) -> Vec<String> {
         let uses = |kind: &str| self.devices.iter().any(|device| device == kind);
-        let selection: &[&str] = match ["wgpu", "cuda", "auto"].into_iter().any(uses) {
-            true => &["--release", "--workspace"],
-            false => &["--release", "--package=burnring-gpt", "--package=burnring-cli"],
+        let for_cpus = ["--release", "--package=burnring-gpt", "--package=burnring-cli"];
+        let mut arguments = match ["wgpu", "cuda", "auto"].into_iter().any(uses) {
+            true => cargo::for_gpus(self.has_fusion),
+            false => for_cpus.map(str::to_owned).into(),
         };
-        let backend = Some(&*self.backend).filter(|name| *name != BACKENDS[0]);
-        let features = backend.into_iter().chain(uses("cuda").then_some("cuda"));
-        let features = features.map(|feature| format!("--features=burnring/{feature}"));
-        selection.iter().map(ToString::to_string).chain(features).collect()
+        let backend = Some(&*self.backend).filter(|name| !BUILT_IN.contains(name));
+        let own = backend.into_iter().chain(uses("cuda").then_some("cuda"));
+        arguments.extend(own.map(|feature| format!("--features=burnring/{feature}")));
+        arguments.extend(self.features.iter().map(|list| format!("--features={list}")));
+        arguments
     }
 }
 
@@ -132,16 +141,24 @@ mod tests {
     fn a_run_gets_the_features_that_it_needs_and_no_more() {
         let plan = |line| Plan::of(words(line), Some(String::new())).unwrap();
         let small = "--release --package=burnring-gpt --package=burnring-cli";
-        assert_eq!(plan("--device cpu,cpu").build().join(" "), small);
+        for line in ["--device cpu,cpu", "--backend auto", "--backend native"] {
+            assert_eq!(plan(line).build().join(" "), small);
+        }
+        assert_eq!(plan("--steps 1").backend, "auto");
         assert_eq!(
             plan("--backend MPI").build().join(" "),
             format!("{small} --features=burnring/mpi")
         );
 
         let mixed = plan("--backend nccl --device=cpu,CUDA,cpu");
-        let large = "--release --workspace --features=burnring/nccl --features=burnring/cuda";
-        assert_eq!(mixed.build().join(" "), large);
+        let large = cargo::for_gpus(false).join(" ");
+        let features = "--features=burn/fusion --features=burnring/nccl --features=burnring/cuda";
+        assert_eq!(mixed.build().join(" "), format!("{large} {features}"));
         assert_eq!((mixed.ranks, mixed.flags), (3, words("--device=cpu,CUDA,cpu")));
+
+        let chosen = plan("--no-fusion --device wgpu --features a/b,c/d");
+        assert_eq!(chosen.build().join(" "), format!("{large} --features=a/b,c/d"));
+        assert_eq!(chosen.flags, words("--device wgpu"));
         for line in ["--backend ucx", "--backend", "--backend mpi --min-ranks 1"] {
             assert!(Plan::of(words(line), None).is_err(), "{line}");
         }

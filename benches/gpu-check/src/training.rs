@@ -8,6 +8,8 @@ use burn::prelude::*;
 use burnring::train::{Loss, Trainer, TrainerOptions};
 use burnring::{Handle, ProcessGroup};
 
+use crate::tensors::{largest_gap, noise};
+
 const STEPS: usize = 20;
 const WIDTH: usize = 16;
 
@@ -28,8 +30,7 @@ pub(crate) fn check(group: &ProcessGroup, device: &Device) -> Result<()> {
         ensure!(digests.iter().all(|it| *it == digests[0]), "the weights differ: {digests:x?}");
 
         let losses = mixed.losses();
-        let gaps = losses.iter().zip(expected).map(|(own, theirs)| (own / theirs - 1.0).abs());
-        let gap = gaps.max_by(f64::total_cmp).unwrap_or(f64::NAN);
+        let gap = largest_gap(losses, expected);
         ensure!(gap < TOLERANCE, "with {name} gradients the loss is {losses:?}, not {expected:?}");
         if group.rank() == 0 {
             println!("{name} gradients: equal weights, and a loss within {gap:.1e} of the CPUs'");
@@ -45,7 +46,7 @@ fn train(group: &ProcessGroup, device: &Device, is_bf16: bool) -> Result<Trainer
     let mut trainer = Trainer::with_options(group, model, AdamConfig::new().init(), 0.02, options)?;
     // Each rank has other samples, and another number of them.
     let samples = 8 * (group.rank() + 1);
-    let batch = rows(1000 * (group.rank() + 1), samples, &device);
+    let batch = noise(1000 * (group.rank() + 1), [samples, WIDTH], &device);
     for _ in 0..STEPS {
         trainer.step_on([Handle::Existing(batch.clone())], |net: &Net, batch| {
             let error = net.forward(batch.clone()) - batch.square();
@@ -64,21 +65,14 @@ struct Net {
 
 impl Net {
     fn new(device: &Device) -> Self {
-        let layer = |first| Linear {
-            weight: Param::from_tensor(rows(first, WIDTH, device) / 4.0),
+        let layer = |seed| Linear {
+            weight: Param::from_tensor(noise(seed, [WIDTH, WIDTH], device) / 4.0),
             bias: None,
         };
-        Self { input: layer(0), norm: BatchNormConfig::new(WIDTH).init(device), output: layer(100) }
+        Self { input: layer(0), norm: BatchNormConfig::new(WIDTH).init(device), output: layer(1) }
     }
 
     fn forward(&self, input: Tensor<2>) -> Tensor<2> {
         self.output.forward(self.norm.forward(self.input.forward(input)).tanh())
     }
-}
-
-/// Values that look random, and are the same on every device.
-fn rows(first: usize, count: usize, device: &Device) -> Tensor<2> {
-    let values =
-        (first * WIDTH..(first + count) * WIDTH).map(|at| (at as f64).powi(2).sin() as f32);
-    Tensor::from_data(TensorData::new(values.collect(), [count, WIDTH]), device)
 }

@@ -1,6 +1,5 @@
 //! Runs the processes of one check.
 
-use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{Read, Seek};
 use std::net::TcpListener;
@@ -15,34 +14,34 @@ use crate::checks::Check;
 /// After one process has failed, the others have this long to say what they saw.
 const GRACE: Duration = Duration::from_secs(5);
 
-/// This program as each of `count` ranks on loopback.
+/// This program as each of `count` ranks on loopback, with the flags that it has itself.
 pub(crate) fn ranks(check: Check, count: usize, adapter: Option<usize>) -> Result<Vec<Command>> {
-    let own = std::env::current_exe().context("cannot find this program's own file")?;
     let port = TcpListener::bind("127.0.0.1:0").and_then(|listener| listener.local_addr());
     let port = port.context("cannot listen on loopback")?.port();
     let check = check.to_possible_value().context("every check has a name")?;
     let rank = |rank: usize| {
-        let mut command = command(&own);
-        command.args(["--rank-of", check.get_name()]);
-        command.args(adapter.map(|number| format!("--adapter={number}")));
+        let mut command = this_program()?;
+        command.args(std::env::args_os().skip(1)).args(["--rank-of", check.get_name()]);
+        command.args(adapter.map(|number| format!("--on-adapter={number}")));
         command.env("RANK", rank.to_string()).env("LOCAL_RANK", rank.to_string());
         command.env("WORLD_SIZE", count.to_string()).env("LOCAL_WORLD_SIZE", count.to_string());
         command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", port.to_string());
-        command
+        Ok(command)
     };
-    Ok((0..count).map(rank).collect())
+    (0..count).map(rank).collect()
 }
 
-/// A command that takes none of burnring's settings from the user's environment.
-pub(crate) fn command(program: impl AsRef<OsStr>) -> Command {
-    let mut command = Command::new(program);
+/// It takes none of burnring's settings from the user's environment.
+pub(crate) fn this_program() -> Result<Command> {
+    let own = std::env::current_exe().context("cannot find this program's own file")?;
+    let mut command = Command::new(own);
     for (name, _) in std::env::vars_os() {
         if name.to_string_lossy().starts_with("BURNRING_") {
             command.env_remove(name);
         }
     }
     command.env_remove("WORLD_SIZE").env("BURNRING_TRACE_DIR", "off").stdin(Stdio::null());
-    command
+    Ok(command)
 }
 
 /// Returns the standard output of all `commands` if all succeed, and else all that they wrote.

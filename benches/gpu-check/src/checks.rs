@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use burn::tensor::DType::{self, BF16, Bool, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64};
 use burn::tensor::{BoolStore, Device};
 use burnring::device::{self, Kind, Route};
@@ -10,7 +10,9 @@ use burnring::router::{self, Channel, RouterDevice};
 use burnring::testkit::{conformance, runners};
 use burnring::{BackendType, ProcessGroup};
 
-use crate::{SKIPPED, training};
+use crate::report::SKIPPED;
+use crate::speed::{collectives, routes, step};
+use crate::{Flags, strategies, training};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub(crate) enum Check {
@@ -19,11 +21,14 @@ pub(crate) enum Check {
     Staged,
     Imported,
     Training,
-    Benchmark,
+    Strategies,
     Nccl,
+    Routes,
+    Collectives,
+    Step,
 }
 
-/// In checks with several processes, the others compute on the CPU.
+/// In `training`, the other ranks compute on the CPU.
 const GPU_RANK: usize = 1;
 
 /// Where Burn's wgpu backend does not give what Flex does. WGSL lets a compiler assume that there are
@@ -38,31 +43,48 @@ impl Check {
             Self::Staged => "the collective conformance suite, by the staged route",
             Self::Imported => "the collective conformance suite, by the imported route",
             Self::Training => "training on the GPU beside two CPUs",
-            Self::Benchmark => "the all-reduce benchmark",
-            Self::Nccl => "the conformance suite on real NCCL",
+            Self::Strategies => "each strategy on GPUs against the same on CPUs",
+            Self::Nccl => "the collective conformance suite on NCCL",
+            Self::Routes => "the speed and the host copies of each route",
+            Self::Collectives => "the speed of collectives beside PyTorch",
+            Self::Step => "the speed of a trainer's step beside plain Burn",
         }
     }
 
-    /// Only wgpu has a runner and routes. NCCL's check has the tensors of a CUDA card.
+    /// Only wgpu has a runner and a choice of routes. CUDA's collectives are timed on NCCL.
     pub(crate) fn suits(self, kind: Kind) -> bool {
-        self == Self::Training || kind == Kind::Wgpu
+        kind == Kind::Wgpu
+            || matches!(self, Self::Staged | Self::Training | Self::Strategies | Self::Step)
+    }
+
+    pub(crate) fn runs_on_nccl(self) -> bool {
+        matches!(self, Self::Nccl | Self::Strategies | Self::Collectives)
     }
 
     /// How many processes check an adapter.
-    pub(crate) fn ranks(self) -> usize {
-        if self == Self::Training { 3 } else { 1 }
+    pub(crate) fn ranks(self, flags: &Flags) -> usize {
+        match self {
+            Self::Training => 3,
+            Self::Strategies => 2,
+            Self::Routes | Self::Collectives => flags.speed.ranks.map_or(2, usize::from),
+            _ => 1,
+        }
     }
 
-    pub(crate) fn run_rank(self, adapter: Option<usize>) -> Result<()> {
+    pub(crate) fn run_rank(self, flags: &Flags) -> Result<()> {
         let group = ProcessGroup::from_env()?;
-        let Some(number) = adapter else { return check_nccl(&group) };
-        if group.world_size() > 1 && group.rank() != GPU_RANK {
+        if self == Self::Training && group.rank() != GPU_RANK {
             return training::check(&group, &Device::flex());
         }
-        let adapter = device::adapters().into_iter().nth(number).context("the adapter has gone")?;
-        let route = if self == Self::Staged { Route::Staged } else { Route::Auto };
-        let gpu = device::Options::new().route(route).validation(true).open(&adapter)?;
-        match (self, device::describe(&gpu).why_staged) {
+        // The validation layers would be timed too.
+        let is_validated = !matches!(self, Self::Routes | Self::Collectives | Self::Step);
+        let open = |route| {
+            let options = device::Options::new().route(route).validation(is_validated);
+            open(&group, flags.on_adapter, options)
+        };
+        let gpu = open(if self == Self::Staged { Route::Staged } else { Route::Auto })?;
+        let description = device::describe(&gpu);
+        match (self, description.why_staged) {
             (Self::Imported, Some(reason)) => {
                 println!("{SKIPPED}{reason}");
                 return Ok(());
@@ -71,10 +93,29 @@ impl Check {
             (Self::Runner, _) => check_runner(&gpu)?,
             (Self::Moves, _) => check_moves(&gpu)?,
             (Self::Training, _) => training::check(&group, &gpu)?,
-            (Self::Benchmark | Self::Nccl, _) => bail!("this check has no such process"),
+            (Self::Strategies, _) => strategies::check(&group, &gpu)?,
+            (Self::Nccl, _) => conformance::check_tensors(&group, &gpu),
+            (Self::Routes, _) => routes::check(&group, &open(Route::Staged)?, &gpu, &flags.speed)?,
+            (Self::Collectives, _) => {
+                collectives::check(&group, &gpu, &flags.python, &flags.speed)?
+            }
+            (Self::Step, _) => step::check(&group, &gpu, &flags.speed)?,
         }
-        judge_validation(&gpu)
+        gpu.sync()?;
+        if is_validated && description.kind == Some(Kind::Wgpu) {
+            judge_validation(&gpu)?;
+        }
+        Ok(())
     }
+}
+
+/// Opens the adapter of that number, or with none this rank's card on NCCL.
+fn open(group: &ProcessGroup, adapter: Option<usize>, options: device::Options) -> Result<Device> {
+    let Some(number) = adapter else {
+        ensure!(group.backend_type() == BackendType::Nccl, "the group does not use NCCL");
+        return Ok(options.kinds([Kind::Cuda]).pick(group)?);
+    };
+    Ok(options.open(device::adapters().get(number).context("the adapter has gone")?)?)
 }
 
 /// Each operation and dtype is a kernel to compile, so only the dtypes that every GPU has are checked.
@@ -102,20 +143,8 @@ fn routed(gpu: &Device) -> Result<[RouterDevice; 2]> {
     Ok([router::cpu(), router::wgpu(gpu)?].map(RouterDevice::local))
 }
 
-fn check_nccl(group: &ProcessGroup) -> Result<()> {
-    ensure!(group.backend_type() == BackendType::Nccl, "the group does not use NCCL");
-    conformance::check_group(group);
-    if device::adapters().iter().any(|adapter| adapter.kind == Kind::Cuda) {
-        conformance::check_tensors(group, &device::Options::new().kinds([Kind::Cuda]).pick(group)?);
-    } else if group.rank() == 0 {
-        println!("no tensors on the card were checked: they need a build with --cuda");
-    }
-    Ok(())
-}
-
 /// Fails on any message of the validation layers about burnring's own calls.
 fn judge_validation(gpu: &Device) -> Result<()> {
-    gpu.sync()?;
     let Some(messages) = device::describe(gpu).validation else {
         println!(
             "not validated: that needs Vulkan and its layers (vulkan-validationlayers on Debian)"

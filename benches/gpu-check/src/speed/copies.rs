@@ -6,6 +6,8 @@ use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+pub(crate) const ARE_COUNTED: bool = cfg!(target_os = "linux");
+
 static COPIED: AtomicU64 = AtomicU64::new(0);
 static RINGS: OnceLock<Vec<Range<usize>>> = OnceLock::new();
 
@@ -21,9 +23,8 @@ pub(crate) fn leave_out_rings() {
     RINGS.get_or_init(|| rings.filter_map(range).collect());
 }
 
-/// The bytes so far, on a system where they are counted.
-pub(crate) fn bytes_copied() -> Option<u64> {
-    cfg!(target_os = "linux").then(|| COPIED.load(Ordering::Relaxed))
+pub(crate) fn bytes_copied() -> u64 {
+    COPIED.load(Ordering::Relaxed)
 }
 
 #[cfg(target_os = "linux")]

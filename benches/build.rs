@@ -1,8 +1,0 @@
-//! Sends the GPU benchmark's calls of `memcpy` and `memmove` through its counter.
-
-fn main() {
-    println!("cargo::rerun-if-changed=build.rs");
-    if std::env::var("CARGO_CFG_TARGET_OS").is_ok_and(|system| system == "linux") {
-        println!("cargo::rustc-link-arg-bin=gpu-all-reduce=-Wl,--wrap=memcpy,--wrap=memmove");
-    }
-}
