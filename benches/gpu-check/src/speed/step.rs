@@ -9,14 +9,14 @@ use burn::prelude::*;
 use burnring::train::{Loss, Trainer};
 use burnring::{Handle, ProcessGroup};
 
-use super::{Options, caveat, compare, interleave, median, timed};
+use super::{IS_OPTIMISED, Options, caveat, compare, interleave, median, timed};
 use crate::tensors::{drawn_on_cpu, noise};
 
 const TARGET: f64 = 1.02;
 const RATE: f64 = 1e-4;
 
 /// Timed together, so that a loop which reads nothing can run ahead of the GPU.
-const STEPS: usize = 5;
+const STEPS: usize = if IS_OPTIMISED { 5 } else { 2 };
 
 /// A transformer's layers, and its batch as `[sequences, tokens, width]`.
 type Size = (usize, [usize; 3]);
@@ -67,7 +67,7 @@ fn race(
         losses[contender] = time(contender)?.0;
     }
     let [own, theirs, _] = losses;
-    ensure!((own / theirs - 1.0).abs() < 0.01, "the loss is {own}, and plain Burn's {theirs}");
+    ensure!((own / theirs - 1.0).abs() < 1e-3, "the loss is {own}, and plain Burn's {theirs}");
 
     let [own, reading, silent] = interleave(options.rounds, |contender| Ok(time(contender)?.1))?;
     let (parameters, millis) = (trainer.model().num_params(), median(&own) * 1e3);
