@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
 use burn::tensor::DType::{self, BF16, Bool, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64};
-use burn::tensor::{BoolStore, Device};
+use burn::tensor::{BoolStore, Device, Tensor};
 use burnring::device::{self, Kind, Route};
 use burnring::router::{self, Channel, RouterDevice};
 use burnring::testkit::{conformance, runners};
-use burnring::{BackendType, ProcessGroup};
+use burnring::{ProcessGroup, TensorData};
 
 use crate::report::SKIPPED;
 use crate::speed::{collectives, routes, step};
@@ -94,7 +94,7 @@ impl Check {
             (Self::Moves, _) => check_moves(&gpu)?,
             (Self::Training, _) => training::check(&group, &gpu)?,
             (Self::Strategies, _) => strategies::check(&group, &gpu)?,
-            (Self::Nccl, _) => conformance::check_tensors(&group, &gpu),
+            (Self::Nccl, _) => check_nccl(&group, &gpu),
             (Self::Routes, _) => routes::check(&group, &open(Route::Staged)?, &gpu, &flags.speed)?,
             (Self::Collectives, _) => {
                 collectives::check(&group, &gpu, &flags.python, &flags.speed)?
@@ -112,7 +112,6 @@ impl Check {
 /// Opens the adapter of that number, or with none this rank's card on NCCL.
 fn open(group: &ProcessGroup, adapter: Option<usize>, options: device::Options) -> Result<Device> {
     let Some(number) = adapter else {
-        ensure!(group.backend_type() == BackendType::Nccl, "the group does not use NCCL");
         return Ok(options.kinds([Kind::Cuda]).pick(group)?);
     };
     Ok(options.open(device::adapters().get(number).context("the adapter has gone")?)?)
@@ -137,6 +136,17 @@ fn check_moves(gpu: &Device) -> Result<()> {
     runners::check_moves::<Channel>(&routed(gpu)?, &runners::Options::new().dtypes(dtypes));
     println!("moved {} and bool", names.join(", "));
     Ok(())
+}
+
+/// The first suite fails if the tensors do not stay on their cards.
+fn check_nccl(group: &ProcessGroup, gpu: &Device) {
+    let upload = |data: TensorData| {
+        let dtype = data.dtype();
+        Tensor::<1>::from_data(data, (gpu, dtype))
+    };
+    let dtypes = Vec::from_iter([F32, F16, BF16].into_iter().filter(|it| gpu.supports_dtype(*it)));
+    conformance::check_card(group, &dtypes, upload, Tensor::into_data);
+    conformance::check_tensors(group, gpu);
 }
 
 fn routed(gpu: &Device) -> Result<[RouterDevice; 2]> {

@@ -43,7 +43,9 @@ pub(crate) fn check(flags: &Flags, adapters: &[Adapter], report: &mut Report) ->
             let mut ranks = job::ranks(check, count, None)?;
             for (rank, command) in ranks.iter_mut().enumerate() {
                 command.envs(library.path.iter().map(|path| (LIBRARY_PATH, path)));
-                command.envs([("BURNRING_BACKEND", "nccl"), ("NCCL_SOCKET_IFNAME", "lo")]);
+                // That check fails unless NCCL is used, which several ranks must do with nothing set.
+                let backend = if check == Check::Nccl && count > 1 { "auto" } else { "nccl" };
+                command.envs([("BURNRING_BACKEND", backend), ("NCCL_SOCKET_IFNAME", "lo")]);
                 if count > cards {
                     // NCCL refuses two ranks on one card only if it takes them to be on one host.
                     command.env("NCCL_HOSTID", format!("rank-{rank}")).env("NCCL_IB_DISABLE", "1");
