@@ -135,10 +135,10 @@ impl Reducer {
         self.round.unread_losses.push(Weighted { tensor: mean, weight: samples });
     }
 
-    /// Waits until the sums are there on every rank's card, if they were only queued.
+    /// Waits until the sums are there, if they were only queued.
     #[cfg(feature = "learner")]
     pub(crate) fn confirm(&self) -> CommResult<()> {
-        self.group.card_backend().map_or(Ok(()), |_| self.group.barrier())
+        crate::verdict::confirm_queued(&self.group)
     }
 
     /// A slot that was given a contribution, although no bucket would carry it.

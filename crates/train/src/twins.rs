@@ -12,6 +12,7 @@ use burnring_ir::TensorError;
 use crate::parameters::{Guise, Role, Slot, bare, floats, map_floats};
 use crate::placement::{Holding, holdings};
 use crate::reducer::apart;
+use crate::verdict::confirm_queued;
 
 /// Each set of ranks that this one shares tensors with, and the indices of those tensors. All ranks
 /// have both in the same order.
@@ -84,7 +85,7 @@ pub(crate) fn equalized<M: Module>(axis: &ProcessGroup, model: &M) -> CommResult
         for position in positions.into_iter().filter(|&position| has_values(&own[position])) {
             first.insert(position, group.broadcast(bare(own[position].clone()), 0)?);
         }
-        group.synchronize()?;
+        confirm_queued(&group)?;
     }
     Ok(map_floats(model.clone(), |position, old| match first.remove(&position) {
         Some(value) => Guise::of(&old).on(value),

@@ -21,3 +21,9 @@ pub(crate) fn verdict<T>(group: &ProcessGroup, own: CommResult<T>) -> CommResult
         false => first.clone().context(format_args!("on {}", RankList(&ranks))).about(ranks),
     }))
 }
+
+/// Waits until the results that `group` has only queued are there, on every rank's card. Nothing may
+/// be kept of them before.
+pub(crate) fn confirm_queued(group: &ProcessGroup) -> CommResult<()> {
+    group.card_backend().map_or(Ok(()), |_| group.barrier())
+}

@@ -13,6 +13,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use crate::parameters::HOST_BOOL;
 use crate::sharding::current_shard;
+use crate::verdict::confirm_queued;
 
 /// The values of all tensors of a model, in visiting order. Shards are left out: each rank has its own.
 pub(crate) struct Weights(VecDeque<Box<dyn Any>>);
@@ -27,7 +28,7 @@ impl Weights {
     ) -> CommResult<Self> {
         let mut broadcast = Broadcast { group, root, outcome: Ok(Self(VecDeque::new())) };
         model.visit(&mut broadcast);
-        broadcast.outcome
+        broadcast.outcome.and_then(|weights| confirm_queued(group).map(|()| weights))
     }
 
     /// Puts the values in the model that they were received for.

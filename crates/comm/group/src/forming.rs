@@ -77,7 +77,7 @@ impl ProcessGroup {
     fn compare_ranks(scope: &Scope, site: Site) -> CommResult<(LinkCost, Option<CardPath>)> {
         let Scope { node, members, rank, .. } = scope;
         let mut routes = members.iter().filter_map(|member| node.routes[*member].as_ref());
-        let card_path = CardPath::new(node);
+        let card_path = CardPath::new(scope);
         let mut flags =
             [routes.any(|route| route.cost != LinkCost::MEMORY), card_path.is_none()].map(u8::from);
 
@@ -107,7 +107,7 @@ impl Member {
     pub(crate) fn pair_group(&self, ranks: [Rank; 2]) -> ProcessGroup {
         let scope = self.scope.pair(ranks);
         let (native, card_path) =
-            (Native::new(scope.clone(), LinkCost::SOCKET), CardPath::new(&scope.node));
+            (Native::new(scope.clone(), LinkCost::SOCKET), CardPath::new(&scope));
         let member = Self::new(scope, native.clone(), Box::new(native), card_path);
         // The message itself is recorded in this group.
         member.track.omit_messages();

@@ -7,7 +7,7 @@ use burnring_ir::{Handle, TensorError};
 
 use super::pattern::{Pattern, factor_of};
 
-/// Checks that every collective and message gives the right values, that none moves a byte through the
+/// Checks that every collective and long message gives the right values, that none moves a byte through the
 /// host or waits for the card, and that a collective takes one native round. All ranks of `group`,
 /// which has at most 11 and a card backend, call this with the same `dtypes`, each on a card of its own.
 ///
@@ -176,32 +176,42 @@ impl<T: Payload<Placement: Sync> + Clone> Fixture<'_, T> {
     fn messages(&self) {
         let (group, rank, size) = self.place();
         let (next, previous, lens) =
-            ((rank + 1) % size, (rank + size - 1) % size, [7, 0, 100_000, 3]);
+            ((rank + 1) % size, (rank + size - 1) % size, [70_000, 70_001, 100_000, 70_002]);
         if size == 1 {
             return;
         }
-        let [short, empty, long, last] = lens.map(|len| self.own(0, len));
-        let card = short.placement().expect("the tensors are on no device");
+        let tensors = lens.map(|len| self.own(0, len));
+        let card = tensors[0].placement().expect("the tensors are on no device");
         let arrived = on_card(|| {
-            group.send_to(short, next, 0).unwrap();
-            group.send_to(empty, next, 1).unwrap();
-            let sent = [group.send_to_async(long, next, 2), group.send_to_async(last, next, 2)];
-            let early = group.recv_from_async::<T>(previous, 1);
-            let [long, last] =
+            let send = |(tensor, tag)| group.send_to_async(tensor, next, tag);
+            let sent: Vec<_> = tensors.into_iter().zip([0, 1, 2, 2]).map(send).collect();
+            let second = group.recv_from_async::<T>(previous, 1);
+            let [third, fourth] =
                 [(); 2].map(|()| group.recv_from_on::<T>(previous, 2, &card).unwrap());
-            let (from, short) = group.recv_from_any::<T>(0).unwrap();
+            let (from, first) = group.recv_from_any::<T>(0).unwrap();
             assert_eq!(from, previous);
             sent.into_iter().for_each(|sent| sent.wait().unwrap());
-            [short, early.wait().unwrap(), long, last]
+            [first, second.wait().unwrap(), third, fourth]
         });
         for (tensor, len) in arrived.into_iter().zip(lens) {
             self.expect(tensor, 0, len, factor_of(previous));
         }
 
+        // Short ones cross the host, and so wait for no receiver.
+        for len in [7, 0] {
+            group.send_to(self.own(0, len), next, 0).unwrap();
+            self.expect(group.recv_from(previous, 0).unwrap(), 0, len, factor_of(previous));
+        }
+
         // A receiver may want none of it, or want it on the host.
-        let sent = [0, 1].map(|start| group.send_to_async(self.own(start, 20), next, 3));
+        let sent = [0, 1].map(|start| group.send_to_async(self.own(start, lens[0]), next, 3));
         group.discard_from(previous, 3).unwrap();
-        self.pattern.expect(&group.recv_from(previous, 3).unwrap(), 1, 20, factor_of(previous));
+        self.pattern.expect(
+            &group.recv_from(previous, 3).unwrap(),
+            1,
+            lens[0],
+            factor_of(previous),
+        );
         sent.into_iter().for_each(|sent| sent.wait().unwrap());
     }
 

@@ -98,26 +98,35 @@ fn groups_that_overlap_in_a_ring_can_be_used_from_their_own_threads() {
     });
 }
 
+/// Long enough to stay on the card in a message.
+const LONG: usize = 20_000;
+
+fn long(card: &SimulatedCard) -> SimulatedTensor {
+    card.upload(TensorData::new(vec![3.0_f32; LONG], [LONG]))
+}
+
 #[test]
-fn a_short_message_outlives_its_sender_and_fits_a_slice() {
+fn a_short_message_outlives_its_sender_and_a_long_one_fits_a_slice() {
     SimulatedCard::ranks(3).on_threads(|group| {
         let card = SimulatedCard::new();
-        if group.rank() > 0 {
-            return group.send_to(own(&group, &card), 0, 0).unwrap();
+        match group.rank() {
+            1 => return group.send_to(own(&group, &card), 0, 0).unwrap(),
+            2 => return group.send_to(long(&card), 0, 0).unwrap(),
+            _ => assert_eq!(
+                group.store().get_from(1, "never set").unwrap_err().kind(),
+                ErrorKind::RankLost
+            ),
         }
-        // Longer than a handle waits for other calls in the background.
-        std::thread::sleep(Duration::from_secs(6));
+        let short: SimulatedTensor = group.recv_from_on(1, 0, &card).unwrap();
+        assert_eq!(short.download(), [2.0_f32; 3].into());
+
+        let mut values = vec![0.0_f32; LONG];
         assert_eq!(
-            group.recv_from_on::<SimulatedTensor>(1, 0, &card).unwrap().download(),
-            [2.0_f32; 3].into()
-        );
-        assert_eq!(
-            group.recv_slice(&mut [0.0_f32; 2], 2, 0).unwrap_err().kind(),
+            group.recv_slice(&mut values[1..], 2, 0).unwrap_err().kind(),
             ErrorKind::Mismatch
         );
-        let mut values = [0.0_f32; 3];
         group.recv_slice(&mut values, 2, 0).unwrap();
-        assert_eq!(values, [3.0; 3]);
+        assert!(values.iter().all(|value| *value == 3.0));
     });
 }
 
@@ -144,8 +153,8 @@ fn with_no_card_backend_messages_keep_their_order_while_a_tensor_is_read() {
 #[test]
 fn an_abort_releases_a_send_that_waits_for_its_receiver() {
     SimulatedCard::ranks(3).on_threads(|group| {
-        let sent = (group.rank() == 0)
-            .then(|| group.send_to_async(own(&group, &SimulatedCard::new()), 2, 0));
+        let sent =
+            (group.rank() == 0).then(|| group.send_to_async(long(&SimulatedCard::new()), 2, 0));
         group.barrier().ok();
         if group.rank() == 1 {
             group.abort("it has had enough");

@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Origin, Progress, Replica};
 use crate::parameters::Slot;
+use crate::verdict::confirm_queued;
 use crate::weights::Weights;
 
 #[derive(Serialize, Deserialize)]
@@ -82,6 +83,7 @@ impl<M: Module> Replica<M> {
         let statistics = self.statistics.iter().cloned();
         let statistics = statistics.map(|(slot, own)| Ok((slot, group.broadcast(own, leader)?)));
         let statistics = statistics.collect::<CommResult<_>>()?;
+        confirm_queued(group)?;
         if !is_behind {
             return Ok(());
         }

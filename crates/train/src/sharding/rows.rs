@@ -34,10 +34,10 @@ impl Rows {
         rows.start * self.row_len..rows.end * self.row_len
     }
 
-    fn tensor(&self, bytes: Vec<u8>, dtype: DType) -> Tensor<1> {
+    fn tensor(&self, bytes: Vec<u8>, dtype: DType) -> CommResult<Tensor<1>> {
         let len = bytes.len() / dtype.size();
         let data = TensorData::from_bytes_vec(bytes, [len], dtype).convert_dtype(self.dtype);
-        Tensor::from_data(data, (&self.device, self.dtype))
+        Tensor::from_host(data, self.device.clone())
     }
 }
 
@@ -71,7 +71,7 @@ impl Gathering {
                 let len = rows.part(rank, all.len()).len() * rows.dtype.size();
                 bytes.extend_from_slice(unread.split_off(..len).ok_or_else(|| misfit(rank))?);
             }
-            Ok(rows.tensor(bytes, rows.dtype))
+            rows.tensor(bytes, rows.dtype)
         };
         let wholes = self.tensors.iter().map(whole).collect::<CommResult<_>>()?;
         unread.iter().position(|rest| !rest.is_empty()).map_or(Ok(wholes), |rank| Err(misfit(rank)))
@@ -115,9 +115,9 @@ impl Scattering {
             rest = after;
             let values = &values[..rows.part(self.rank, self.ranks).len() * sent.size()];
             let is_used = count.iter().any(|&byte| byte != 0);
-            (is_used && !values.is_empty()).then(|| rows.tensor(values.to_vec(), sent))
+            (is_used && !values.is_empty()).then(|| rows.tensor(values.to_vec(), sent)).transpose()
         };
-        Ok(self.tensors.iter().map(own).collect())
+        self.tensors.iter().map(own).collect()
     }
 }
 

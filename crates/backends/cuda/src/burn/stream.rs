@@ -26,6 +26,12 @@ pub(super) struct BurnStream {
     pub(super) id: StreamId,
 }
 
+/// The driver's handles of this stream, and of all of Burn's on the card.
+struct Streams {
+    own: CUstream,
+    all: Vec<CUstream>,
+}
+
 /// The owner of a buffer.
 struct Lent {
     /// Keeps Burn from overwriting the memory in place.
@@ -48,12 +54,9 @@ impl BurnStream {
             if must_be_writable && !is_writable {
                 (tensor, is_writable) = (tensor.copy(), true);
             }
-            // This also makes the stream wait for the one that the memory belongs to.
             let pin =
                 tensor.client.get_resource::<Server>(tensor.handle.clone()).map_err(failure)?;
-            // SAFETY: Burn never destroys a stream.
-            let ready =
-                self.with_raw(self.id, |raw| unsafe { CudaEvent::record(self.context, raw) })?;
+            let ready = self.record(&tensor)?;
             let (address, len) =
                 (pin.resource().ptr, tensor.meta.num_elements() * tensor.elem_size());
             let owner =
@@ -68,7 +71,7 @@ impl BurnStream {
         client.exclusive(|| self.id.executes(lend)).map_err(failure)?
     }
 
-    /// Makes the stream wait for `buffer`, and gives it as a tensor.
+    /// Makes Burn's streams wait for `buffer`, and gives it as a tensor.
     pub(super) fn take_back(
         &self,
         buffer: &CardBuffer,
@@ -78,34 +81,47 @@ impl BurnStream {
         let (Some(lent), Some(ready)) = (buffer.owner::<Lent>(), buffer.ready()) else {
             return Err(TensorError::new("the buffer does not hold a tensor of Burn's"));
         };
-        // Burn orders other streams behind the one that owns the memory, but only once for each tensor.
-        let mut streams = vec![lent.tensor.handle.stream, self.id, StreamId::current()];
-        streams.dedup();
-        streams.into_iter().try_for_each(|id| self.wait_event(id, &**ready))?;
+        // Burn orders a stream behind a tensor's owner only when the memory is first shared, so any
+        // thread that is handed the result could be ahead of it.
+        self.with_streams(|streams| {
+            // SAFETY: Burn never destroys a stream.
+            let wait =
+                |raw: &CUstream| unsafe { CudaEvent::make_wait(self.context, *raw, &**ready) };
+            streams.all.iter().try_for_each(wait)
+        })?;
         let dtype = if dtype.is_bool() { DType::Bool(BoolStore::U8) } else { dtype };
         Ok(view(&lent.tensor, (buffer.address() - lent.address) as usize, dtype, shape))
     }
 
-    fn wait_event(&self, id: StreamId, event: &dyn Event) -> Result<(), TensorError> {
+    /// Records an event after all that is queued for `tensor`, here and on the stream that owns it.
+    fn record(&self, tensor: &CubeTensor) -> Result<Arc<dyn Event>, TensorError> {
+        let owner = Self { id: tensor.handle.stream, ..self.clone() };
         // SAFETY: Burn never destroys a stream.
-        self.with_raw(id, |raw| unsafe { CudaEvent::make_wait(self.context, raw, event) })
+        let record = |streams: Streams| unsafe { CudaEvent::record(self.context, streams.own) };
+        let earlier = (owner.id != self.id).then(|| owner.with_streams(record)).transpose()?;
+        self.with_streams(|streams| {
+            // SAFETY: As above.
+            let wait = |it: Arc<dyn Event>| unsafe {
+                CudaEvent::make_wait(self.context, streams.own, &*it)
+            };
+            earlier.map_or(Ok(()), wait).and_then(|()| record(streams))
+        })
     }
 
     /// Runs `work` on Burn's thread, after it has launched all that was submitted. That waits for no card.
-    fn with_raw<T: Send>(
+    fn with_streams<T: Send>(
         &self,
-        id: StreamId,
-        work: impl FnOnce(CUstream) -> CommResult<T> + Send,
+        work: impl FnOnce(Streams) -> CommResult<T> + Send,
     ) -> Result<T, TensorError> {
-        let client = self.device.client();
-        let server = DeviceHandle::<Server>::new(client.service_id().device);
-        let raw = move |server: &mut Server| Some(server.write_streams().try_stream_mut(&id)?.sys);
+        let (id, server) =
+            (self.id, DeviceHandle::<Server>::new(self.device.client().service_id().device));
         let outcome = server.submit_blocking(move |server| {
-            if raw(server).is_none() {
-                // Burn makes a thread's stream when it is first used.
-                cubecl::server::Server::flush(server, id).map_err(failure)?;
-            }
-            work(raw(server).ok_or_else(|| failure("Burn has no stream"))?).map_err(failure)
+            let streams = server.write_streams();
+            // Burn makes a thread's stream when it is first used.
+            let own = streams.resolve(id, [].into_iter()).map_err(failure)?.current().sys;
+            let ids: Vec<_> = streams.stream_ids().collect();
+            let all = ids.iter().filter_map(|id| Some(streams.try_stream_mut(id)?.sys)).collect();
+            work(Streams { own, all }).map_err(failure)
         });
         outcome.map_err(|error| failure(format_args!("{error:?}")))?
     }

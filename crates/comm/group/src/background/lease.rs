@@ -13,48 +13,31 @@ pub(crate) struct Lease(Arc<Count>);
 
 #[derive(Default)]
 struct Count {
-    /// The calls in the background, and those of them that are [owed](Lease::owe).
-    in_flight: Mutex<(usize, usize)>,
+    in_flight: Mutex<usize>,
     drained: Condvar,
 }
 
 /// Held by a call in the background.
-pub(crate) struct InFlight {
-    count: Arc<Count>,
-    is_owed: bool,
-}
+pub(crate) struct InFlight(Arc<Count>);
 
 impl Lease {
     pub(crate) fn begin(&self) -> InFlight {
-        self.add(false)
-    }
-
-    /// Begins a call that its caller takes for done, and that is therefore waited for to its end.
-    pub(crate) fn owe(&self) -> InFlight {
-        self.add(true)
-    }
-
-    fn add(&self, is_owed: bool) -> InFlight {
-        let (all, owed) = &mut *self.0.in_flight.lock();
-        (*all, *owed) = (*all + 1, *owed + usize::from(is_owed));
-        InFlight { count: self.0.clone(), is_owed }
+        *self.0.in_flight.lock() += 1;
+        InFlight(self.0.clone())
     }
 }
 
 impl Drop for InFlight {
     fn drop(&mut self) {
-        let (all, owed) = &mut *self.count.in_flight.lock();
-        (*all, *owed) = (*all - 1, *owed - usize::from(self.is_owed));
-        self.count.drained.notify_all();
+        *self.0.in_flight.lock() -= 1;
+        self.0.drained.notify_all();
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
         if !std::thread::panicking() {
-            let mut in_flight = self.0.in_flight.lock();
-            self.0.drained.wait_while(&mut in_flight, |(_, owed)| *owed > 0);
-            self.0.drained.wait_while_for(&mut in_flight, |(all, _)| *all > 0, LINGER);
+            self.0.drained.wait_while_for(&mut self.0.in_flight.lock(), |count| *count > 0, LINGER);
         }
     }
 }

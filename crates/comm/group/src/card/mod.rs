@@ -20,6 +20,7 @@ use queue::Queue;
 pub(crate) use turns::Votes;
 
 use crate::node::Node;
+use crate::scope::Scope;
 
 pub(crate) type CardOpener =
     Arc<dyn Fn(Arc<dyn Bootstrap>, CardId) -> CommResult<Box<dyn CardBackend>> + Send + Sync>;
@@ -42,9 +43,10 @@ pub(crate) struct CardPath {
 }
 
 impl CardPath {
-    pub(crate) fn new(node: &Node) -> Option<Self> {
+    pub(crate) fn new(Scope { node, members, .. }: &Scope) -> Option<Self> {
         let (choice, opened) = (node.card_choice.clone()?, OnceLock::new());
-        if !choice.is_required && node.neighbours().count() < node.job.world_size() {
+        let spans_hosts = node.neighbours().count() < node.job.world_size();
+        if !choice.is_required && spans_hosts && members.len() > 1 {
             let why = "the job has several hosts and NCCL's sockets check no token: on a network \
                        that you trust, set BURNRING_BACKEND=nccl";
             opened.get_or_init(|| Err(why.to_owned()));

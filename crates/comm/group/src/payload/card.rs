@@ -79,20 +79,21 @@ impl<T: Payload> Operand<T> {
         }
     }
 
+    /// Makes a value again of one that was lent.
+    pub(crate) fn given_back(self) -> Self {
+        let Self::OnCard(borrowed) = self else { return self };
+        let (tensor, destination) = *borrowed;
+        let errored = |error| Self::Errored(TensorError::from_error(&error));
+        destination.restore(tensor).map_or_else(errored, Self::Value)
+    }
+
     /// Takes it apart for the host path.
     #[inline]
     pub(crate) fn take(self, scope: &Scope) -> (Input, Option<T::Placement>) {
-        let value = match self {
-            Self::Value(value) => Ok(value),
-            Self::OnCard(borrowed) => {
-                let (tensor, destination) = *borrowed;
-                destination.restore(tensor).map_err(|error| TensorError::from_error(&error))
-            }
-            Self::Errored(error) => Err(error),
-        };
-        match value {
-            Ok(value) => take(value, scope),
-            Err(error) => (Err(error.on_rank(scope.members[scope.rank])), None),
+        match self {
+            Self::Value(value) => take(value, scope),
+            Self::OnCard(_) => self.given_back().take(scope),
+            Self::Errored(error) => (Err(error.on_rank(scope.members[scope.rank])), None),
         }
     }
 }

@@ -99,6 +99,6 @@ impl Rotation {
         if *data.shape() != shape || !data.dtype().is_float() {
             return Err(ring.out_of_step());
         }
-        Ok(Tensor::from_data(data, (&self.query.device(), dtype)))
+        Tensor::from_host(data.convert_dtype(dtype), self.query.device())
     }
 }

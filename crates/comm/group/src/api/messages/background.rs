@@ -24,15 +24,10 @@ impl ProcessGroup {
     #[doc(alias = "isend")]
     pub fn send_to_async<T: Payload>(&self, value: T, to: Rank, tag: u64) -> Pending<()> {
         let (site, value) = (Site::here("send_to"), self.operand_for(value, to));
-        if value.on_card().is_none() {
-            return self.post(site, self.read_in_background(value), (to, tag));
+        match value.on_card() {
+            Some(_) => self.offer(site, value, (to, tag)),
+            None => self.post(site, self.read_in_background(value), (to, tag)),
         }
-        self.offer(site, value, (to, tag), self.lease.begin()).unwrap_or_else(|error| {
-            Pending::new(self, |promise| {
-                promise.fulfil(Err(error));
-                None
-            })
-        })
     }
 
     /// [`recv_from`](Self::recv_from) without blocking.
@@ -68,16 +63,19 @@ impl ProcessGroup {
         site: Site,
         value: Operand<T>,
         (to, tag): (Rank, u64),
-        in_flight: InFlight,
-    ) -> CommResult<Pending<()>> {
-        self.line_to(to, Channel::Tag(tag)).map_err(|error| site.blame(error))?;
+    ) -> Pending<()> {
         let layout = value.on_card().expect("only such a value is offered").0.layout.clone();
-        Ok(Pending::new(self, |promise| {
-            let id = self.member.pair(self.rank(), to).offer(site, value, promise, in_flight);
+        Pending::new(self, |promise| {
+            if let Err(error) = self.line_to(to, Channel::Tag(tag)) {
+                promise.fulfil(Err(site.blame(error)));
+                return None;
+            }
+            let pair = self.member.pair(self.rank(), to);
+            let id = pair.offer(site, value, promise, self.lease.begin());
             // If the envelope fails, so does the group, and the offer with it.
             drop(self.post(site, Parcel::Offer(Offer { id, layout }), (to, tag)));
             None
-        }))
+        })
     }
 
     /// Does not keep the caller waiting for a device.

@@ -42,15 +42,11 @@ impl ProcessGroup {
     #[doc(alias = "send")]
     pub fn send_to<T: Payload>(&self, value: T, to: Rank, tag: u64) -> CommResult<()> {
         let (site, value) = (Site::here("send_to"), self.operand_for(value, to));
-        let Some((tensor, _)) = value.on_card() else {
-            let parcel = Parcel::Owned(value.take(&self.member.scope).0);
-            return self.exchange(site, Channel::Tag(tag), Some((to, parcel)), None).map(drop);
-        };
-        if tensor.layout.byte_len > EAGER_LEN {
-            return self.offer(site, value, (to, tag), self.lease.begin())?.wait();
+        if value.on_card().is_some() {
+            return self.offer(site, value, (to, tag)).wait();
         }
-        // As on the host, a short message does not wait for its receiver.
-        self.offer(site, value, (to, tag), self.lease.owe()).map(drop)
+        let parcel = Parcel::Owned(value.take(&self.member.scope).0);
+        self.exchange(site, Channel::Tag(tag), Some((to, parcel)), None).map(drop)
     }
 
     /// Receives the next message with `tag` from rank `from`. A `burn::Tensor` comes on this rank's
@@ -197,11 +193,15 @@ impl ProcessGroup {
         Pending::new(self, start).wait()
     }
 
-    /// A message to this rank itself has no other card to go to.
+    /// A short message must not wait for its receiver, and must outlive its sender, so it cannot wait on
+    /// the card. One to this rank itself has no other card to go to.
     fn operand_for<T: Payload>(&self, value: T, to: Rank) -> Operand<T> {
-        match to == self.rank() {
-            true => Operand::Value(value),
-            false => Operand::new(value, &self.member),
+        let operand = Operand::new(value, &self.member);
+        match operand.on_card() {
+            Some((tensor, _)) if tensor.layout.byte_len <= EAGER_LEN || to == self.rank() => {
+                operand.given_back()
+            }
+            _ => operand,
         }
     }
 

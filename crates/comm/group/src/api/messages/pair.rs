@@ -1,4 +1,4 @@
-//! Messages whose payload stays on the card.
+//! Long messages whose payload stays on the card.
 //!
 //! Messages may be received in any order, but a card backend matches work in the order queued. So the
 //! sender's envelope only *offers* the tensor. The receiver asks for each offer when it gets to it, and
