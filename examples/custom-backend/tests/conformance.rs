@@ -14,11 +14,8 @@ use socket2::{Domain, Socket, Type};
 
 /// Tensors stay on their cards whichever transport carries the rounds.
 #[test]
-fn the_transport_serves_a_card_backend() {
-    register().unwrap();
-    SimulatedCard::register_backend();
-    let ranks = Ranks::new(3).configure(|_, it| it.transport("unix").backend(SimulatedCard::API));
-    ranks.on_threads(|group| {
+fn the_simulated_card_conforms() {
+    SimulatedCard::ranks(3).on_threads(|group| {
         let card = SimulatedCard::new();
         let (upload, download) = (|data| card.upload(data), |it: SimulatedTensor| it.download());
         conformance::check_card(&group, &[DType::F32], upload, download);

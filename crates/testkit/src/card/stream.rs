@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -159,6 +160,7 @@ impl Stream {
             );
             for (output, result) in outputs.into_iter().zip(results) {
                 memory.with(output, |bytes| {
+                    assert_eq!(result.len(), bytes.len(), "the length of a kernel's output");
                     if is_in_order { bytes.copy_from_slice(&result) } else { bytes.fill(GARBAGE) }
                 });
             }
@@ -181,7 +183,7 @@ impl Stream {
         counts.queued += 1;
         self.commands
             .send((Instant::now() + LAG, Box::new(kernel)))
-            .expect("a kernel has panicked");
+            .expect("the stream's thread outlives it");
         StreamEvent { progress: self.progress.clone(), place: counts.queued }
     }
 }
@@ -190,7 +192,8 @@ impl Progress {
     fn work(&self, queue: mpsc::Receiver<(Instant, Kernel)>) {
         for (due, kernel) in queue {
             self.changed.wait_while_until(&mut self.counts.lock(), |it| it.needed <= it.done, due);
-            kernel();
+            // The panic is printed, and the outputs stay garbage. Whoever waits must not hang.
+            let _ = catch_unwind(AssertUnwindSafe(kernel));
             self.counts.lock().done += 1;
             self.changed.notify_all();
         }

@@ -13,6 +13,8 @@ use super::pattern::{Pattern, factor_of};
 ///
 /// `upload` makes a flat tensor on this rank's card, and `download` reads one. That card becomes the
 /// rank's [own device](ProcessGroup::set_device).
+///
+/// The backend must have the sum of each dtype, and the mean of each float. Aborts are not checked.
 pub fn check_card<T>(
     group: &ProcessGroup,
     dtypes: &[DType],
@@ -244,7 +246,11 @@ impl<T: Payload<Placement: Sync> + Clone> Fixture<'_, T> {
 #[track_caller]
 fn on_card<R>(calls: impl FnOnce() -> R) -> R {
     let (result, counted) = Counters::during(calls);
-    assert_eq!((counted.host_bytes, counted.blocking_reads), (0, 0), "the host was involved");
+    let Counters { host_bytes, blocking_reads, .. } = counted;
+    assert!(
+        (host_bytes, blocking_reads) == (0, 0),
+        "the host was involved, as it is in a sum or mean that the backend declines: {counted:?}"
+    );
     result
 }
 

@@ -59,7 +59,7 @@ fn a_name_that_nothing_has_is_refused_before_any_waiting() {
             absent_peers().transport("rdma"),
             "no transport \"rdma\": BURNRING_TRANSPORT takes auto, shm, tcp",
         ),
-        (absent_peers().backend("ncl"), "no backend \"ncl\": BURNRING_BACKEND takes native"),
+        (absent_peers().backend("ncl"), "no backend \"ncl\": BURNRING_BACKEND takes auto, native"),
     ];
     for (settings, words) in cases {
         let error = ProcessGroup::with_settings(&settings).unwrap_err();

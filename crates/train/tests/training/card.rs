@@ -5,12 +5,12 @@ use burn::prelude::*;
 use burnring_core::{Counters, ErrorKind, ReduceOp};
 use burnring_group::{Payload, ProcessGroup};
 use burnring_ir::Handle;
-use burnring_testkit::card::{SimulatedCard, Stream};
-use burnring_testkit::conformance;
+use burnring_testkit::card::SimulatedCard;
+use burnring_testkit::{Ranks, conformance};
 use burnring_train::parallel::{self, Losses};
 use burnring_train::{Step, Trainer, TrainerOptions};
 
-use crate::fixture::{Batch, Net, RATE, device, loss};
+use crate::fixture::{Batch, Net, RATE, device, loss, loss_of_numbers, numbers};
 
 fn trainer(group: &ProcessGroup, options: TrainerOptions) -> Trainer<Net> {
     let options = options.bucket_bytes(64);
@@ -59,14 +59,54 @@ fn a_step_reads_the_card_once_and_follows_the_cpu() {
                         (bytes, 1)
                     );
                 }
-                // One for each of the four buckets, the step's opening, its summary and its check.
-                assert_eq!(steps[4].counters.rounds, 4 + 3);
+                // One for each of the two buckets, the step's opening, its summary and its check.
+                assert_eq!(steps[4].counters.rounds, 2 + 3);
                 assert!(trainer.card_backend().is_some());
                 let digests = group.all_gather_object(&trainer.weight_digest().unwrap()).unwrap();
                 assert!(digests.iter().all(|digest| *digest == digests[0]), "{digests:x?}");
             }
         });
     }
+}
+
+/// This rank's host goes on to queue its next step, of which its card runs nothing.
+#[cfg(unix)]
+fn die_with_work_queued(card: &SimulatedCard) {
+    use rustix::process::{Signal, getpid, kill_process};
+    let stuck = burnring_testkit::card::Stream::new(card);
+    stuck.launch([&[], &[]], |_| {
+        std::thread::sleep(std::time::Duration::from_secs(2));
+        kill_process(getpid(), Signal::KILL).unwrap();
+        Vec::new()
+    });
+    card.wait_event(stuck.record());
+}
+
+#[test]
+#[cfg(unix)]
+fn an_elastic_job_does_that_step_again_without_the_rank() {
+    SimulatedCard::register_backend();
+    let ranks = Ranks::new(3).configure(|_, it| it.backend(SimulatedCard::API).min_ranks(2));
+    ranks.expect_loss_of(1).on_processes(|group| {
+        let losses = |card: Option<&SimulatedCard>| {
+            let (mut trainer, mut batches) =
+                (trainer(&group, TrainerOptions::default()), numbers(24, 6).training(1).steps(4));
+            while let Some(step) = trainer.step(&mut batches, loss_of_numbers).unwrap() {
+                card.filter(|_| (group.rank(), step.number) == (1, 2))
+                    .inspect(|card| die_with_work_queued(card));
+            }
+            (trainer.losses().to_vec(), trainer.group().world_size())
+        };
+        let (expected, _) = losses(None);
+        let card = SimulatedCard::new();
+        card.stand_in_for_flex();
+
+        let (losses, ranks) = losses(Some(&card));
+
+        let is_close = |(own, theirs): (&f64, &f64)| (own / theirs - 1.0).abs() < 1e-5;
+        assert!(losses.iter().zip(&expected).all(is_close), "{losses:?} is not {expected:?}");
+        assert_eq!((losses.len(), ranks), (4, 2));
+    });
 }
 
 #[test]
@@ -79,18 +119,7 @@ fn a_rank_that_is_lost_with_gradients_queued_leaves_the_last_steps_weights() {
         (0..2).for_each(|number| drop(step(&mut trainer, number).unwrap()));
         let before = trainer.weight_digest().unwrap();
         if group.rank() == 2 {
-            // Its host makes every call of the step but the last, and its card runs none.
-            let stuck = Stream::new(&card);
-            stuck.launch([&[], &[]], |_| {
-                std::thread::sleep(std::time::Duration::from_secs(2));
-                rustix::process::kill_process(
-                    rustix::process::getpid(),
-                    rustix::process::Signal::KILL,
-                )
-                .unwrap();
-                Vec::new()
-            });
-            card.wait_event(stuck.record());
+            die_with_work_queued(&card);
         }
 
         let error = step(&mut trainer, 2).unwrap_err();

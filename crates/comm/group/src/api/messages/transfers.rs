@@ -197,7 +197,8 @@ mod tests {
                 let _ = make_room(bytes, &Some((DType::F64, &mut [0; 48])));
                 match make_room(bytes, &None)? {
                     Arrived::Tensor(tensor) => {
-                        crate::payload::give::<TensorData>(tensor, ()).map(drop)
+                        crate::payload::give::<burnring_ir::Handle<TensorData>>(tensor, ())
+                            .map(drop)
                     }
                     _ => Ok(()),
                 }
