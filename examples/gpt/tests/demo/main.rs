@@ -55,13 +55,18 @@ fn unequal_shares_and_bf16_gradients_follow_the_plain_run() {
     assert_ne!(rounded.weight_digests, plain.weight_digests);
 }
 
+fn skips_without_adapter() -> bool {
+    let has_none = burnring::device::adapters().is_empty();
+    if has_none {
+        skip("the demo on wgpu", "apt-get install mesa-vulkan-drivers; test with --workspace");
+    }
+    has_none
+}
+
 #[test]
 fn a_gpu_beside_cpus_follows_the_cpus_alone() {
-    if burnring::device::adapters().is_empty() {
-        return skip(
-            "the demo on wgpu",
-            "apt-get install mesa-vulkan-drivers; test with --workspace",
-        );
+    if skips_without_adapter() {
+        return;
     }
     let folder = tempfile::tempdir().unwrap();
     let train = |more: &[&str]| run(&[folder.path(); 3], &[&SHORT, more].concat());
@@ -74,11 +79,8 @@ fn a_gpu_beside_cpus_follows_the_cpus_alone() {
 
 #[test]
 fn gpus_follow_the_cpus_and_wait_for_their_devices_twice_in_a_step() {
-    if burnring::device::adapters().is_empty() {
-        return skip(
-            "the demo on wgpu",
-            "apt-get install mesa-vulkan-drivers; test with --workspace",
-        );
+    if skips_without_adapter() {
+        return;
     }
     let folder = tempfile::tempdir().unwrap();
     let train = |more: &[&str]| run(&[folder.path(); 3], &[&SHORT, more].concat());
