@@ -33,6 +33,9 @@ impl Job {
         if let Some(least) = self.min_ranks() {
             line += &format!(" --min-ranks {least} --max-restarts {}", self.max_restarts());
         }
+        if let Some(folder) = self.log_dir() {
+            line += &format!(" --log-dir {}", quote(folder));
+        }
         let first = match &options.token_file {
             Some(file) => {
                 line += &format!(" --token-file {}", quote(file));

@@ -70,6 +70,14 @@ impl Job {
         self.options.pid_file.as_deref()
     }
 
+    pub(super) fn log_dir(&self) -> Option<&Path> {
+        self.options.log_dir.as_deref()
+    }
+
+    pub(super) fn has_prefixes(&self) -> bool {
+        !self.options.no_prefix
+    }
+
     pub(super) fn omits_summary(&self) -> bool {
         self.options.no_summary
     }
@@ -126,7 +134,7 @@ impl Job {
         if rank != 0 {
             command.stdin(Stdio::null());
         }
-        if !options.no_prefix {
+        if self.has_prefixes() || self.log_dir().is_some() {
             command.stdout(Stdio::piped()).stderr(Stdio::piped());
         }
         command

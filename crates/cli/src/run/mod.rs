@@ -14,6 +14,8 @@ pub(crate) mod token;
 #[cfg(unix)]
 mod guard;
 #[cfg(unix)]
+mod logs;
+#[cfg(unix)]
 mod outcome;
 #[cfg(unix)]
 mod output;

@@ -23,6 +23,10 @@ pub(crate) struct Options {
     #[arg(long)]
     pub(super) no_prefix: bool,
 
+    /// Also keep each rank's output in a file in this folder
+    #[arg(long, alias = "log_dir", value_name = "DIR")]
+    pub(super) log_dir: Option<PathBuf>,
+
     /// Let every rank run on any core
     #[arg(long)]
     pub(super) no_bind: bool,
@@ -158,14 +162,12 @@ pub(super) struct Torchrun {
 pub(crate) fn refusal(flag: &str) -> Option<String> {
     let advice = match flag.replace('_', "-").as_str() {
         "-m" | "--module" | "--run-path" | "--start-method" => "give the whole command after `--`",
-        "-r"
-        | "--redirects"
-        | "-t"
-        | "--tee"
-        | "--log-dir"
-        | "--logs-specs"
-        | "--role"
-        | "--local-ranks-filter" => "each line starts with its rank, so filter the output instead",
+        "-r" | "--redirects" | "-t" | "--tee" | "--logs-specs" => {
+            "use --log-dir alone, which keeps each rank's output and shows it too"
+        }
+        "--role" | "--local-ranks-filter" => {
+            "each line starts with its rank, so filter the output instead"
+        }
         "--rdzv-conf" => "set BURNRING_CONNECT_TIMEOUT to change how long the ranks wait to meet",
         "--signals-to-handle" => "all of them are forwarded to the ranks",
         "--local-addr" => "choose the network with --ifname",

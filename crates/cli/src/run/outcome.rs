@@ -100,6 +100,14 @@ impl Outcome {
         failure.or(preemption).or(self.interruption.map(Ending::Signal)).map_or(0, Ending::code)
     }
 
+    /// The first rank of this host that the summary names.
+    pub(super) fn first_to_fail(&self) -> Option<usize> {
+        let frozen = self.frozen.here.difference(&self.frozen.dropped);
+        let failed = self.failures.iter().map(|(rank, ..)| rank);
+        let unsaved = self.unsaved.iter().min().map(|(_, rank)| rank);
+        frozen.chain(failed).chain(unsaved).chain(&self.killed).next().copied()
+    }
+
     /// Whether the ranks that failed all had the chance to say why.
     pub(super) fn speaks_for_itself(&self) -> bool {
         let spoke = |&(_, ending, _): &(_, Ending, _)| matches!(ending, Ending::Code(_));

@@ -1,11 +1,13 @@
-//! Relays the ranks' output line by line, each line behind its rank.
+//! Relays the ranks' output line by line, each line behind its rank, and copies it to their logs.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::process::Child;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
+
+use super::logs::Log;
 
 /// A longer line is broken, so that a rank that never ends its line cannot use up memory.
 const MAX_LINE_BYTES: usize = 16 << 20;
@@ -16,20 +18,24 @@ static WRITING: Mutex<()> = Mutex::new(());
 /// Whether a signal has asked the job to stop, so that the ranks may be saving.
 static IS_STOPPING: AtomicBool = AtomicBool::new(false);
 
+/// A full disk fails every write to every log, and one warning says it all.
+static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+
 /// Ctrl-C ends the `tee` in `burnring run … | tee log` too, which may show up to this long before
 /// the signal does.
 const SIGNAL_LAG: Duration = Duration::from_secs(1);
 
 /// A thread for each piped stream of each rank, and one for the launcher's own lines.
 pub(super) struct Relays {
-    rank_width: usize,
+    /// Without one there are no prefixes, and bytes pass as they come.
+    rank_width: Option<usize>,
     threads: Vec<JoinHandle<io::Result<()>>>,
     news: mpsc::Sender<String>,
     loss: Option<io::Error>,
 }
 
 impl Relays {
-    pub(super) fn new(world_size: usize) -> io::Result<Self> {
+    pub(super) fn new(world_size: usize, has_prefixes: bool) -> io::Result<Self> {
         let (news, lines) = mpsc::channel();
         let herald = thread::Builder::new().spawn(|| {
             for line in lines {
@@ -38,7 +44,7 @@ impl Relays {
             }
             Ok(())
         })?;
-        let rank_width = (world_size - 1).to_string().len();
+        let rank_width = has_prefixes.then(|| (world_size - 1).to_string().len());
         Ok(Self { rank_width, threads: vec![herald], news, loss: None })
     }
 
@@ -52,15 +58,19 @@ impl Relays {
         IS_STOPPING.store(true, Ordering::Relaxed);
     }
 
-    pub(super) fn add(&mut self, rank: usize, child: &mut Child) -> io::Result<()> {
+    pub(super) fn add(
+        &mut self,
+        rank: usize,
+        child: &mut Child,
+        log: Option<Arc<Log>>,
+    ) -> io::Result<()> {
         // Those of ranks that were replaced would otherwise pile up.
         let ended = self.threads.extract_if(.., |thread| thread.is_finished());
         self.loss = last_loss(ended).or(self.loss.take());
-        let prefix = format!("[{rank:>width$}] ", width = self.rank_width);
+        let lines = || self.rank_width.map(|width| Lines::new(&format!("[{rank:>width$}] ")));
         if let (Some(stdout), Some(stderr)) = (child.stdout.take(), child.stderr.take()) {
-            let (out, err) = (Lines::new(&prefix), Lines::new(&prefix));
-            self.threads.push(thread::Builder::new().spawn(|| relay(stdout, out, io::stdout()))?);
-            self.threads.push(thread::Builder::new().spawn(|| relay(stderr, err, io::stderr()))?);
+            self.threads.push(spawn_relay(stdout, log.clone(), lines(), io::stdout())?);
+            self.threads.push(spawn_relay(stderr, log, lines(), io::stderr())?);
         }
         Ok(())
     }
@@ -78,9 +88,23 @@ fn last_loss(threads: impl Iterator<Item = JoinHandle<io::Result<()>>>) -> Optio
     threads.filter_map(|thread| thread.join().ok()?.err()).last()
 }
 
+fn spawn_relay(
+    from: impl Read + Send + 'static,
+    log: Option<Arc<Log>>,
+    lines: Option<Lines>,
+    to: impl Write + Send + 'static,
+) -> io::Result<JoinHandle<io::Result<()>>> {
+    thread::Builder::new().spawn(move || relay(from, log.as_deref(), lines, to))
+}
+
 /// When the reader of `to` has gone this closes `from`, so the rank meets what it would with no
 /// launcher. Any other failure, such as a closed terminal or a full disk, costs only the output.
-fn relay(from: impl Read, mut lines: Lines, mut to: impl Write) -> io::Result<()> {
+fn relay(
+    from: impl Read,
+    log: Option<&Log>,
+    mut lines: Option<Lines>,
+    mut to: impl Write,
+) -> io::Result<()> {
     let mut from = BufReader::with_capacity(64 << 10, from);
     let (mut outcome, mut closed_at) = (Ok(()), None);
     loop {
@@ -89,11 +113,19 @@ fn relay(from: impl Read, mut lines: Lines, mut to: impl Write) -> io::Result<()
             result => result?,
         };
         let count = bytes.len();
-        // The end of the stream ends an unfinished line, just as a carriage return does.
-        let whole = lines.push(if count == 0 { b"\r" } else { bytes });
-        if !whole.is_empty() {
+        // The log comes first, because `to` may block.
+        if let Some(Err(error)) = log.map(|log| log.append(bytes))
+            && !HAS_WARNED.swap(true, Ordering::Relaxed)
+        {
             let _turn = WRITING.lock();
-            match to.write_all(&whole) {
+            crate::console::say(format_args!("{error:#}; the job goes on, with gaps in its logs"));
+        }
+        // The end of the stream ends an unfinished line, just as a carriage return does.
+        let whole = lines.as_mut().map(|lines| lines.push(if count == 0 { b"\r" } else { bytes }));
+        let shown = whole.as_deref().unwrap_or(bytes);
+        if !shown.is_empty() {
+            let _turn = WRITING.lock();
+            match to.write_all(shown).and_then(|()| to.flush()) {
                 Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
                     closed_at.get_or_insert_with(Instant::now);
                 }

@@ -13,6 +13,7 @@ use rustix::process::{Pid, WaitOptions};
 use signal_hook::consts::*;
 
 use super::guard::{Event, Events};
+use super::logs::Logs;
 use super::outcome::{Ending, Outcome, PREEMPTED};
 use super::output::Relays;
 use super::workers::{Process, Remedy, Workers};
@@ -33,11 +34,13 @@ pub(super) fn supervise(job: &Job, folder: &Path, events: &Events) -> Result<Exi
     let mut supervisor = Supervisor {
         job,
         workers: Workers::new(job, folder)?,
+        logs: job.log_dir().map_or(Ok(Logs::default()), |dir| Logs::new(dir, job.ranks()))?,
         first_ctrl_c: None,
         is_suspended: false,
         phase: Phase::Running,
         outcome: Outcome::default(),
-        relays: Relays::new(job.world_size()).context("cannot start a thread to relay output")?,
+        relays: Relays::new(job.world_size(), job.has_prefixes())
+            .context("cannot start a thread to relay output")?,
     };
     let started = supervisor.start_all(events);
     if started.is_ok() {
@@ -52,6 +55,7 @@ pub(super) fn supervise(job: &Job, folder: &Path, events: &Events) -> Result<Exi
 struct Supervisor<'a> {
     job: &'a Job,
     workers: Workers<'a>,
+    logs: Logs,
     first_ctrl_c: Option<Instant>,
     /// Whether the ranks are stopped because the whole job is.
     is_suspended: bool,
@@ -97,7 +101,8 @@ impl Supervisor<'_> {
         let mut child = processes::spawn(&mut command, self.job.cores(rank))
             .map_err(|error| explain(error, command.get_program()))?;
         self.workers.add(Pid::from_child(&child), process);
-        self.relays.add(rank, &mut child).context("cannot start a thread to relay output")
+        let log = self.logs.get(rank);
+        self.relays.add(rank, &mut child, log).context("cannot start a thread to relay output")
     }
 
     fn watch(&mut self, events: &Events) {
@@ -185,11 +190,12 @@ impl Supervisor<'_> {
 
     fn on_failure(&mut self, process: &Process, ending: Ending) {
         let (rank, mut frozen) = (process.rank, self.workers.frozen_before(process));
+        let hint = self.logs.hint(rank);
         match self.workers.remedy(&frozen) {
             Remedy::Replace { restart, receipt } => {
                 let allowed = self.job.max_restarts();
                 self.relays.announce(format!(
-                    "rank {rank} {ending}; starting a replacement ({restart} of {allowed})"
+                    "rank {rank} {ending}; starting a replacement ({restart} of {allowed}){hint}"
                 ));
                 if let Err(error) = self.start(rank, Some(receipt)) {
                     self.relays.announce(format!("{error:#}"));
@@ -198,7 +204,7 @@ impl Supervisor<'_> {
                 }
             }
             Remedy::GoOn { remaining } => {
-                let line = format!("rank {rank} {ending}; the job goes on with {remaining}");
+                let line = format!("rank {rank} {ending}; the job goes on with {remaining}{hint}");
                 self.relays.announce(line);
             }
             Remedy::End { shortfall } => {
@@ -286,14 +292,15 @@ impl Supervisor<'_> {
     /// Writes the last of the output and then the verdict. Another thread does it, because a reader
     /// such as a pager may take for ever, and signals must still work.
     fn report(self, events: &Events) -> Result<ExitCode> {
-        let Self { job, workers, outcome, relays, .. } = self;
+        let Self { job, workers, logs, outcome, relays, .. } = self;
         drop(workers);
         let summary =
             outcome.summary().filter(|_| !(job.omits_summary() && outcome.speaks_for_itself()));
+        let hint = outcome.first_to_fail().map(|rank| logs.hint(rank)).unwrap_or_default();
         let on_flush = events.sender.clone();
         thread::Builder::new().spawn(move || {
             relays.finish();
-            summary.inspect(|summary| crate::console::say(summary));
+            summary.inspect(|summary| crate::console::say(format_args!("{summary}{hint}")));
             on_flush.send(Event::Flushed)
         })?;
         let since = outcome.was_interrupted().then(Instant::now);

@@ -9,6 +9,7 @@ mod elastic;
 mod freezes;
 mod hosts;
 mod launchers;
+mod logs;
 mod output;
 mod saving;
 mod serve;
