@@ -12,6 +12,7 @@ mod check;
 mod check_features;
 mod check_install;
 mod circles;
+mod compare_autocast;
 mod demo;
 mod example;
 mod features;
@@ -58,9 +59,11 @@ enum Task {
     /// Time a data-parallel step against the same step with no synchronisation
     #[cfg(target_os = "linux")]
     BenchTrain(bench_train::Options),
-    /// Measure the peak memory of a rank under each strategy, against one process
+    /// Measure the peak memory of a rank and the time of a step under each strategy, against one process
     #[cfg(target_os = "linux")]
     BenchMemory(bench_memory::Options),
+    /// Train in bf16 here and under PyTorch's autocast, and compare the losses
+    CompareAutocast(compare_autocast::Options),
     /// Time all-reduce through burnring against calling MPI and Gloo directly
     BenchLibraries(bench_libraries::Options),
     /// Train under random kills, stops, joins and partitions, and time the recovery
@@ -89,6 +92,7 @@ fn main() -> ExitCode {
         Task::BenchTrain(options) => bench_train::run(&options),
         #[cfg(target_os = "linux")]
         Task::BenchMemory(options) => bench_memory::run(&options),
+        Task::CompareAutocast(options) => compare_autocast::run(&options),
         Task::BenchLibraries(options) => bench_libraries::run(&options),
         Task::Hosts(options) => hosts::run(&options),
     };

@@ -19,7 +19,7 @@
 //! | none | groups over TCP and shared memory, for [`TensorData`] and slices |
 //! | `burn` | collectives on `burn::Tensor`, on any Burn device; this rank's device, in `device` |
 //! | `cpu` (default) | Burn's Flex backend |
-//! | `train` (default) | `train`, `sharding`, `parallel`, `pipeline` and `checkpoint` |
+//! | `train` (default) | `train`, `plan`, `sharding`, `parallel`, `pipeline` and `checkpoint` |
 //! | `learner` | Burn's `Learner` on several processes, in `learner` |
 //! | `wgpu` | GPUs of any maker, in `device` |
 //! | `vulkan` | with those, copies straight between a GPU and the group's memory |
@@ -38,7 +38,7 @@ pub mod train;
 #[cfg(feature = "learner")]
 pub use burnring_train::learner;
 #[cfg(feature = "train")]
-pub use burnring_train::{checkpoint, parallel, pipeline, sharding};
+pub use burnring_train::{checkpoint, parallel, pipeline, plan, sharding};
 
 pub use burnring_core::{
     Backend, CommError, CommResult, Counters, DeviceBuffer, ErrorKind, Rank, ReduceOp, Store,

@@ -13,12 +13,14 @@ use crate::autograd::pass::Pass;
 use crate::autograd::{Leaf, gradients_of};
 use crate::reducer::Reducer;
 use crate::sharding::begin_backward;
+use crate::unwinding::try_forward;
 
 pub(crate) struct Accumulator<'a> {
     pub(crate) reducer: &'a Arc<Mutex<Reducer>>,
     pub(crate) weights: Vec<Leaf>,
-    /// A power of two near a rank's number of samples, and the same on all ranks.
+    /// A power of two near a rank's number of samples over the loss scale, and the same on all ranks.
     pub(crate) unit: f64,
+    pub(crate) loss_scale: Option<f64>,
     pub(crate) is_last_batch: bool,
     pub(crate) is_elastic: bool,
     pub(crate) shares_layers: bool,
@@ -42,7 +44,7 @@ impl Accumulator<'_> {
             error
         };
         let mut pass = Pass::default();
-        let loss = pass.try_forward(|| forward().map_err(release))?;
+        let loss = pass.try_forward(|| try_forward(forward).flatten().map_err(release))?;
         *self.forward_groups = pass.groups().to_vec();
         if pass.communicated() && self.is_elastic {
             let message = "the model communicates in forward, with ranks that an elastic job may lose. \
@@ -52,17 +54,21 @@ impl Accumulator<'_> {
             self.backward(pass, (self.root(&loss), self.unit), true, Vec::new())?;
         } else if loss.samples > 0 {
             // Weighting the gradients, and not the loss, keeps half floats in their range.
-            self.backward(pass, (loss.mean.clone(), loss.samples as f64), true, Vec::new())?;
+            let (mean, samples) = (loss.mean.clone(), loss.samples as f64);
+            let root = match self.loss_scale {
+                Some(scale) => (mean * scale, samples / scale),
+                None => (mean, samples),
+            };
+            self.backward(pass, root, true, Vec::new())?;
         }
         Ok(self.count(loss))
     }
 
     /// Keeps `loss` for the step's one read, and returns its number of samples.
-    pub(crate) fn count(&self, Loss { mean, samples }: Loss) -> f64 {
-        if samples > 0 {
-            self.reducer.lock().add_loss(mean.without_autodiff(), samples as f64);
-        }
-        samples as f64
+    pub(crate) fn count(&self, loss: Loss) -> f64 {
+        let samples = loss.samples as f64;
+        self.reducer.lock().add_loss(loss);
+        samples
     }
 
     /// Where backward starts if it mixes the gradients of several losses, which must therefore be

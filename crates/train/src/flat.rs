@@ -9,7 +9,7 @@ use burnring_ir::TensorError;
 const MAX_JOINED: usize = 4 << 20;
 
 /// A flat tensor, and a factor that can wait for the copy that is made anyway.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub(crate) struct Weighted {
     pub(crate) tensor: Tensor<1>,
     pub(crate) weight: f64,

@@ -74,6 +74,36 @@ pub(crate) fn bare(tensor: DispatchTensor) -> Tensor<1> {
     }
 }
 
+pub(crate) fn is_tracked(tensor: &DispatchTensor) -> bool {
+    tensor.dtype().is_float() && flattened(tensor.clone()).is_tracked()
+}
+
+/// Returns `tensor` on the same device, and in no graph.
+pub(crate) fn untracked(tensor: DispatchTensor) -> DispatchTensor {
+    match is_tracked(&tensor) {
+        true => TensorMeta { requires_grad: false, ..TensorMeta::of(&tensor) }.on(bare(tensor)),
+        false => tensor,
+    }
+}
+
+pub(crate) fn is_half(dtype: DType) -> bool {
+    matches!(dtype, DType::F16 | DType::BF16)
+}
+
+/// Returns `tensor` in a type that can hold a sum of many values.
+pub(crate) fn widened<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
+    if is_half(tensor.dtype()) { tensor.cast(DType::F32) } else { tensor }
+}
+
+/// Returns the values of `tensor` in another type, in a tensor that belongs to no graph yet.
+pub(crate) fn converted(tensor: DispatchTensor, dtype: DType) -> DispatchTensor {
+    let (meta, values) = (TensorMeta::of(&tensor), bare(tensor));
+    meta.on(match values.dims() {
+        [0] => Tensor::empty([0], (&values.device(), dtype)),
+        _ => values.cast(dtype),
+    })
+}
+
 /// What [`bare`] takes from a tensor.
 #[derive(Clone)]
 pub(crate) struct TensorMeta {

@@ -52,12 +52,7 @@ impl MeshGroups {
             return Err(CommError::new(ErrorKind::InvalidCall, message));
         }
         let whole = mesh.whole().duplicate()?;
-        let along = |axes: &[&str]| -> CommResult<ProcessGroup> {
-            let others = mesh.axes().filter(|(name, _)| !axes.contains(name));
-            let colour = others.fold(0, |at, (_, group)| at * group.world_size() + group.rank());
-            let group = whole.split(Some(colour as u64), whole.rank() as i64)?;
-            Ok(group.expect("a rank with a colour gets a group"))
-        };
+        let along = |axes: &[&str]| along(mesh, &whole, axes);
         let several = |axes| along(axes).map(|group| Some(group).filter(|it| it.world_size() > 1));
         let of_layers = ["sequence", "tensor"].into_iter().filter_map(|axis| mesh.group(axis).ok());
         let averaging = along(&["data", "shard", "sequence"])?;
@@ -116,4 +111,12 @@ impl MeshGroups {
             }
         }
     }
+}
+
+/// The ranks of `whole`, which has those of `mesh`, that differ from this one only along `axes`.
+pub(crate) fn along(mesh: &Mesh, whole: &ProcessGroup, axes: &[&str]) -> CommResult<ProcessGroup> {
+    let others = mesh.axes().filter(|(name, _)| !axes.contains(name));
+    let colour = others.fold(0, |at, (_, group)| at * group.world_size() + group.rank());
+    let group = whole.split(Some(colour as u64), whole.rank() as i64)?;
+    Ok(group.expect("a rank with a colour gets a group"))
 }

@@ -3,6 +3,7 @@ use std::time::Duration;
 use burnring_core::{CommError, CommResult, ErrorKind};
 
 use crate::agreement::Fact;
+use crate::precision::Precision;
 use crate::sharding::Zero;
 
 /// Options for [`Trainer::with_options`](crate::Trainer::with_options), the same on every rank.
@@ -17,6 +18,8 @@ pub struct TrainerOptions {
     pub(crate) share_updates: Option<bool>,
     pub(crate) zero: Option<Zero>,
     pub(crate) repeated_layers: bool,
+    pub(crate) precision: Precision,
+    pub(crate) ema: Option<f64>,
 }
 
 impl Default for TrainerOptions {
@@ -30,6 +33,8 @@ impl Default for TrainerOptions {
             share_updates: None,
             zero: None,
             repeated_layers: false,
+            precision: Precision::F32,
+            ema: None,
         }
     }
 }
@@ -118,6 +123,28 @@ impl TrainerOptions {
         self
     }
 
+    /// Runs forward and backward in a 16-bit type, under any strategy. The loss function and
+    /// [`evaluate`](crate::Trainer::evaluate) get a copy of the model in that type, and sharded blocks
+    /// gather it. The trained weights, the optimizer's state and the sums of gradients are `f32`, and
+    /// checkpoints hold those.
+    ///
+    /// Cast the model's float inputs with [`autocast`](crate::autocast), and run its norms
+    /// [`in_f32`](crate::in_f32). Under [`Precision::F16`] the loss is scaled, and a step whose gradients
+    /// overflow is skipped and halves the scale.
+    #[must_use]
+    pub fn precision(mut self, precision: Precision) -> Self {
+        self.precision = precision;
+        self
+    }
+
+    /// Keeps an exponential moving average of the trained weights, which moves `1 - decay` of the way to
+    /// them after each update. Checkpoints hold it. See [`Trainer::ema_model`](crate::Trainer::ema_model).
+    #[must_use]
+    pub fn ema(mut self, decay: f64) -> Self {
+        self.ema = Some(decay);
+        self
+    }
+
     pub(crate) fn facts(&self) -> Vec<Fact> {
         let shown = |value: Option<String>| value.unwrap_or_else(|| "not set".to_owned());
         vec![
@@ -128,16 +155,21 @@ impl TrainerOptions {
             Fact::new("share_updates", shown(self.share_updates.map(|is| is.to_string()))),
             Fact::new("zero", shown(self.zero.map(|stage| format!("{stage:?}")))),
             Fact::new("repeated_layers", self.repeated_layers),
+            Fact::new("precision", self.precision),
+            Fact::new("ema", shown(self.ema.map(|decay| decay.to_string()))),
         ]
     }
 
     pub(crate) fn check(&self) -> CommResult<()> {
-        match self.clip_norm {
-            Some(norm) if norm.is_nan() || norm <= 0.0 => Err(CommError::new(
-                ErrorKind::InvalidCall,
-                format!("clip_norm is {norm}, but it must be above 0"),
-            )),
-            _ => Ok(()),
-        }
+        let problem = match (self.clip_norm, self.ema) {
+            (Some(norm), _) if norm.is_nan() || norm <= 0.0 => {
+                format!("clip_norm is {norm}, but it must be above 0")
+            }
+            (_, Some(decay)) if !(0.0..1.0).contains(&decay) => {
+                format!("the decay of ema is {decay}, but it must be at least 0 and below 1")
+            }
+            _ => return Ok(()),
+        };
+        Err(CommError::new(ErrorKind::InvalidCall, problem))
     }
 }

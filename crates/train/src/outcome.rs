@@ -8,6 +8,8 @@ use burnring_ir::TensorError;
 pub(crate) enum StepError {
     /// All ranks know the cause, and go on to the next step.
     Skipped(TensorError),
+    /// A skip that the loss scale may have caused.
+    Overflowed(TensorError),
     Failed(CommError),
 }
 
@@ -22,7 +24,7 @@ impl From<CommError> for StepError {
 impl From<StepError> for CommError {
     fn from(error: StepError) -> Self {
         match error {
-            StepError::Skipped(cause) => cause.into(),
+            StepError::Skipped(cause) | StepError::Overflowed(cause) => cause.into(),
             StepError::Failed(error) => error,
         }
     }

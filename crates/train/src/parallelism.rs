@@ -11,6 +11,7 @@ use crate::TrainerOptions;
 use crate::autograd::GradientOrdering;
 use crate::copies::{Copies, equalized};
 use crate::groups::MeshGroups;
+use crate::metrics::MetricNames;
 use crate::outcome::agreed;
 use crate::parameters::{Role, Split};
 use crate::pipeline::{check_repeats, tied_holdings};
@@ -19,8 +20,8 @@ use crate::reducer::Reducer;
 use crate::replica::{Forecast, Replica};
 use crate::sharding::Session;
 use crate::strategy::{
-    DeviceKinds, FullySharded, Owners, SharedUpdates, Strategies, Strategy, SummedCopies,
-    TensorParallel, Zero,
+    DeviceKinds, FullySharded, MixedPrecision, Owners, SharedUpdates, Strategies, Strategy,
+    SummedCopies, TensorParallel, Zero,
 };
 
 /// All that a trainer keeps for one set of ranks.
@@ -35,6 +36,7 @@ pub(crate) struct Parallelism<M> {
     pub(crate) session: Option<Session>,
     ordering: GradientOrdering,
     pub(crate) forward_collectives: Mutex<ForwardCollectives>,
+    pub(crate) metric_names: MetricNames,
 }
 
 /// What the ranks have found out about the collectives that the model makes.
@@ -59,6 +61,7 @@ impl<M: Module> Parallelism<M> {
     ) -> CommResult<Self> {
         let MeshGroups { whole, sharding, .. } = &groups;
         let zero = options.zero.map(|_| Zero::divide(sharding, &mut replica.parameters));
+        agreed(whole, options.precision.check(&replica.parameters.devices))?;
         check_model(&groups, replica)?;
         let owners = agreed(whole, Owners::choose(sharding, replica))?;
         let kinds = DeviceKinds::compare(whole, replica, options.share_updates)?;
@@ -84,6 +87,7 @@ impl<M: Module> Parallelism<M> {
         let (ordering, is_mixed) = (GradientOrdering::default(), replica.shares_updates);
 
         let strategies = [
+            boxed(MixedPrecision::new(options.precision, parameters)),
             match session.clone() {
                 Some(session) => {
                     boxed(Some(FullySharded::new(session, reducer.clone(), parameters)))
@@ -101,8 +105,17 @@ impl<M: Module> Parallelism<M> {
             boxed(owners),
         ];
         let strategies = strategies.into_iter().flatten().collect();
-        let forward_collectives = Mutex::default();
-        Ok(Self { groups, strategies, reducer, copies, session, ordering, forward_collectives })
+        let (forward_collectives, metric_names) = Default::default();
+        Ok(Self {
+            groups,
+            strategies,
+            reducer,
+            copies,
+            session,
+            ordering,
+            forward_collectives,
+            metric_names,
+        })
     }
 
     pub(crate) fn forecast(&self) -> Forecast {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use burn::Tensor;
 use burn::tensor::{DType, Device, TensorData};
-use burnring_core::{CommResult, DeviceMemory, Rank, ReduceOp};
+use burnring_core::{CommResult, Counters, DeviceMemory, Rank, ReduceOp};
 use burnring_group::{DeviceTensor, Payload, Pending, ProcessGroup};
 use burnring_ir::TensorError;
 
@@ -67,7 +67,11 @@ impl FlatBuffer {
 
     /// Starts to give every rank the whole tensors, from this rank's `parts` of them.
     pub(crate) fn all_gather(self, parts: Vec<Option<Tensor<1>>>) -> AllGather {
-        AllGather { pending: self.group.all_gather_async(self.own_segment(parts)), buffer: self }
+        let own = self.own_segment(parts);
+        Counters::count_gathered(
+            own.dims()[0] * own.dtype().size() * (self.group.world_size() - 1),
+        );
+        AllGather { pending: self.group.all_gather_async(own), buffer: self }
     }
 
     /// Starts to sum the ranks' whole tensors, in which `None` counts as zeros. They travel as `sent`.

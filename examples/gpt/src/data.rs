@@ -9,7 +9,9 @@ use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::{Dataset, DatasetError};
 use burn::prelude::*;
 
-use crate::model::CONTEXT;
+/// How many bytes the model sees at once.
+pub(crate) const CONTEXT: usize = 64;
+pub(crate) const PROMPT_LEN: usize = CONTEXT / 2;
 
 const DOCUMENTATION: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/docs.txt"));
 
@@ -38,9 +40,9 @@ impl Text {
         Ok(Self(bytes))
     }
 
-    /// The first few bytes, as a prompt.
+    /// The first bytes, as a prompt.
     pub(crate) fn opening(&self) -> Vec<u8> {
-        self.0[..CONTEXT / 2].to_vec()
+        self.0[..PROMPT_LEN].to_vec()
     }
 }
 
@@ -59,16 +61,6 @@ impl Dataset<Window> for Text {
 pub(crate) struct Batch {
     pub inputs: Tensor<2, Int>,
     pub targets: Tensor<2, Int>,
-}
-
-impl Batch {
-    /// Divides the sequences into at most `count` batches.
-    pub(crate) fn split(self, count: usize) -> Vec<Self> {
-        // Burn's `chunk` panics on some sizes, such as 16 rows in 12 chunks.
-        let size = self.inputs.dims()[0].div_ceil(count);
-        let pieces = self.inputs.split(size, 0).into_iter().zip(self.targets.split(size, 0));
-        pieces.map(|(inputs, targets)| Self { inputs, targets }).collect()
-    }
 }
 
 pub(crate) struct TextBatcher;

@@ -1,16 +1,17 @@
 //! The command line.
 
-use std::fmt;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use burnring::ProcessGroup;
 use burnring::device::Kind;
-use clap::{Parser, ValueEnum};
+use burnring::plan::{Plan, PlanConfig};
+use burnring::train::Precision;
+use clap::Parser;
 
-use crate::data::Text;
-use crate::model::{CONTEXT, HEADS};
+use crate::data::{PROMPT_LEN, Text};
+use crate::model::HEADS;
 
 pub(crate) const DEFAULT_STEPS: usize = 600;
 
@@ -42,9 +43,14 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = within(4..=1024))]
     pub width: usize,
 
-    /// How the ranks divide the work
-    #[arg(long, value_name = "MODE", default_value = "ddp")]
-    pub parallel: Parallel,
+    /// How the ranks divide the work: ddp, zero, fsdp, tensor, pipeline or ring, or a list such as
+    /// fsdp,tensor=2,recompute=false
+    #[arg(long, value_name = "PLAN", default_value = "ddp")]
+    pub parallel: PlanConfig,
+
+    /// What forward and backward compute in: f32, bf16 or f16
+    #[arg(long, value_name = "TYPE", default_value = "f32")]
+    pub precision: Precision,
 
     /// What to compute on: cpu, wgpu, cuda or auto, or a list with one entry for each rank
     #[arg(long, value_name = "KINDS", default_value = "cpu", value_parser = list(str::parse::<Kind>))]
@@ -78,72 +84,51 @@ pub(crate) struct Flags {
     #[arg(long)]
     pub resume: bool,
 
+    /// Folder to write the curves of training to, for TensorBoard
+    #[arg(long, value_name = "DIR")]
+    pub tensorboard: Option<PathBuf>,
+
     /// End with one line of JSON: the losses, the speed and each rank's weight digest
     #[arg(long)]
     pub json: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub(crate) enum Parallel {
-    /// Each rank takes a part of each batch
-    Ddp,
-    /// As ddp, with gradients and optimizer state in shards
-    Zero,
-    /// As zero, with the layers' weights in shards too
-    Fsdp,
-    /// Each rank takes a part of each layer
-    Tensor,
-    /// Each rank takes some of the layers
-    Pipeline,
-    /// Each rank takes a part of each sequence
-    Ring,
-}
-
-impl fmt::Display for Parallel {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "--parallel {}", self.to_possible_value().ok_or(fmt::Error)?.get_name())
-    }
-}
-
 impl Flags {
     /// Refuses flags that do not combine.
     fn check(&self) -> Result<()> {
-        use Parallel::*;
-        let mode = self.parallel;
         ensure!(self.width.is_multiple_of(HEADS), "--width must be a multiple of {HEADS}");
         ensure!(!self.resume || self.checkpoint.is_some(), "--resume needs --checkpoint DIR");
-        ensure!(
-            self.shares.0 == [1] || matches!(mode, Ddp | Zero | Fsdp),
-            "--shares divides a batch, but with {mode} every rank works on all of it"
-        );
-        ensure!(
-            !self.bf16_gradients || !matches!(mode, Tensor | Pipeline),
-            "--bf16-gradients is for averaging gradients, which {mode} does not do"
-        );
         if let Some(path) = &self.save {
-            ensure!(
-                matches!(mode, Ddp | Zero | Ring),
-                "--save needs the whole model on one rank, but {mode} splits it: use --checkpoint DIR"
-            );
             let in_folder = std::path::absolute(path)?.parent().is_some_and(Path::is_dir);
             ensure!(in_folder, "cannot save to {path:?}: its folder does not exist");
         }
         Ok(())
     }
 
-    /// Refuses a mode that this job cannot run.
-    pub(crate) fn check_fits(&self, group: &ProcessGroup) -> Result<()> {
-        let (mode, ranks) = (self.parallel, group.world_size());
-        ensure!(
-            mode == Parallel::Ddp || group.min_ranks().is_none(),
-            "{mode} cannot go on without a rank: leave out --min-ranks, and use --checkpoint DIR"
+    /// Refuses flags that do not go with what `--parallel` has made of the ranks.
+    pub(crate) fn check_fits(&self, plan: &Plan) -> Result<()> {
+        let Some(mesh) = plan.mesh() else { return Ok(()) };
+        let mode = format!("--parallel {}", self.parallel);
+        let (data, ring) = (
+            plan.data_group().world_size(),
+            mesh.group("sequence").map_or(1, ProcessGroup::world_size),
         );
-        let (parts, name) = match mode {
-            Parallel::Tensor => (HEADS, "heads"),
-            Parallel::Ring => (CONTEXT, "bytes of a sequence"),
-            _ => return Ok(()),
-        };
-        ensure!(ranks <= parts, "{mode} cannot divide the {parts} {name} among {ranks} ranks");
+        ensure!(
+            self.shares.0 == [1] || data > 1,
+            "--shares divides a batch, but with {mode} every rank works on all of it"
+        );
+        ensure!(
+            !self.bf16_gradients || data * ring > 1,
+            "--bf16-gradients is for averaging gradients, which {mode} does not do"
+        );
+        ensure!(
+            self.save.is_none() || plan.is_replicated(),
+            "--save needs the whole model on one rank, but {mode} splits it: use --checkpoint DIR"
+        );
+        ensure!(
+            ring <= PROMPT_LEN,
+            "{mode} cannot divide the {PROMPT_LEN} bytes of a prompt among {ring} ranks"
+        );
         Ok(())
     }
 
@@ -181,7 +166,7 @@ impl<T> PerRank<T> {
 
 /// What the command line asks for.
 pub(crate) enum Request {
-    Train(Flags, Text),
+    Train(Box<Flags>, Text),
     Help(clap::Error),
 }
 
@@ -199,7 +184,7 @@ impl Request {
         };
         flags.check()?;
         let text = Text::load(flags.data.as_deref())?;
-        Ok(Self::Train(flags, text))
+        Ok(Self::Train(Box::new(flags), text))
     }
 }
 

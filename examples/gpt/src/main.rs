@@ -5,12 +5,11 @@
 //! ```
 //!
 //! Every rank runs this same program, and so does one that joins later. The distributed part is [`train`],
-//! and what differs between the ways to divide the work is in [`modes`].
+//! and [`model`] is the same for every way to divide the work.
 
 mod data;
 mod flags;
 mod model;
-mod modes;
 mod report;
 mod writer;
 
@@ -29,40 +28,44 @@ use burn::lr_scheduler::sequential::SequentialLrSchedulerConfig;
 use burn::optim::AdamWConfig;
 use burn::prelude::*;
 use burnring::checkpoint::Checkpoints;
-use burnring::sharding::Zero;
-use burnring::train::{DistributedSampler, PREEMPTED_EXIT_CODE, Trainer, TrainerOptions};
+use burnring::train::{DistributedSampler, Logger, PREEMPTED_EXIT_CODE, Trainer, TrainerOptions};
 use burnring::{CommError, ErrorKind, ProcessGroup, device};
 
-use crate::data::{Text, TextBatcher};
-use crate::flags::{DEFAULT_STEPS, Flags, Parallel, Request};
+use crate::data::{Batch, Text, TextBatcher};
+use crate::flags::{DEFAULT_STEPS, Flags, Request};
 use crate::model::Gpt;
-use crate::modes::{DataParallel, Fsdp, Mode, Pipelined, Recipe, Ring, TensorParallel};
 use crate::report::{Report, Summary};
 use crate::writer::Writer;
 
 /// How long a rank may take from SIGTERM or SIGUSR1 to its exit.
 const GRACE: Duration = Duration::from_secs(30);
 
-fn train<M: Mode>(group: &ProcessGroup, flags: &Flags, text: Text) -> Result<ExitCode> {
+fn train(group: &ProcessGroup, flags: &Flags, text: Text) -> Result<ExitCode> {
     let (device, share) = on_every_rank(group, place(group, flags))?;
-    let whole = Gpt::seeded(flags.layers, flags.width, flags.seed, &device);
-    let parameters = whole.num_params();
+    let plan = flags.parallel.init(group, &device).map_err(shared)?;
+    flags.check_fits(&plan)?;
+    let model = Gpt::new(&plan, flags.layers, flags.width, flags.seed, &device);
+    let model = on_every_rank(group, model.map_err(shared))?;
     let writer = Writer::new(text.opening(), flags, &device);
 
     let sampler = DistributedSampler::new(text, TextBatcher, &device, flags.batch).share(share);
     let mut batches = sampler.training(flags.seed).steps(flags.steps as u64);
     let optimizer = AdamWConfig::new().with_beta_2(0.99).init();
-    let recipe = Recipe { whole, optimizer, schedule: schedule()?, options: options(flags) };
-    let (mode, mut trainer) = M::start(group, recipe)?;
+    let mut trainer = Trainer::with_plan(&plan, model, optimizer, schedule()?, options(flags))?;
 
     let mut checkpoints = flags.checkpoint.as_ref().map(|folder| checkpoints(folder, flags));
     if let Some(checkpoints) = &mut checkpoints {
         let step = checkpoints.resume(&mut trainer, &mut batches).map_err(shared)?;
         announce_start(group, flags, step)?;
     }
-    let mut report = Report::new(flags, parameters, &device);
-    while let Some(step) = mode.step(&mut trainer, &mut batches)? {
+    let logger = Logger::new(&mut trainer).unit("tokens").quiet(true);
+    let logger = flags.tensorboard.as_ref().map(|folder| logger.tensorboard(folder));
+    let mut logger = logger.transpose()?;
+    let mut report = Report::new(flags, &device);
+    let forward = |model: &Gpt, batch: &Batch| model.forward(batch.inputs.clone());
+    while let Some(step) = trainer.step_planned(&mut batches, forward, Gpt::loss)? {
         report.record(&trainer, &step);
+        logger.iter_mut().for_each(|logger| logger.log(&trainer, &step));
         if let Some(checkpoints) = &mut checkpoints {
             checkpoints.save_if_due(&mut trainer).map_err(shared)?;
         }
@@ -74,9 +77,11 @@ fn train<M: Mode>(group: &ProcessGroup, flags: &Flags, text: Text) -> Result<Exi
     // If rank 0 is lost before it is done here, the next rank takes its place.
     trainer.together(|trainer| {
         let summary = report.summarize(trainer)?;
-        let sample =
-            if trainer.is_preempted() { Vec::new() } else { mode.sample(trainer, &writer)? };
         let is_main = trainer.group().rank() == 0;
+        let sample = match !trainer.is_preempted() && (is_main || plan.mesh().is_some()) {
+            true => trainer.evaluate(|model| Ok(writer.write(model)))?,
+            false => Vec::new(),
+        };
         if is_main { conclude(trainer, &summary, &sample, flags) } else { Ok(()) }
     })?;
     Ok(if trainer.is_preempted() { PREEMPTED_EXIT_CODE.into() } else { ExitCode::SUCCESS })
@@ -94,8 +99,7 @@ fn schedule() -> Result<ModuleLrScheduler> {
 
 fn options(flags: &Flags) -> TrainerOptions {
     let options = TrainerOptions::default().clip_norm(1.0).stop_on_signal(GRACE);
-    let options = options.bf16_gradients(flags.bf16_gradients);
-    if flags.parallel == Parallel::Zero { options.zero(Zero::Gradients) } else { options }
+    options.bf16_gradients(flags.bf16_gradients).precision(flags.precision)
 }
 
 fn checkpoints(folder: &Path, flags: &Flags) -> Checkpoints {
@@ -117,7 +121,6 @@ fn announce_start(group: &ProcessGroup, flags: &Flags, resumed: Option<u64>) -> 
 
 /// This rank's device, and its part of each batch.
 fn place(group: &ProcessGroup, flags: &Flags) -> Result<(Device, u32)> {
-    flags.check_fits(group)?;
     let device = device::Options::new().kinds(flags.devices(group)?).pick(group);
     Ok((device.map_err(shared)?.autodiff(), flags.share(group)?))
 }
@@ -172,13 +175,7 @@ fn main() -> ExitCode {
 
 fn run(group: &ProcessGroup, request: Result<Request>) -> Result<ExitCode> {
     match on_every_rank(group, request)? {
-        Request::Train(flags, text) => match flags.parallel {
-            Parallel::Ddp | Parallel::Zero => train::<DataParallel>(group, &flags, text),
-            Parallel::Fsdp => train::<Fsdp>(group, &flags, text),
-            Parallel::Tensor => train::<TensorParallel>(group, &flags, text),
-            Parallel::Pipeline => train::<Pipelined>(group, &flags, text),
-            Parallel::Ring => train::<Ring>(group, &flags, text),
-        },
+        Request::Train(flags, text) => train(group, &flags, text),
         Request::Help(help) if group.rank() == 0 => Ok(help.print().map(|()| ExitCode::SUCCESS)?),
         Request::Help(_) => Ok(ExitCode::SUCCESS),
     }

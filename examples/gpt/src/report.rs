@@ -13,6 +13,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
 use crate::flags::Flags;
+use crate::model::Gpt;
 
 /// The run so far. Every rank keeps one, since any may become rank 0.
 pub(crate) struct Report {
@@ -29,10 +30,14 @@ pub(crate) struct Report {
 }
 
 impl Report {
-    pub(crate) fn new(flags: &Flags, parameters: usize, device: &Device) -> Self {
+    pub(crate) fn new(flags: &Flags, device: &Device) -> Self {
         Self {
             bar: None,
-            heading: format!("parameters: {parameters}, sequences per step: {}", flags.batch),
+            heading: format!(
+                "parameters: {}, sequences per step: {}",
+                Gpt::parameters(flags.layers, flags.width),
+                flags.batch
+            ),
             device: burnring::device::describe(device),
             ranks: 0,
             steps: flags.steps as u64,
@@ -97,6 +102,7 @@ impl Report {
                 host_bytes: self.median(|step| step.host_bytes),
                 blocking_reads: self.median(|step| step.blocking_reads),
                 rounds: self.median(|step| step.rounds),
+                gathered_bytes: self.median(|step| step.gathered_bytes),
             },
             waiting: group.all_reduce(vec![self.waiting()], ReduceOp::Mean)?[0],
             weight_digests: group.all_gather_object(&digest)?,
@@ -141,6 +147,7 @@ struct PerStep {
     host_bytes: u64,
     blocking_reads: u64,
     rounds: u64,
+    gathered_bytes: u64,
 }
 
 impl Summary {

@@ -1,4 +1,5 @@
-//! `cargo xtask bench-memory`: the peak resident memory of a rank, against that of one process.
+//! `cargo xtask bench-memory`: the peak resident memory of a rank, and the time of a step, against those of
+//! one process.
 
 mod job;
 
@@ -10,14 +11,14 @@ use clap::ValueEnum;
 use serde::Serialize;
 
 use crate::cargo;
-use job::{Case, Report, Strategy};
+use job::{Case, Report};
 
 const RANKS: usize = 4;
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
     /// What to measure
-    #[arg(long, value_delimiter = ',', default_value = "weights,context")]
+    #[arg(long, value_delimiter = ',', default_value = "weights,activations,context")]
     cases: Vec<Case>,
 
     /// End with one line of JSON
@@ -32,12 +33,16 @@ pub(crate) struct Options {
 #[derive(Serialize)]
 struct Figures {
     case: Case,
-    strategy: Strategy,
+    plan: &'static str,
     ranks: usize,
     peak_mib: u64,
     /// The peak over that of plain Burn in one process.
     share: f64,
+    step_seconds: f64,
 }
+
+/// What one process of Burn alone is called in place of a plan.
+const PLAIN: &str = "plain";
 
 pub(crate) fn run(options: &Options) -> Result<ExitCode> {
     let programs = ["burnring", "memory-meter"];
@@ -45,68 +50,65 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
         Some(folder) => programs.map(|name| folder.join(name)),
         None => cargo::build(&["xtask-trainee", "burnring-cli"], programs)?,
     };
-    println!("| Case | Strategy | Ranks | Peak of a rank | Of one process |");
-    println!("|---|---|---|---|---|");
-    let mut all = Vec::new();
+    println!("| Case | Plan | Ranks | Peak of a rank | Of one process | Step | Of one process |");
+    println!("|---|---|---|---|---|---|---|");
+    let (mut all, mut missed) = (Vec::new(), Vec::new());
     for &case in &options.cases {
         let mut alone = None;
-        for &(strategy, ranks) in runs(case) {
-            let Report { peak_bytes, losses } = measure(case, strategy, ranks, &programs)?;
-            let (alone_bytes, expected) = alone.get_or_insert((peak_bytes, losses.clone()));
+        for &(plan, ranks, target) in runs(case) {
+            let Report { peak_bytes, step_seconds, losses } =
+                measure(case, plan, ranks, &programs)?;
+            let (alone_bytes, alone_seconds, expected) =
+                alone.get_or_insert((peak_bytes, step_seconds, losses.clone()));
             ensure!(
                 follows(&losses, expected),
-                "{} had the losses {losses:?}, but one process had {expected:?}",
-                name(&strategy)
+                "{plan} had the losses {losses:?}, but one process had {expected:?}"
             );
             let (peak_mib, share) = (peak_bytes >> 20, peak_bytes as f64 / *alone_bytes as f64);
-            let (labels, percent) = ([name(&case), name(&strategy)].join(" | "), 100.0 * share);
-            println!("| {labels} | {ranks} | {peak_mib} MiB | {percent:.0}% |");
-            all.push(Figures { case, strategy, ranks, peak_mib, share });
+            let memory = format!("{peak_mib} MiB | {:.0}%", 100.0 * share);
+            let time = format!("{step_seconds:.2} s | {:.2}", step_seconds / *alone_seconds);
+            println!("| {} | {plan} | {ranks} | {memory} | {time} |", name(&case));
+            missed.extend(
+                target
+                    .filter(|&it| share > it)
+                    .map(|it| format!("{plan} misses the target of {it}")),
+            );
+            all.push(Figures { case, plan, ranks, peak_mib, share, step_seconds });
         }
     }
     if options.json {
         println!("{}", serde_json::to_string(&all)?);
     }
-    for Figures { strategy, ranks, share, .. } in all {
-        let target = target(strategy);
-        ensure!(
-            ranks < RANKS || share <= target,
-            "{} misses the target of {target}",
-            name(&strategy)
-        );
-    }
+    ensure!(missed.is_empty(), missed.join(", and "));
     Ok(ExitCode::SUCCESS)
 }
 
-/// The share of one process's memory that each of [`RANKS`] ranks may have.
-fn target(strategy: Strategy) -> f64 {
-    match strategy {
-        Strategy::Plain | Strategy::Ddp => 1.15,
-        Strategy::Zero1 | Strategy::Zero2 => 0.8,
-        Strategy::Fsdp | Strategy::Ring => 0.35,
-    }
-}
-
-/// The first is what the others are compared with.
-fn runs(case: Case) -> &'static [(Strategy, usize)] {
-    use Strategy::*;
+/// Each plan, its ranks, and the share of one process's memory that a rank may have. The first is that process.
+fn runs(case: Case) -> &'static [(&'static str, usize, Option<f64>)] {
     match case {
-        Case::Weights => &[(Plain, 1), (Ddp, RANKS), (Zero1, RANKS), (Zero2, RANKS), (Fsdp, RANKS)],
-        // A ring of one shows what is owed to working in tiles, and not to the other ranks.
-        Case::Context => &[(Plain, 1), (Ring, 1), (Ring, RANKS)],
+        Case::Weights => &[
+            (PLAIN, 1, None),
+            ("ddp", RANKS, Some(1.15)),
+            ("zero", RANKS, Some(0.8)),
+            ("fsdp", RANKS, Some(0.35)),
+            ("fsdp,recompute=false", RANKS, None),
+        ],
+        Case::Activations => &[
+            (PLAIN, 1, None),
+            ("ddp", 1, None),
+            ("ddp,recompute", 1, None),
+            ("fsdp,recompute=false", 2, None),
+            ("fsdp", 2, None),
+        ],
+        Case::Context => &[(PLAIN, 1, None), ("ring", 2, None), ("ring", RANKS, Some(0.35))],
     }
 }
 
-fn measure(
-    case: Case,
-    strategy: Strategy,
-    ranks: usize,
-    programs: &[PathBuf; 2],
-) -> Result<Report> {
+fn measure(case: Case, plan: &str, ranks: usize, programs: &[PathBuf; 2]) -> Result<Report> {
     let ([burnring, meter], output) = (programs, tempfile::NamedTempFile::new()?);
     let mut command = Command::new(burnring);
     command.args(["run", "-n", &ranks.to_string(), "--no-prefix", "--no-summary", "--"]).arg(meter);
-    cargo::run(command.args([name(&case), name(&strategy)]).arg(output.path()))?;
+    cargo::run(command.arg(name(&case)).arg(output.path()).args((plan != PLAIN).then_some(plan)))?;
     Ok(serde_json::from_slice(&std::fs::read(output.path())?)?)
 }
 

@@ -19,12 +19,14 @@ pub struct Counters {
     pub blocking_reads: u64,
     /// Collectives of the native backend, those that only check a call included.
     pub rounds: u64,
+    /// Bytes of weights that came from other ranks, for sharded blocks or after a ZeRO update.
+    pub gathered_bytes: u64,
 }
 
 thread_local!(static COUNTED: Cell<Counters> = const { Cell::new(Counters::ZERO) });
 
 impl Counters {
-    const ZERO: Self = Self { host_bytes: 0, blocking_reads: 0, rounds: 0 };
+    const ZERO: Self = Self { host_bytes: 0, blocking_reads: 0, rounds: 0, gathered_bytes: 0 };
 
     /// Runs `work`, and returns what it caused.
     pub fn during<T>(work: impl FnOnce() -> T) -> (T, Self) {
@@ -49,6 +51,11 @@ impl Counters {
         Self { rounds: 1, ..Self::ZERO }.add();
     }
 
+    #[doc(hidden)]
+    pub fn count_gathered(bytes: usize) {
+        Self { gathered_bytes: bytes as u64, ..Self::ZERO }.add();
+    }
+
     /// Like [`during`](Self::during), for work that is not this thread's own.
     #[doc(hidden)]
     pub fn apart<T>(work: impl FnOnce() -> T) -> (T, Self) {
@@ -66,6 +73,7 @@ impl Counters {
             host_bytes: so_far.host_bytes + self.host_bytes,
             blocking_reads: so_far.blocking_reads + self.blocking_reads,
             rounds: so_far.rounds + self.rounds,
+            gathered_bytes: so_far.gathered_bytes + self.gathered_bytes,
         });
     }
 }

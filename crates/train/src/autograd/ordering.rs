@@ -13,8 +13,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use burn::Tensor;
-use burn::module::{Module, Param, ParamId, Reparameterization, Reparameterizer};
+use burn::module::{Module, Param, Reparameterization, Reparameterizer};
 use burn::tensor::Device;
+use burn_autodiff::NodeId;
 use burn_autodiff::ops::NodeGuard;
 use parking_lot::Mutex;
 
@@ -75,7 +76,7 @@ impl GradientOrdering {
 #[derive(Clone, Debug)]
 struct Reads {
     ordering: GradientOrdering,
-    numbers: Arc<Mutex<HashMap<ParamId, usize>>>,
+    numbers: Arc<Mutex<HashMap<NodeId, usize>>>,
 }
 
 impl Reparameterizer for Reads {
@@ -87,8 +88,8 @@ impl Reparameterizer for Reads {
         _: &str,
         param: Param<Tensor<D>>,
     ) -> (Param<Tensor<D>>, Option<Ordered>) {
-        let is_trained = TensorMeta::of(&param.base().into_dispatch()).requires_grad;
-        let ordered = is_trained.then(|| Ordered { weight: param.id, reads: self.clone() });
+        let leaf = leaf_of(&param.base());
+        let ordered = leaf.map(|leaf| Ordered { leaf, reads: self.clone() });
         (param, ordered)
     }
 }
@@ -96,7 +97,7 @@ impl Reparameterizer for Reads {
 #[derive(Module, Debug)]
 struct Ordered {
     #[module(skip)]
-    weight: ParamId,
+    leaf: NodeId,
     #[module(skip)]
     reads: Reads,
 }
@@ -105,17 +106,22 @@ impl Reparameterization for Ordered {
     const NAME: &'static str = ORDERED;
 
     fn apply<const D: usize>(&self, base: Tensor<D>) -> Tensor<D> {
-        // Forward may have made a frozen or a validation copy of the model.
-        if !TensorMeta::of(&base.clone().into_dispatch()).requires_grad {
+        // Forward may have made a copy of the model: a frozen one, or one for a graph of its own.
+        if leaf_of(&base) != Some(self.leaf) {
             return base;
         }
         let number = {
             let mut numbers = self.reads.numbers.lock();
             let next = numbers.len();
-            *numbers.entry(self.weight).or_insert(next)
+            *numbers.entry(self.leaf).or_insert(next)
         };
         after(self.reads.ordering.anchor(number, &base.device()), base)
     }
+}
+
+fn leaf_of<const D: usize>(weight: &Tensor<D>) -> Option<NodeId> {
+    let weight = weight.clone().into_dispatch();
+    TensorMeta::of(&weight).requires_grad.then(|| guard(&weight).id())
 }
 
 #[cfg(test)]

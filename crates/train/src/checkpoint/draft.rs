@@ -9,6 +9,7 @@ use super::folder::{create_with_folders, steps, unwritable, write_as};
 use super::history::Checkpoint;
 use super::manifest::Manifest;
 use super::marker::Marker;
+use super::metric::Metric;
 use super::snapshot::{Shard, type_of};
 use super::tensor_file::write;
 use super::unusable;
@@ -28,7 +29,15 @@ pub(super) struct Draft {
 pub(super) struct OpenSave {
     pub(super) marker: Marker,
     lineage: Lineage,
-    keep: Option<usize>,
+    keep: Keep,
+}
+
+/// How many checkpoints outlast a save.
+#[derive(Clone, Copy)]
+pub(super) struct Keep {
+    /// With none, all do.
+    pub(super) newest: Option<usize>,
+    pub(super) best: usize,
 }
 
 impl Draft {
@@ -81,13 +90,13 @@ impl Draft {
         tidy(replaced.map_or(Ok(()), |replaced| replaced.discard()));
         committed?;
         tracing::info!(target: "burnring", path = %folder.0.display(), "saved a checkpoint");
-        tidy(save.prune());
+        tidy(save.prune(manifest.metric));
         Ok(())
     }
 }
 
 impl OpenSave {
-    pub(super) fn new(marker: Marker, lineage: Lineage, keep: Option<usize>) -> CommResult<Self> {
+    pub(super) fn new(marker: Marker, lineage: Lineage, keep: Keep) -> CommResult<Self> {
         UNDER_WAY.lock().push(marker.id);
         let save = Self { marker, lineage, keep };
         save.marker.open()?;
@@ -101,8 +110,8 @@ impl OpenSave {
 
     /// Removes the checkpoints that led to this one, but for those that are kept. Later ones are
     /// not looked at, since this process may have been frozen while its job went on.
-    fn prune(&self) -> CommResult<()> {
-        let Some(keep) = self.keep else { return Ok(()) };
+    fn prune(&self, metric: Option<Metric>) -> CommResult<()> {
+        let Some(keep) = self.keep.newest else { return Ok(()) };
         let Marker { directory, updates, .. } = &self.marker;
         let mut earlier = steps(directory)?;
         earlier.retain(|step| step < updates);
@@ -112,7 +121,13 @@ impl OpenSave {
         // What this release cannot read is not its to remove.
         let read = earlier.into_iter().filter_map(|step| Checkpoint::at(directory, step).ok()?);
         let own = read.filter(|it| it.precedes(&self.lineage) && !it.folder.0.is_symlink());
-        own.skip(keep - 1).map(|old| self.marker_of(&old).prune()).fold(Ok(()), Result::and)
+        let (markers, metrics): (Vec<_>, Vec<_>) =
+            own.map(|it| (self.marker_of(&it), it.manifest.metric)).unzip();
+        let ranking = Metric::ranking(&[&[metric], &metrics[..]].concat());
+        let old = markers.iter().zip(&ranking[1..]).skip(keep - 1);
+        let unwanted =
+            old.filter(|(_, better)| better.is_none_or(|better| better >= self.keep.best));
+        unwanted.map(|(marker, _)| marker.prune()).fold(Ok(()), Result::and)
     }
 
     fn marker_of(&self, checkpoint: &Checkpoint) -> Marker {

@@ -3,7 +3,7 @@ use std::path::Path;
 use burnring_core::CommResult;
 
 use super::folder::{Folder, write_whole};
-use super::manifest::{MODEL, Manifest};
+use super::manifest::{EMA, MODEL, Manifest};
 use super::runs::transposed;
 use super::shards::Shards;
 use super::tensor_file::{value_size, write};
@@ -28,10 +28,25 @@ use crate::placement::Region;
 /// If there is no checkpoint, it is damaged, or `file` cannot be written. An earlier `file` then
 /// stays as it was.
 pub fn export(checkpoint: impl AsRef<Path>, file: impl AsRef<Path>) -> CommResult<()> {
-    let (checkpoint, path) = (checkpoint.as_ref(), file.as_ref());
+    write_model(checkpoint.as_ref(), file.as_ref(), false)
+}
+
+/// Like [`export`], with the [moving average](crate::TrainerOptions::ema) in place of each trained weight.
+///
+/// # Errors
+///
+/// Also if the checkpoint holds no average.
+pub fn export_ema(checkpoint: impl AsRef<Path>, file: impl AsRef<Path>) -> CommResult<()> {
+    write_model(checkpoint.as_ref(), file.as_ref(), true)
+}
+
+fn write_model(checkpoint: &Path, path: &Path, is_averaged: bool) -> CommResult<()> {
     let (_, folder) =
         Folder::newest(checkpoint)?.ok_or_else(|| unusable(checkpoint, "holds no checkpoint"))?;
     let manifest = Manifest::read(&folder.manifest())?;
+    if is_averaged && !manifest.tensors.keys().any(|name| name.starts_with(EMA)) {
+        return Err(unusable(&folder.0, "holds no moving average"));
+    }
     let (mut entries, mut tensors) = (Vec::new(), Vec::new());
     for (key, entry) in &manifest.tensors {
         let Some(name) = key.strip_prefix(MODEL) else { continue };
@@ -39,15 +54,18 @@ pub fn export(checkpoint: impl AsRef<Path>, file: impl AsRef<Path>) -> CommResul
         if entry.export_transposed {
             shape.reverse();
         }
-        entries.push((key, entry));
-        tensors.push((name, entry.dtype, shape));
+        let average = manifest.tensors.get_key_value(&format!("{EMA}{name}"));
+        let (key, values) =
+            average.filter(|it| is_averaged && it.1.shape == entry.shape).unwrap_or((key, entry));
+        entries.push((key, values, entry.export_transposed));
+        tensors.push((name, values.dtype, shape));
     }
 
-    let mut shards = Shards::new(&folder, &manifest);
+    let mut shards = Shards::new(&folder, &manifest, "");
     let bytes_of = |index: usize| {
-        let (key, entry) = entries[index];
+        let (key, entry, is_transposed) = entries[index];
         let bytes = shards.read(key, &Region::all(&entry.shape))?;
-        Ok(match entry.export_transposed && !bytes.is_empty() {
+        Ok(match is_transposed && !bytes.is_empty() {
             true => transposed(&bytes, entry.shape[1], value_size(entry.dtype)),
             false => bytes,
         })

@@ -13,7 +13,6 @@ use super::fields::Field;
 use super::manifest::{MODEL, Manifest};
 use super::misfit;
 use super::tensor_file::burn_type;
-use crate::data::DataOrder;
 use crate::names::NamedVisitor;
 use crate::outcome::agreed;
 
@@ -67,27 +66,6 @@ fn check_field(manifest: &Manifest, field: &Field) -> CommResult<()> {
         dtype_name(*dtype),
         region.whole
     )))
-}
-
-/// Checks that the position means the same samples as it did.
-pub(super) fn check_data(manifest: &Manifest, own: DataOrder) -> CommResult<()> {
-    let Some(saved) = manifest.data else {
-        let message = "it was not saved after a step on `Batches`. Use `resume_without_batches`";
-        return if manifest.position == 0 { Ok(()) } else { Err(misfit(message)) };
-    };
-    let facts = [
-        ("the dataset's length", saved.samples, own.samples),
-        ("the global batch size", saved.global_batch, own.global_batch),
-        ("the number of batches in a step", saved.batches_per_step, own.batches_per_step),
-        ("the shuffling seed", saved.seed, own.seed),
-    ];
-    match facts.into_iter().find(|(_, saved, own)| saved != own) {
-        Some((subject, saved, own)) => Err(misfit(format_args!(
-            "{subject} was {saved} and is now {own}. To go on with other data, use \
-             `resume_without_batches`"
-        ))),
-        None => Ok(()),
-    }
 }
 
 /// Checks that weights which `model` ties have the same `values`, since it would keep only one.

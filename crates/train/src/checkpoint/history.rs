@@ -58,6 +58,15 @@ impl Checkpoint {
         lineage.includes(&self.manifest, self.updates)
     }
 
+    /// Refuses to follow this checkpoint with one that lacks a trainer, and may displace it.
+    pub(super) fn check_has_no_more_than(&self, other_trainers: usize) -> CommResult<()> {
+        let (saved, own) = (self.manifest.trainers.len() + 1, other_trainers + 1);
+        let problem = format_args!(
+            "holds {saved} trainers, and this save has {own}. Add the others with `with`"
+        );
+        if saved > own { Err(unusable(&self.folder.0, problem)) } else { Ok(()) }
+    }
+
     /// Refuses a checkpoint that a run with this many `updates` does not descend from.
     pub(super) fn check_precedes(&self, lineage: &Lineage, updates: u64) -> CommResult<()> {
         let problem = match lineage.is_related_to(&self.manifest) {

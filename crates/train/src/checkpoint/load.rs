@@ -15,7 +15,7 @@ use burnring_group::ProcessGroup;
 use super::fields::{Field, Read, fields, fill};
 use super::folder::Folder;
 use super::manifest::{
-    LOSSES, MODEL, Manifest, STATISTICS, forecast_name, optimizer_prefix, state_name,
+    EMA, LOSSES, MODEL, Manifest, STATISTICS, forecast_name, optimizer_prefix, state_name,
 };
 use super::runs::copy;
 use super::shards::Shards;
@@ -23,9 +23,10 @@ use super::snapshot::numbers_of;
 use super::state_probe::{Fields, RANK_FIELD, StateProbe};
 use super::tensor_file::{burn_type, value_size};
 use super::{RESET_ADVICE, cbor, fit, misfit, schedule, unusable, user_state};
-use crate::data::DataOrder;
+use crate::data::{DataOrder, ShardLengths};
 use crate::outcome::agreed;
-use crate::placement::{Holding, Region};
+use crate::parameters::{Role, Slot};
+use crate::placement::{Holding, Region, holdings};
 use crate::replica::Forecast;
 use crate::replica::{OptimizerState, RankState, Replica, SavedStates, StateScalar, StateTensor};
 
@@ -33,7 +34,8 @@ use crate::replica::{OptimizerState, RankState, Replica, SavedStates, StateScala
 pub(super) struct Loaded {
     manifest: Manifest,
     weights: HashMap<String, TensorData>,
-    statistics: HashMap<usize, TensorData>,
+    /// By slot, running statistics and the moving averages of weights.
+    flat: HashMap<usize, TensorData>,
     optimizer: ModuleOptimizer,
     schedule: ModuleLrScheduler,
     losses: Vec<f64>,
@@ -68,56 +70,68 @@ impl Found {
         Ok(Some(Self { folder, finder }))
     }
 
+    pub(super) fn manifest(&self, group: &ProcessGroup) -> CommResult<Manifest> {
+        let own = (group.rank() == self.finder).then(|| Manifest::read(&self.folder.manifest()));
+        group.broadcast_object(agreed(group, own.transpose())?.as_ref(), self.finder)
+    }
+}
+
+/// How the ranks read a checkpoint.
+pub(super) struct Reading<'a> {
+    pub(super) group: &'a ProcessGroup,
+    pub(super) found: &'a Found,
+    pub(super) is_gathered: bool,
+    pub(super) allows_reset: bool,
+}
+
+impl Reading<'_> {
+    /// Reads the state of one trainer, whose tensors have `prefix` in the shards.
     pub(super) fn load<M: Module>(
         &self,
-        group: &ProcessGroup,
         replica: &Replica<M>,
+        manifest: &Manifest,
+        prefix: &str,
         data: Option<DataOrder>,
-        is_gathered: bool,
-        allows_reset: bool,
     ) -> CommResult<Loaded> {
-        let own = (group.rank() == self.finder).then(|| Manifest::read(&self.folder.manifest()));
-        let own = agreed(group, own.transpose())?;
-        let manifest: Manifest = group.broadcast_object(own.as_ref(), self.finder)?;
-
+        let Self { group, found, is_gathered, allows_reset } = *self;
         let fields = fields(replica.model());
-        fit::check_model(group, &manifest, &Vec::from_iter(fields.iter().map(|field| &field.0)))?;
-        let fitting = data.map_or(Ok(()), |data| fit::check_data(&manifest, data));
-        let stepped = fitting.and_then(|()| continued(&manifest, replica, allows_reset));
+        fit::check_model(group, manifest, &Vec::from_iter(fields.iter().map(|field| &field.0)))?;
+        let fitting =
+            data.map_or(Ok(()), |data| data.check_continues(manifest.data, manifest.position));
+        let stepped = fitting.and_then(|()| continued(manifest, replica, allows_reset));
         let stepped = agreed(group, stepped)?;
 
-        let wanted = agreed(group, wanted(group, &manifest, replica, &fields, &stepped))?;
-        let mut shards = Shards::new(&self.folder, &manifest);
+        let wanted = agreed(group, wanted(group, manifest, replica, &fields, &stepped))?;
+        let mut shards = Shards::new(&found.folder, manifest, prefix);
         let bytes = match is_gathered {
-            true => self.read_for_all(group, &manifest, &mut shards, &wanted)?,
+            true => self.read_for_all(manifest, &mut shards, &wanted)?,
             false => {
                 let read =
                     |(name, region): (&String, _)| Ok((name.clone(), shards.read(name, region)?));
                 agreed(group, wanted.iter().map(read).collect())?
             }
         };
-        let tensors = Tensors { manifest: &manifest, regions: wanted, bytes };
+        let tensors = Tensors { manifest, regions: wanted, bytes };
         let loaded = tensors.into_loaded(group, replica, fields, &stepped, allows_reset);
         let loaded = agreed(group, loaded)?;
-        loaded.warn_of_unused_state(group, &stepped)?;
+        loaded.warn_of_unused_state(group, &stepped, replica.ema_decay.is_some())?;
         Ok(loaded)
     }
 
     /// Has the finder read each tensor once and send it to all, who keep their region of it.
     fn read_for_all(
         &self,
-        group: &ProcessGroup,
         manifest: &Manifest,
         shards: &mut Shards,
         wanted: &Wanted<Region>,
     ) -> CommResult<Wanted<Vec<u8>>> {
-        let mut kept = Wanted::new();
+        let (group, finder, mut kept) = (self.group, self.found.finder, Wanted::new());
         for (name, entry) in &manifest.tensors {
             let (all, size) = (Region::all(&entry.shape), value_size(entry.dtype));
-            let own = (group.rank() == self.finder).then(|| shards.read(name, &all));
+            let own = (group.rank() == finder).then(|| shards.read(name, &all));
             let own = agreed(group, own.transpose())?;
             let mut whole = own.unwrap_or_else(|| vec![0; all.len() * size]);
-            group.broadcast_in_place(&mut whole, self.finder)?;
+            group.broadcast_in_place(&mut whole, finder)?;
             if let Some(region) = wanted.get(name) {
                 let mut bytes = vec![0; region.len() * size];
                 copy((&all, &whole), (region, &mut bytes), size);
@@ -133,10 +147,17 @@ impl Loaded {
     pub(super) fn put_into<M: Module>(mut self, replica: &mut Replica<M>) -> u64 {
         replica.replace_model(|model| fill(model, |field| self.weights.remove(&field.name)));
         for (slot, value) in &mut replica.statistics {
-            if let Some(data) = self.statistics.remove(slot) {
+            if let Some(data) = self.flat.remove(slot) {
                 *value = Tensor::from_data(data, (&value.device(), value.dtype()));
             }
         }
+        let average = |(index, data)| {
+            let Slot { device, dtype, .. } = &replica.parameters.slots[index];
+            (index, Tensor::from_data(data, (device, *dtype)))
+        };
+        replica.ema = self.flat.into_iter().map(average).collect();
+        replica.shard_lengths = ShardLengths::default();
+        replica.shard_lengths.extend(self.manifest.shard_lengths.iter().copied());
         (replica.optimizer, replica.schedule) = (self.optimizer, self.schedule);
         replica.progress.lineage.resume(&self.manifest, self.losses.len() as u64);
         let Manifest { position, skipped_in_a_row, data, .. } = self.manifest;
@@ -145,6 +166,9 @@ impl Loaded {
         (progress.losses, progress.skipped_in_a_row) = (self.losses, skipped_in_a_row);
         progress.seed = self.manifest.seed.map_or(progress.seed, |seed| seed.0);
         (progress.loss_unit, progress.last_step) = (self.manifest.loss_unit, None);
+        progress.loss_scale =
+            progress.loss_scale.map(|own| self.manifest.loss_scale.unwrap_or(own));
+        progress.learning_rate = self.manifest.learning_rate;
         replica.forecast = self.forecast;
         position
     }
@@ -154,6 +178,7 @@ impl Loaded {
         &self,
         group: &ProcessGroup,
         stepped: &[(String, Region)],
+        keeps_ema: bool,
     ) -> CommResult<()> {
         let Self { manifest, schedule, losses, .. } = self;
         let has_state =
@@ -170,6 +195,11 @@ impl Loaded {
                  weights, which are now frozen, tied to others or under another optimizer",
                 more.len()
             ));
+        }
+        if !keeps_ema && manifest.tensors.keys().any(|name| name.starts_with(EMA)) {
+            warn(
+                "the run resumes without the saved moving average, since `TrainerOptions::ema` is not set",
+            );
         }
         if numbers_of(schedule.to_record()).is_ok_and(|own| own != manifest.schedule) {
             warn(format_args!(
@@ -212,16 +242,21 @@ fn saved_fields(manifest: &Manifest, parameter: &str) -> Option<(String, Fields)
     Some((parameter.to_owned(), scalars.chain(tensors).collect()))
 }
 
-/// The slot and the saved name of each running statistic that was saved apart from the model.
-fn statistics<M: Module>(manifest: &Manifest, replica: &Replica<M>) -> Vec<(usize, String)> {
-    let saved = |(slot, value): &(usize, Tensor<1>)| {
-        let Holding { name, region } = &replica.parameters.stepped[*slot];
-        let name = format!("{STATISTICS}{name}");
+/// The slot, the saved name and this rank's region of each running statistic and moving average that was saved
+/// apart from the model.
+fn flat<M: Module>(manifest: &Manifest, replica: &Replica<M>) -> Vec<(usize, Holding)> {
+    let held = holdings(replica.model());
+    let saved = |(index, slot): (usize, &Slot)| {
+        let (prefix, Holding { name, region }) = match slot.role {
+            Role::Statistic => (STATISTICS, replica.parameters.stepped[index].clone()),
+            Role::Weight => replica.ema_decay.map(|_| (EMA, held[slot.position].clone()))?,
+        };
+        let name = format!("{prefix}{name}");
         let entry = manifest.tensors.get(&name)?;
-        let fits = entry.shape == region.whole && burn_type(entry.dtype) == Some(value.dtype());
-        fits.then_some((*slot, name))
+        let fits = entry.shape == region.whole && burn_type(entry.dtype) == Some(slot.dtype);
+        (fits && slot.len > 0).then_some((index, Holding { name, region }))
     };
-    replica.statistics.iter().filter_map(saved).collect()
+    replica.parameters.slots.iter().enumerate().filter_map(saved).collect()
 }
 
 fn wanted<M: Module>(
@@ -246,9 +281,7 @@ fn wanted<M: Module>(
             wanted.insert(name.clone(), region);
         }
     }
-    for (slot, name) in statistics(manifest, replica) {
-        wanted.insert(name, replica.parameters.stepped[slot].region.clone());
-    }
+    wanted.extend(flat(manifest, replica).into_iter().map(|(_, it)| (it.name, it.region)));
     let states = manifest.states.iter().flatten().map(|it| state_name(*it));
     for name in states.chain([forecast_name(group.rank()), LOSSES.into()]) {
         let entry = manifest.tensors.get(&name);
@@ -280,11 +313,12 @@ impl Tensors<'_> {
     ) -> CommResult<Loaded> {
         let weights = self.weights(fields)?;
         fit::check_ties(replica.model(), &weights)?;
-        let statistics = statistics(self.manifest, replica).into_iter().map(|(slot, name)| {
-            let (bytes, dtype) = self.take(&name)?;
-            Ok((slot, TensorData::from_bytes_vec(bytes, [self.regions[&name].len()], dtype)))
-        });
-        let statistics = statistics.collect::<CommResult<_>>()?;
+        let flat =
+            flat(self.manifest, replica).into_iter().map(|(slot, Holding { name, region })| {
+                let (bytes, dtype) = self.take(&name)?;
+                Ok((slot, TensorData::from_bytes_vec(bytes, [region.len()], dtype)))
+            });
+        let flat = flat.collect::<CommResult<_>>()?;
         let optimizer = replica.optimizer_from(self.optimizer_state(stepped)?)?;
         let (losses, _) = self.take(LOSSES)?;
         let losses = Vec::from_iter(losses.as_chunks().0.iter().copied().map(f64::from_le_bytes));
@@ -297,16 +331,7 @@ impl Tensors<'_> {
         let forecast = self.bytes.get(&forecast_name(group.rank())).map(|it| cbor::decode(it));
         let forecast = forecast.transpose().map_err(misfit)?.unwrap_or_default();
         let manifest = self.manifest.clone();
-        Ok(Loaded {
-            manifest,
-            weights,
-            statistics,
-            optimizer,
-            schedule,
-            losses,
-            forecast,
-            user_state,
-        })
+        Ok(Loaded { manifest, weights, flat, optimizer, schedule, losses, forecast, user_state })
     }
 
     fn weights(&mut self, fields: Vec<(Field, Read)>) -> CommResult<HashMap<String, TensorData>> {

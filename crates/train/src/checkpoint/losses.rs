@@ -25,11 +25,6 @@ pub(super) fn add(
     folder: &Folder,
     previous: Option<&Checkpoint>,
 ) -> Vec<(usize, Shard)> {
-    let copy = |range: Range<usize>, shard| {
-        let (start, shape) = (vec![range.start], vec![range.len()]);
-        let data = TensorData::new(losses[range].to_vec(), shape.clone());
-        (Part { shard, start, shape, xxh3: Hex::of(data.as_bytes()) }, (LOSSES.to_owned(), data))
-    };
     let (mut parts, mut shards, mut start) = (Vec::new(), Vec::new(), 0);
     while losses.len() - start >= MIN_SEGMENT_LEN {
         let (range, index) =
@@ -42,19 +37,40 @@ pub(super) fn add(
             Some(Part { shard: index, ..part.clone() })
         });
         parts.push(linked.unwrap_or_else(|| {
-            let (part, tensor) = copy(range, index);
+            let (part, tensor) = copy(losses, range, index);
             shards.push((index, vec![tensor]));
             part
         }));
     }
+    add_latest(losses, start, parts, (manifest, own));
+    shards
+}
+
+/// Like [`add`], with no segments.
+pub(super) fn add_whole(losses: &[f64], to: (&mut Manifest, &mut Shard)) {
+    add_latest(losses, 0, Vec::new(), to);
+}
+
+/// `parts` have the losses before `start`.
+fn add_latest(
+    losses: &[f64],
+    start: usize,
+    mut parts: Vec<Part>,
+    (manifest, own): (&mut Manifest, &mut Shard),
+) {
     if start < losses.len() {
-        let (part, tensor) = copy(start..losses.len(), 0);
+        let (part, tensor) = copy(losses, start..losses.len(), 0);
         parts.push(part);
         own.push(tensor);
     }
     let (dtype, shape) = (Dtype::F64, vec![losses.len()]);
     manifest.tensors.insert(LOSSES.into(), Entry { dtype, shape, export_transposed: false, parts });
-    shards
+}
+
+fn copy(losses: &[f64], range: Range<usize>, shard: usize) -> (Part, (String, TensorData)) {
+    let (start, shape) = (vec![range.start], vec![range.len()]);
+    let data = TensorData::new(losses[range].to_vec(), shape.clone());
+    (Part { shard, start, shape, xxh3: Hex::of(data.as_bytes()) }, (LOSSES.to_owned(), data))
 }
 
 /// Whether this part of a tensor is a segment, whose file other checkpoints may share.

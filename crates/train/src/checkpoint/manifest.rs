@@ -13,6 +13,7 @@ use burnring_core::{CommResult, Rank};
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
+use super::metric::Metric;
 use super::notation::Number;
 use super::tensor_file::{burn_type, open_plain, value_size};
 use super::{unreadable, unusable};
@@ -20,6 +21,7 @@ use crate::data::DataOrder;
 use crate::hex::Hex;
 use crate::lineage::Ancestor;
 use crate::placement::Region;
+use crate::precision::LossScale;
 
 const FORMAT: &str = "burnring-checkpoint";
 const VERSION: u64 = 2;
@@ -29,6 +31,8 @@ pub(super) const MODEL: &str = "model/";
 pub(super) const OPTIMIZER: &str = "optimizer/";
 /// Starts the name of a running statistic that the trainer keeps more precisely than the model.
 pub(super) const STATISTICS: &str = "statistics/";
+/// Starts the name of the moving average of a parameter.
+pub(super) const EMA: &str = "ema/";
 pub(super) const LOSSES: &str = "losses";
 
 /// The name of the user's state that `holder` is the first rank to have.
@@ -44,6 +48,11 @@ pub(super) fn forecast_name(rank: Rank) -> String {
 /// Starts the names of the optimizer's tensors for `parameter`.
 pub(super) fn optimizer_prefix(parameter: &str) -> String {
     format!("{OPTIMIZER}{parameter}/")
+}
+
+/// Starts the name that the shards have for each tensor of a further trainer, counted from 0.
+pub(super) fn trainer_prefix(index: usize) -> String {
+    format!("trainers/{index}/")
 }
 
 pub(super) type Numbers = BTreeMap<String, Number>;
@@ -65,7 +74,17 @@ pub(super) struct Manifest {
     /// The power of two by which losses are divided where ranks mix their gradients in backward.
     #[serde(default)]
     pub(super) loss_unit: Option<f64>,
+    #[serde(default)]
+    pub(super) loss_scale: Option<LossScale>,
+    /// The one that the program has set in place of the schedule's.
+    #[serde(default)]
+    pub(super) learning_rate: Option<f64>,
+    #[serde(default)]
+    pub(super) metric: Option<Metric>,
     pub(super) data: Option<DataOrder>,
+    /// Each shard of a stream that has been read to its end, and its number of samples.
+    #[serde(default)]
+    pub(super) shard_lengths: Vec<(usize, u64)>,
     pub(super) schedule: Numbers,
     /// The schedule's state before its first step.
     #[serde(default)]
@@ -79,6 +98,9 @@ pub(super) struct Manifest {
     #[serde(default)]
     pub(super) states: Vec<Option<Rank>>,
     pub(super) tensors: BTreeMap<String, Entry>,
+    /// Those that were saved with this one, whose tensors are in the same shards.
+    #[serde(default)]
+    pub(super) trainers: Vec<Manifest>,
 }
 
 /// A whole tensor, and the parts that make it up.
@@ -132,6 +154,7 @@ impl Manifest {
 
     /// Checks that each tensor's parts lie inside it and cover each value once.
     pub(super) fn check(&self) -> Result<(), String> {
+        self.trainers.iter().try_for_each(Self::check)?;
         self.tensors.iter().try_for_each(|(name, entry)| {
             entry.check(self.shards).map_err(|problem| format!("`{name}` {problem}"))
         })

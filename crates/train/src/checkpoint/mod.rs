@@ -4,6 +4,8 @@
 //! file of a checkpoint, and [`Pretrained`] fills a rank's part of a model from such files.
 
 mod background;
+mod best;
+mod calls;
 mod cbor;
 mod checkpoints;
 mod draft;
@@ -12,13 +14,16 @@ mod fields;
 mod fit;
 mod folder;
 mod history;
+mod joint;
 mod lineage;
 mod load;
 mod lock;
 mod losses;
 mod manifest;
 mod marker;
+mod metric;
 mod notation;
+mod other;
 mod pretrained;
 mod reserve;
 mod room;
@@ -36,8 +41,11 @@ use std::path::Path;
 
 use burnring_core::{CommError, ErrorKind};
 
+pub use best::best;
 pub use checkpoints::Checkpoints;
-pub use export::export;
+pub use export::{export, export_ema};
+pub use joint::JointCheckpoints;
+pub use metric::Metric;
 pub use pretrained::{Pretrained, Source};
 
 /// The way out when the optimizer or the schedule is of another kind than the checkpoint's.

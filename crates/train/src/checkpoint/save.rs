@@ -8,8 +8,10 @@ use safetensors::Dtype;
 use super::background::Background;
 use super::draft::{Draft, OpenSave, tidy};
 use super::history::Listing;
-use super::manifest::{Manifest, OPTIMIZER};
+use super::manifest::{Manifest, OPTIMIZER, trainer_prefix};
 use super::marker::Marker;
+use super::metric::Metric;
+use super::other::OtherTrainer;
 use super::snapshot::{self, Shard};
 use super::{Checkpoints, losses, unusable};
 use crate::hex::Hex;
@@ -23,20 +25,35 @@ impl Checkpoints {
         &mut self,
         group: &ProcessGroup,
         replica: &Replica<M>,
+        others: &mut [&mut dyn OtherTrainer],
+        metric: Option<Metric>,
         in_background: bool,
     ) -> CommResult<()> {
-        replica.check_before_saving(group)?;
         let (lineage, losses) = (&replica.progress.lineage, &replica.progress.losses);
         let updates = losses.len() as u64;
         self.hold(group, lineage)?;
         let previous = self.checkpoint_to_follow(group, lineage, updates)?;
+        agreed(
+            group,
+            previous.as_ref().map_or(Ok(()), |it| it.check_has_no_more_than(others.len())),
+        )?;
         let opened = (group.rank() == 0).then(|| self.open(lineage, updates));
         let (save, leftovers) = agreed(group, opened.transpose())?.unzip();
         let ids = save.as_ref().map(|save| (save.marker.job, save.marker.id));
         let (job, id) = group.broadcast_object(ids.as_ref(), 0)?;
         let marker = Marker { directory: self.directory.clone(), job, id, updates };
         let (mut shard, mut manifest) = snapshot::take(group, replica, id)?;
-        manifest.iter().for_each(warn_of_state_type);
+        for (index, other) in others.iter_mut().enumerate() {
+            let (own, its_manifest) = other.snapshot(group, id)?;
+            shard.extend(own.into_iter().map(|(name, data)| (trainer_prefix(index) + &name, data)));
+            manifest.iter_mut().zip(its_manifest).for_each(|(first, it)| first.trainers.push(it));
+        }
+        if let Some(manifest) = &mut manifest {
+            // The last save of a run often replaces one that was made with a metric.
+            let replaced = previous.as_ref().filter(|it| it.updates == updates);
+            manifest.metric = metric.or_else(|| replaced?.manifest.metric);
+            warn_of_state_type(manifest);
+        }
         // The other ranks have answered since these were listed. So this one had not been dropped
         // from the job then, and none of them is a later save by the survivors.
         leftovers.iter().flatten().for_each(|leftover| tidy(leftover.discard()));

@@ -17,12 +17,14 @@ use crate::placement::Region;
 pub(super) struct Shards<'a> {
     folder: &'a Folder,
     manifest: &'a Manifest,
+    /// What the files have before each of the manifest's names.
+    prefix: &'a str,
     opened: HashMap<usize, TensorFile>,
 }
 
 impl<'a> Shards<'a> {
-    pub(super) fn new(folder: &'a Folder, manifest: &'a Manifest) -> Self {
-        Self { folder, manifest, opened: HashMap::new() }
+    pub(super) fn new(folder: &'a Folder, manifest: &'a Manifest, prefix: &'a str) -> Self {
+        Self { folder, manifest, prefix, opened: HashMap::new() }
     }
 
     /// The bytes of `region` of a tensor that the manifest has. Each part that it touches is read
@@ -47,10 +49,11 @@ impl<'a> Shards<'a> {
     }
 
     fn read_part(&mut self, name: &str, part: &Part) -> CommResult<Vec<u8>> {
+        let stored = format!("{}{name}", self.prefix);
         let file = self.open(name, part)?;
-        let info = file.info(name).expect("opening finds the tensor");
+        let info = file.info(&stored).expect("opening finds the tensor");
         let read = file.read(info, &Region::all(&part.shape)).and_then(|bytes| {
-            let problem = format_args!("is damaged: `{name}` does not match its checksum");
+            let problem = format_args!("is damaged: `{stored}` does not match its checksum");
             if Hex::of(&bytes) == part.xxh3 {
                 Ok(bytes)
             } else {
@@ -78,7 +81,8 @@ impl<'a> Shards<'a> {
             }
         };
         let (dtype, shape) = (self.manifest.tensors[name].dtype, &part.shape);
-        if file.info(name).is_none_or(|info| info.dtype != dtype || info.shape != *shape) {
+        let name = format!("{}{name}", self.prefix);
+        if file.info(&name).is_none_or(|info| info.dtype != dtype || info.shape != *shape) {
             let problem =
                 format!("does not have `{name}` as {dtype} {shape:?}, as its manifest says");
             return Err(unusable(&file.path, problem));

@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use super::fields::{Read, fields};
 use super::manifest::{
-    Entry, MODEL, Manifest, Numbers, Part, STATISTICS, forecast_name, optimizer_prefix, state_name,
+    EMA, Entry, MODEL, Manifest, Numbers, Part, STATISTICS, forecast_name, optimizer_prefix,
+    state_name,
 };
 use super::notation::Number;
 use super::state_probe::{Fields, RANK_FIELD, StateProbe};
@@ -21,7 +22,7 @@ use super::tensor_file::stored_type;
 use super::{cbor, misfit, unrecordable};
 use crate::hex::Hex;
 use crate::outcome::agreed;
-use crate::placement::{Holding, Region, answers_for};
+use crate::placement::{Holding, Region, answers_for, holdings};
 use crate::replica::{Replica, SavedStates};
 
 /// The named tensors of one rank's file.
@@ -48,6 +49,10 @@ pub(super) fn take<M: Module>(
     replica: &Replica<M>,
     id: Hex,
 ) -> CommResult<(Shard, Option<Manifest>)> {
+    replica.check_before_saving(group)?;
+    if replica.progress.data_order.is_some_and(|data| data.stream.is_some()) {
+        replica.shard_lengths.share(group)?;
+    }
     let mut index = Index::default();
     let mut held = agreed(group, held_by(replica, &mut index))?;
     let forecast = agreed(group, cbor::encode(&replica.forecast).map_err(unrecordable))?;
@@ -87,8 +92,12 @@ fn held_by<M: Module>(replica: &Replica<M>, index: &mut Index) -> CommResult<Vec
     for (slot, value) in &replica.statistics {
         let holding = &replica.parameters.stepped[*slot];
         if dtypes[&holding.name] != value.dtype() {
-            held.push(Held::statistic(holding, value.clone()));
+            held.push(Held::flat(STATISTICS, holding, value.clone()));
         }
+    }
+    for (holding, slot) in holdings(replica.model()).iter().zip(&replica.parameters.slot_at) {
+        let average = slot.and_then(|slot| replica.ema.get(&slot).cloned());
+        held.extend(average.map(|average| Held::flat(EMA, holding, average)));
     }
 
     let (optimizer, mut kept) = (replica.optimizer_state()?, BTreeMap::<_, Fields>::new());
@@ -123,8 +132,8 @@ impl Held {
         Self::whole(name, TensorData::new(bytes, [len]))
     }
 
-    fn statistic(Holding { name, region }: &Holding, flat: Tensor<1>) -> Self {
-        let holding = Holding { name: format!("{STATISTICS}{name}"), region: region.clone() };
+    fn flat(prefix: &str, Holding { name, region }: &Holding, flat: Tensor<1>) -> Self {
+        let holding = Holding { name: format!("{prefix}{name}"), region: region.clone() };
         let shape = region.shape.clone();
         let read = Box::new(|| {
             let (bytes, _, dtype) = flat.into_host()?.0.into_parts();
@@ -169,13 +178,18 @@ fn manifest_of<M: Module>(
         position: replica.progress.position,
         skipped_in_a_row: replica.progress.skipped_in_a_row,
         loss_unit: replica.progress.loss_unit,
+        loss_scale: replica.progress.loss_scale,
+        learning_rate: replica.progress.learning_rate,
+        metric: None,
         data: replica.progress.data_order,
+        shard_lengths: replica.shard_lengths.all(),
         schedule: numbers_of(replica.schedule.to_record())?,
         first_schedule: replica.first_record.clone().map(numbers_of).transpose()?,
         optimizer: BTreeMap::new(),
         algorithms: BTreeMap::new(),
         states,
         tensors: BTreeMap::new(),
+        trainers: Vec::new(),
     };
     for index in indexes {
         manifest.optimizer.extend(index.optimizer);

@@ -5,12 +5,13 @@ use burn::tensor::Device;
 use burnring_core::CommResult;
 use burnring_group::ProcessGroup;
 use burnring_ir::Handle;
-use serde::{Deserialize, Serialize};
 
+use super::data_order::DataOrder;
 use super::deal::{Deal, refusal};
 use super::loader::Loader;
 use super::order::Order;
 use super::shuffle::Shuffle;
+use super::stream::{ShardLengths, StreamLoader, StreamPart};
 use crate::agreement::Fact;
 
 /// The batches of one training run, and how far it has come. [`Trainer::step`](crate::Trainer::step)
@@ -27,20 +28,16 @@ pub struct Batches<B> {
     pub(crate) compared_in: Option<u64>,
     /// This rank's places in each global batch, in that generation.
     pub(crate) places: Range<usize>,
-    /// An epoch and this rank's places in it, with the samples that lie there.
-    order: Option<((u64, Range<usize>), Order)>,
-    loader: Loader<B>,
+    source: Source<B>,
 }
 
-/// What decides the samples of each step. Checkpoints store it under these names.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(crate) struct DataOrder {
-    pub(crate) samples: u64,
-    pub(crate) global_batch: u64,
-    pub(crate) batches_per_step: u64,
-    pub(crate) seed: u64,
-    #[serde(default)]
-    shuffle: Shuffle,
+pub(super) enum Source<B> {
+    Dataset {
+        /// An epoch and this rank's places in it, with the samples that lie there.
+        order: Option<((u64, Range<usize>), Order)>,
+        loader: Loader<B>,
+    },
+    Stream(StreamLoader<B>),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -50,9 +47,9 @@ enum Length {
 }
 
 impl<B: Send + 'static> Batches<B> {
-    pub(super) fn new(loader: Loader<B>, deal: Deal, seed: u64) -> Self {
+    pub(super) fn new(source: Source<B>, deal: Deal, seed: u64) -> Self {
         Self {
-            loader,
+            source,
             shuffle: Shuffle::for_len(deal.len),
             deal,
             seed,
@@ -61,7 +58,6 @@ impl<B: Send + 'static> Batches<B> {
             position: 0,
             compared_in: None,
             places: 0..0,
-            order: None,
         }
     }
 
@@ -95,9 +91,14 @@ impl<B: Send + 'static> Batches<B> {
         self.position
     }
 
-    /// How many steps make an epoch.
+    /// How many steps make an epoch. That is not known of a stream, which has `u64::MAX`.
     pub fn steps_per_epoch(&self) -> u64 {
-        self.deal.batches_per_epoch().div_ceil(self.batches_per_step.max(1)) as u64
+        match self.source {
+            Source::Dataset { .. } => {
+                self.deal.batches_per_epoch().div_ceil(self.batches_per_step.max(1)) as u64
+            }
+            Source::Stream(_) => u64::MAX,
+        }
     }
 
     pub(crate) fn data_order(&self) -> DataOrder {
@@ -107,20 +108,35 @@ impl<B: Send + 'static> Batches<B> {
             batches_per_step: self.batches_per_step as u64,
             seed: self.seed,
             shuffle: self.shuffle,
+            stream: self.stream().map(|stream| stream.order(self.epoch_limit())),
         }
+    }
+
+    pub(crate) fn shard_lengths(&self) -> ShardLengths {
+        self.stream().map(StreamLoader::lengths).unwrap_or_default()
+    }
+
+    /// Goes on from a checkpoint of these batches.
+    pub(crate) fn resume(&mut self, position: u64, known: &ShardLengths) {
+        (self.position, self.compared_in) = (position, None);
+        self.shard_lengths().extend(known.all());
     }
 
     /// Takes over the shuffle of a run that was resumed or joined, if that had these batches.
     pub(crate) fn follow(&mut self, run: Option<DataOrder>) {
         if let Some(run) = run.filter(|run| run.shuffle != self.shuffle)
             && run == (DataOrder { shuffle: run.shuffle, ..self.data_order() })
+            && let Source::Dataset { order, .. } = &mut self.source
         {
-            (self.shuffle, self.order) = (run.shuffle, None);
+            (self.shuffle, *order) = (run.shuffle, None);
         }
     }
 
     pub(crate) fn device(&self) -> &Device {
-        &self.loader.device
+        match &self.source {
+            Source::Dataset { loader, .. } => &loader.device,
+            Source::Stream(stream) => &stream.device,
+        }
     }
 
     pub(crate) fn is_exhausted(&self) -> bool {
@@ -129,13 +145,14 @@ impl<B: Send + 'static> Batches<B> {
 
     /// Checks that all ranks have the same batches, and finds this rank's part of each.
     pub(crate) fn divide(&mut self, group: &ProcessGroup) -> CommResult<()> {
-        let facts = vec![
-            Fact::new("the shuffling seed", self.seed),
-            Fact::new("the number of batches in a step", self.batches_per_step),
+        let order =
+            self.data_order().facts().into_iter().map(|(subject, it)| Fact::new(subject, it));
+        let extent = [
             Fact::new("the number of steps", self.end()),
             Fact::new("the position in the data", self.position),
         ];
-        self.places = self.deal.divide(group, facts)?;
+        self.places = self.deal.divide(group, order.chain(extent).collect())?;
+        self.stream().map_or(Ok(()), |stream| stream.lengths().share(group))?;
         match (self.deal.len, self.batches_per_step) {
             (0, _) => Err(refusal("it has no samples to train on")),
             (_, 0) => Err(refusal("a step accumulates 0 batches, but it needs at least 1")),
@@ -143,20 +160,40 @@ impl<B: Send + 'static> Batches<B> {
         }
     }
 
-    /// This rank's part of the next step. It does not move the position on.
-    pub(crate) fn own_part(&mut self) -> impl Iterator<Item = Handle<B>> + use<'_, B> {
+    /// This rank's part of the next step, with each batch as up to `micro_batches`. It does not move the
+    /// position on.
+    pub(crate) fn own_part(
+        &mut self,
+        micro_batches: usize,
+    ) -> impl Iterator<Item = Handle<Vec<B>>> + use<'_, B> {
         let (places, steps_per_epoch) = (self.places.clone(), self.steps_per_epoch());
         let (epoch, step) = (self.position / steps_per_epoch, self.position % steps_per_epoch);
-        let (first, end) = (step as usize * self.batches_per_step, self.deal.batches_per_epoch());
+        let (first, epochs) = (step as usize * self.batches_per_step, self.epoch_limit());
+        let end = if self.stream().is_some() { usize::MAX } else { self.deal.batches_per_epoch() };
         let is_idle = places.is_empty() || self.is_exhausted();
         let count = if is_idle { 0 } else { self.batches_per_step.min(end - first) };
 
-        let Self { deal, ref mut order, ref mut loader, seed, shuffle, .. } = *self;
-        let part = (epoch, places.clone());
-        order.take_if(|(known, _)| *known != part);
-        let (_, order) = order
-            .get_or_insert_with(|| (part, Order::training(deal, places, shuffle, seed, epoch)));
-        (first..first + count).map(move |batch| loader.load(order, batch).into())
+        let Self { deal, ref mut source, seed, shuffle, .. } = *self;
+        (first..first + count).filter_map(move |batch| match source {
+            Source::Dataset { order, loader } => {
+                let part = (epoch, places.clone());
+                order.take_if(|(known, _)| *known != part);
+                let new = || (part, Order::training(deal, places.clone(), shuffle, seed, epoch));
+                Some(loader.load(&mut order.get_or_insert_with(new).1, batch, micro_batches).into())
+            }
+            Source::Stream(stream) => {
+                let part = StreamPart { places: places.clone(), seed: Some(seed), epochs };
+                stream.load(part, batch as u64, micro_batches).map(Handle::from)
+            }
+        })
+    }
+
+    fn stream(&self) -> Option<&StreamLoader<B>> {
+        if let Source::Stream(stream) = &self.source { Some(stream) } else { None }
+    }
+
+    fn epoch_limit(&self) -> Option<u64> {
+        if let Length::Epochs(count) = self.length { Some(count) } else { None }
     }
 
     fn end(&self) -> u64 {

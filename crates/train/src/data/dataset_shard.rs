@@ -40,7 +40,8 @@ impl<I: Clone + Debug + Send + Sync + 'static> DatasetShard<I> {
     ) -> CommResult<Self> {
         let _line = crate::user_line::here().enter();
         let deal = Deal::equal(dataset.len(), global_batch);
-        let facts = vec![Fact::new("the shuffling seed", seed), Fact::new("the epoch", epoch)];
+        let mut facts = deal.facts();
+        facts.extend([Fact::new("the shuffling seed", seed), Fact::new("the epoch", epoch)]);
         let (places, shuffle) = (deal.divide(group, facts)?, Shuffle::for_len(deal.len));
         Ok(Self::new(dataset, Order::training(deal, places, shuffle, seed, epoch)))
     }
@@ -54,7 +55,7 @@ impl<I: Clone + Debug + Send + Sync + 'static> DatasetShard<I> {
     ) -> CommResult<Self> {
         let _line = crate::user_line::here().enter();
         let deal = Deal::equal(dataset.len(), global_batch);
-        let places = deal.divide(group, Vec::new())?;
+        let places = deal.divide(group, deal.facts())?;
         Ok(Self::new(dataset, Order::evaluation(deal, places)))
     }
 

@@ -26,18 +26,17 @@ impl Deal {
         self.len.div_ceil(self.global_batch.max(1))
     }
 
-    /// Checks that all ranks have this deal and the same `others`, and returns the places in each
-    /// global batch that are this rank's.
-    pub(super) fn divide(
-        self,
-        group: &ProcessGroup,
-        others: Vec<Fact>,
-    ) -> CommResult<Range<usize>> {
-        let own = [
+    pub(super) fn facts(self) -> Vec<Fact> {
+        vec![
             Fact::new("the dataset's length", self.len),
             Fact::new("the global batch size", self.global_batch),
-        ];
-        let shares = agree(group, &Vec::from_iter(own.into_iter().chain(others)))
+        ]
+    }
+
+    /// Checks that all ranks have the same `facts`, which include this deal's, and returns the places in each
+    /// global batch that are this rank's.
+    pub(super) fn divide(self, group: &ProcessGroup, facts: Vec<Fact>) -> CommResult<Range<usize>> {
+        let shares = agree(group, &facts)
             .and_then(|()| group.all_gather_object(&self.share))
             .map_err(|error| error.context(UNDIVIDED))?;
         if self.global_batch == 0 {
@@ -49,6 +48,13 @@ impl Deal {
         let start = counts[..group.rank()].iter().sum();
         Ok(start..start + counts[group.rank()])
     }
+}
+
+/// Cuts `samples` into up to `count` runs, whose lengths differ by at most one.
+pub(super) fn micro_batches<T>(samples: Vec<T>, count: usize) -> impl Iterator<Item = Vec<T>> {
+    let lens = apportion(samples.len(), &vec![1; count.min(samples.len())]);
+    let mut samples = samples.into_iter();
+    lens.into_iter().map(move |len| samples.by_ref().take(len).collect())
 }
 
 const UNDIVIDED: &str = "cannot divide the dataset";

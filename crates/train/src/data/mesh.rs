@@ -28,7 +28,7 @@ impl<B: Send + 'static> Batches<B> {
         let device = self.device().clone().without_autodiff();
         let kinds = group.all_gather_object(&kind_of(&device))?;
         let odd = kinds.iter().position(|kind| *kind != kinds[0]);
-        let odd = odd.filter(|_| watch_draws(&device, || self.own_part().next()).1);
+        let odd = odd.filter(|_| watch_draws(&device, || self.own_part(1).next()).1);
         odd.map_or(Ok(()), |odd| {
             let [first, other] =
                 [0, odd].map(|rank| format!("{} for rank {}", kinds[rank], group.job_ranks()[rank]));

@@ -1,6 +1,7 @@
 //! Which samples a rank learns from, and loading them.
 
 mod batches;
+mod data_order;
 mod dataset_shard;
 mod deal;
 mod failed_batches;
@@ -9,8 +10,12 @@ mod mesh;
 mod order;
 mod sampler;
 mod shuffle;
+mod stream;
+mod stream_sampler;
 
 pub use batches::Batches;
-pub(crate) use batches::DataOrder;
+pub(crate) use data_order::DataOrder;
 pub use dataset_shard::DatasetShard;
 pub use sampler::DistributedSampler;
+pub(crate) use stream::ShardLengths;
+pub use stream_sampler::StreamSampler;

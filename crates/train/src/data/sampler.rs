@@ -7,7 +7,7 @@ use burn::tensor::Device;
 use burnring_core::CommResult;
 use burnring_group::ProcessGroup;
 
-use super::Batches;
+use super::batches::{Batches, Source};
 use super::deal::Deal;
 use super::loader::{Load, Loader};
 use super::order::Order;
@@ -61,7 +61,7 @@ impl<B: Send + 'static> DistributedSampler<B> {
     /// The batches of a training run, shuffled anew in each epoch. An epoch's last batch is filled
     /// up with its first samples, so that every batch has the full size.
     pub fn training(&self, seed: u64) -> Batches<B> {
-        Batches::new(self.loader(), self.deal, seed)
+        Batches::new(Source::Dataset { order: None, loader: self.loader() }, self.deal, seed)
     }
 
     /// This rank's batches when `group` goes through each sample exactly once, in order. The last
@@ -77,9 +77,9 @@ impl<B: Send + 'static> DistributedSampler<B> {
         group: &ProcessGroup,
     ) -> CommResult<impl Iterator<Item = Result<B, DatasetError>> + use<B>> {
         let _line = crate::user_line::here().enter();
-        let mut order = Order::evaluation(self.deal, self.deal.divide(group, Vec::new())?);
+        let mut order = Order::evaluation(self.deal, self.deal.divide(group, self.deal.facts())?);
         let (mut loader, end) = (self.loader(), order.batches());
-        Ok((0..end).map(move |batch| loader.load(&mut order, batch)))
+        Ok((0..end).map(move |batch| Ok(loader.load(&mut order, batch, 1)?.remove(0))))
     }
 
     /// How many global batches make an epoch.

@@ -3,14 +3,14 @@
 use burn::module::Module;
 use burn::nn::Dropout;
 use burn::nn::attention::{MultiHeadAttention, MultiHeadAttentionConfig};
-use burn::tensor::activation::{quiet_softmax, softmax};
 use burn::tensor::{Bool, Device, Distribution, Tensor};
 use burnring_core::CommResult;
 use burnring_group::ProcessGroup;
 
 use super::collectives::shared_input;
+use super::heads::{NOT_FOR_RING, attention_weights, by_head, by_token, drops_out};
 use super::shares::{Origin, own_share};
-use super::{ColumnParallelLinear, RowParallelLinear, invalid};
+use super::{ColumnParallelLinear, RingAttention, RowParallelLinear, invalid};
 
 /// A [`MultiHeadAttention`] of which each rank computes some heads. All ranks pass the same input
 /// and get the same output.
@@ -78,7 +78,7 @@ impl AttentionInput {
     }
 
     /// The masks, shaped like the scores.
-    fn masks(&self) -> CommResult<Vec<Tensor<4, Bool>>> {
+    pub(crate) fn masks(&self) -> CommResult<Vec<Tensor<4, Bool>>> {
         let query = self.query.dims();
         let [key, value] =
             self.memory.as_ref().map_or([query; 2], |it| it.each_ref().map(Tensor::dims));
@@ -127,8 +127,27 @@ impl ParallelAttention {
         self.output.finish(self.own_heads(input))
     }
 
+    /// Self-attention of this rank's heads and tokens to the tokens of all ranks in `ring`.
+    pub(crate) fn forward_in_ring(
+        &self,
+        ring: &RingAttention,
+        tokens: Tensor<3>,
+    ) -> CommResult<Tensor<3>> {
+        if drops_out(&self.dropout, &tokens.device()) || self.quiet_softmax {
+            return Err(invalid(NOT_FOR_RING));
+        }
+        let [query, key, value] = self.project(AttentionInput::self_attn(tokens))?;
+        self.output.finish(ring.forward(query, key, value).map(by_token))
+    }
+
     fn own_heads(&self, input: AttentionInput) -> CommResult<Tensor<3>> {
         let masks = input.masks()?;
+        let [query, key, value] = self.project(input)?;
+        let weights = attention_weights([query, key], masks, self.min_float, self.quiet_softmax);
+        Ok(by_token(self.drop_out(weights).matmul(value)))
+    }
+
+    fn project(&self, input: AttentionInput) -> CommResult<[Tensor<4>; 3]> {
         let query = shared_input(&self.group, input.query);
         let [key, value] = match input.memory {
             Some(memory) => memory.map(|tensor| shared_input(&self.group, tensor)),
@@ -137,12 +156,7 @@ impl ParallelAttention {
         let query = by_head(self.query.project(query)?, self.head_width);
         let key = by_head(self.key.project(key)?, self.head_width);
         let value = by_head(self.value.project(value)?, self.head_width);
-
-        let scores = query.matmul(key.transpose()) / (self.head_width as f32).sqrt();
-        let scores = masks.into_iter().fold(scores, |it, mask| it.mask_fill(mask, self.min_float));
-        let weights =
-            if self.quiet_softmax { quiet_softmax(scores, 3) } else { softmax(scores, 3) };
-        Ok(by_token(self.drop_out(weights).matmul(value)))
+        Ok([query, key, value])
     }
 
     /// Every rank draws a mask for every head. So no two heads share one, and ranks that were seeded
@@ -185,21 +199,4 @@ impl ParallelAttention {
             group: group.clone(),
         })
     }
-}
-
-/// Whether Burn's `dropout` would change a tensor on `device`.
-pub(super) fn drops_out(dropout: &Dropout, device: &Device) -> bool {
-    dropout.training.is_enabled() && device.is_autodiff() && dropout.prob > 0.0
-}
-
-/// From `[batch, tokens, heads * width]` to `[batch, heads, tokens, width]`.
-pub(super) fn by_head(tensor: Tensor<3>, width: usize) -> Tensor<4> {
-    let [batch, tokens, features] = tensor.dims();
-    tensor.reshape([batch, tokens, features / width, width]).swap_dims(1, 2)
-}
-
-/// The inverse of [`by_head`].
-pub(super) fn by_token(tensor: Tensor<4>) -> Tensor<3> {
-    let [batch, heads, tokens, width] = tensor.dims();
-    tensor.swap_dims(1, 2).reshape([batch, tokens, heads * width])
 }

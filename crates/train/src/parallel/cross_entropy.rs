@@ -10,8 +10,9 @@ use burnring_group::{Payload, ProcessGroup};
 
 use super::collectives::sum_of_shares;
 use super::embedding::{locate, require_known, signed};
-use super::{invalid, widened};
+use super::invalid;
 use crate::checks::Check;
+use crate::floats::widened;
 
 /// Burn's `CrossEntropyLoss` for logits of which each rank has some classes. The ranks exchange a
 /// few numbers for each target, and never the logits.

@@ -5,6 +5,7 @@ use burnring_core::CommResult;
 use super::invalid;
 use crate::autograd::gradients;
 use crate::autograd::pass::Pass;
+use crate::unwinding::try_forward;
 
 /// Runs `forward` and then backward from the loss that it returns. Every rank must call it.
 ///
@@ -36,7 +37,7 @@ pub fn differentiate(
 ) -> CommResult<(Tensor<1>, Gradients)> {
     let _line = crate::user_line::here().enter();
     let mut pass = Pass::default();
-    let loss = pass.try_forward(forward)?;
+    let loss = pass.try_forward(|| try_forward(forward).flatten())?;
     let loss = pass.seal(loss);
     if !loss.is_tracked() {
         return Err(invalid("the loss depends on no tensor that requires a gradient"));

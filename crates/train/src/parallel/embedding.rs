@@ -5,14 +5,16 @@ use std::ops::Range;
 use burn::module::Module;
 use burn::nn::{Embedding, EmbeddingConfig};
 use burn::tensor::module::{embedding, linear};
-use burn::tensor::{Bool, DType, Device, Int, IntDType, Tensor};
+use burn::tensor::{Bool, DType, Device, IndexingUpdateOp, Int, IntDType, Tensor};
 use burnring_core::CommResult;
 use burnring_group::{Payload, ProcessGroup};
 
 use super::collectives::{shared_input, sum_of_shares};
 use super::invalid;
 use super::shares::{Origin, own_share, unadapted};
+use crate::autograd;
 use crate::checks::Check;
+use crate::floats::{is_half, widened};
 use crate::placement::{Piece, Region, shape_of};
 
 /// An [`Embedding`] of which each rank holds some words. All ranks pass the same tokens and get the
@@ -35,7 +37,7 @@ pub struct ParallelEmbedding {
     /// This rank's rows of the `[n_embedding, d_model]` table.
     pub weight: Piece<2>,
     #[module(skip)]
-    group: ProcessGroup,
+    pub(crate) group: ProcessGroup,
 }
 
 impl ParallelEmbedding {
@@ -68,7 +70,7 @@ impl ParallelEmbedding {
         let region = self.weight.region();
         let own = require_known(&tokens, region.whole()[0]).and_then(|()| {
             let (rows, elsewhere) = locate(tokens, region.ranges().remove(0));
-            Ok(embedding(unadapted(&self.weight)?, rows).mask_fill(elsewhere.unsqueeze_dim(2), 0.0))
+            Ok(look_up(unadapted(&self.weight)?, rows).mask_fill(elsewhere.unsqueeze_dim(2), 0.0))
         });
         sum_of_shares(&self.group, own)
     }
@@ -92,6 +94,21 @@ impl ParallelEmbedding {
         let region = Region::all(&shape).narrow(0, own_share(group, shape[0], "words")?);
         Ok(Self { weight: origin.piece(whole.weight, region), group: group.clone() })
     }
+}
+
+/// Burn's `embedding`, whose backward would add up the gradients of a word's uses in the table's type.
+pub(crate) fn look_up(table: Tensor<2>, tokens: Tensor<2, Int>) -> Tensor<3> {
+    let (shape, dtype) = (table.shape(), table.dtype());
+    if !is_half(dtype) || !table.is_tracked() {
+        return embedding(table, tokens);
+    }
+    let tokens = tokens.without_autodiff();
+    let vectors = embedding(table.clone().without_autodiff(), tokens.clone());
+    autograd::unary(table, vectors, move |gradient| {
+        let sums = Tensor::<2>::zeros(shape, (&gradient.device(), DType::F32));
+        let (words, terms) = (tokens.flatten(0, 1), widened(gradient).flatten(0, 1));
+        Ok(sums.select_assign(0, words, terms, IndexingUpdateOp::Add).cast(dtype))
+    })
 }
 
 /// Refuses a token that no rank holds, which would otherwise pass for zeros.

@@ -37,7 +37,7 @@ pub struct ColumnParallelLinear {
     /// The bias of those columns.
     pub bias: Option<Piece<1>>,
     #[module(skip)]
-    group: ProcessGroup,
+    pub(crate) group: ProcessGroup,
 }
 
 impl ColumnParallelLinear {
@@ -66,7 +66,7 @@ impl ColumnParallelLinear {
     }
 
     /// `forward` for an input whose gradient the caller sums over the ranks.
-    pub(super) fn project<const D: usize>(&self, input: Tensor<D>) -> CommResult<Tensor<D>> {
+    pub(crate) fn project<const D: usize>(&self, input: Tensor<D>) -> CommResult<Tensor<D>> {
         let (shape, width) = (input.dims(), self.weight.region().whole()[0]);
         if shape.last() != Some(&width) {
             return Err(invalid(format_args!("a layer with {width} inputs cannot take {shape:?}")));
@@ -74,7 +74,7 @@ impl ColumnParallelLinear {
         Ok(linear(input, unadapted(&self.weight)?, self.bias.as_ref().map(Piece::val)))
     }
 
-    pub(super) fn cut(
+    pub(crate) fn cut(
         Linear { weight, bias }: Linear,
         outputs: Range<usize>,
         origin: Origin,
@@ -146,7 +146,7 @@ impl RowParallelLinear {
         })
     }
 
-    pub(super) fn cut(
+    pub(crate) fn cut(
         Linear { weight, bias }: Linear,
         inputs: Range<usize>,
         origin: Origin,

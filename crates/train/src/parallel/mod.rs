@@ -16,11 +16,16 @@ mod common;
 mod cross_entropy;
 mod differentiate;
 mod embedding;
+mod heads;
 mod linear;
 mod ring;
 mod shares;
 
-use common::{invalid, widened};
+pub(crate) use collectives::shared_input;
+pub(crate) use common::invalid;
+pub(crate) use embedding::look_up;
+pub(crate) use heads::{attention_weights, by_head, by_token};
+pub(crate) use shares::{Origin, own_share};
 
 pub use crate::placement::{Piece, Region};
 pub use attention::{AttentionInput, ParallelAttention};

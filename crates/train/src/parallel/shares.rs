@@ -21,7 +21,7 @@ pub(super) fn share(len: usize, rank: Rank, ranks: usize) -> Range<usize> {
 }
 
 /// This rank's share of `len` `things`, if there are enough for every rank.
-pub(super) fn own_share(
+pub(crate) fn own_share(
     group: &ProcessGroup,
     len: usize,
     things: &str,
@@ -56,7 +56,7 @@ pub(super) fn unadapted(weight: &Piece<2>) -> CommResult<Tensor<2>> {
 
 /// Where a share of a matrix comes from.
 #[derive(Clone, Copy)]
-pub(super) enum Origin<'a> {
+pub(crate) enum Origin<'a> {
     Whole,
     /// The whole is what this initializer would draw, and is never made.
     Drawn(&'a Initializer),

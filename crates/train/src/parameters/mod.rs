@@ -31,7 +31,7 @@ pub(crate) struct Parameters {
     /// By slot, its name and the region of the whole model's tensor that this rank updates.
     pub(crate) stepped: Vec<Holding>,
     /// The slot of the float at each position. A frozen tensor has none.
-    slot_at: Vec<Option<usize>>,
+    pub(crate) slot_at: Vec<Option<usize>>,
     /// The model's devices, in order of appearance and without autodiff.
     pub(crate) devices: Vec<Device>,
     /// A description of every tensor, for comparing with other ranks.

@@ -1,13 +1,14 @@
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
-use burn::tensor::Device;
+use burn::tensor::{DType, Device, Tensor};
 use burnring_core::{CommResult, Rank};
 use burnring_group::ProcessGroup;
 use parking_lot::Mutex;
 
 use super::schedule;
 use crate::autograd::pass::Pass;
+use crate::unwinding::try_forward;
 
 /// Those of this process's pipelines. A trainer sees no pipeline before its first step.
 static DEVICES: Mutex<Vec<Weak<Device>>> = Mutex::new(Vec::new());
@@ -95,7 +96,7 @@ impl Pipeline {
         pass: &mut Pass,
         layers: impl FnOnce() -> CommResult<T>,
     ) -> CommResult<T> {
-        let output = pass.forward(layers);
+        let output = pass.forward(|| try_forward(layers).flatten());
         let mut known = self.layer_groups.lock();
         // A pass that failed may not have come to all of them.
         if output.is_ok() {
@@ -103,6 +104,18 @@ impl Pipeline {
         }
         known.extend_from_slice(pass.groups());
         output.and_then(|output| pass.check().map(|()| output))
+    }
+
+    /// Gives every stage the tensor that the last one has as its `own`.
+    pub(crate) fn of_last_stage<const D: usize>(
+        &self,
+        own: Option<Tensor<D>>,
+        shape: Vec<usize>,
+        dtype: DType,
+    ) -> CommResult<Tensor<D>> {
+        let own =
+            own.unwrap_or_else(|| Tensor::empty(shape, (&self.device().without_autodiff(), dtype)));
+        self.group.broadcast(own, self.stages() - 1)
     }
 
     pub(super) fn previous_stage(&self) -> Option<Rank> {

@@ -22,13 +22,13 @@ use bytemuck::cast_slice;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::TrainerOptions;
 use crate::flat::Weighted;
 use crate::gradients::Gradients;
 use crate::groups::MeshGroups;
 use crate::outcome::{StepError, StepResult};
 use crate::parameters::{Role, Slot, Split};
 use crate::waits::timed;
+use crate::{Loss, TrainerOptions};
 use buckets::Bucket;
 use queue::{Queue, Sums};
 
@@ -67,6 +67,7 @@ struct Round {
     /// How many slots at the front of the next bucket are complete.
     complete: usize,
     losses: Vec<Weighted>,
+    metrics: Vec<(String, Weighted)>,
     own_sums: Vec<(usize, Tensor<1>)>,
     /// The rows that sharded blocks have summed themselves.
     of_shards: Vec<(usize, Tensor<1>)>,
@@ -94,6 +95,7 @@ pub(crate) struct Totals {
     pub(crate) samples: f64,
     /// This rank's own mean losses, which are still on its device, and their numbers of samples.
     pub(crate) losses: Vec<Weighted>,
+    pub(crate) metrics: Vec<(String, Weighted)>,
     /// The slot and the sum of the values of each part that this rank sent, in the order of backward.
     pub(crate) own_sums: Vec<(usize, Tensor<1>)>,
     /// What any rank requests.
@@ -179,9 +181,11 @@ impl Reducer {
         }
     }
 
-    /// Keeps the mean loss of `samples` for after the buckets have left.
-    pub(crate) fn add_loss(&mut self, mean: Tensor<1>, samples: f64) {
-        self.round.losses.push(Weighted { tensor: mean, weight: samples });
+    /// Keeps `loss` for after the buckets have left.
+    pub(crate) fn add_loss(&mut self, Loss { mean, samples, metrics }: Loss) {
+        let weighted = || Weighted { tensor: mean.without_autodiff(), weight: samples as f64 };
+        self.round.losses.extend((samples > 0).then(weighted));
+        self.round.metrics.extend(metrics);
     }
 
     /// A slot that was given a contribution, although no bucket would carry it.
@@ -229,6 +233,7 @@ impl Reducer {
         Ok(Totals {
             samples,
             losses: std::mem::take(&mut self.round.losses),
+            metrics: std::mem::take(&mut self.round.metrics),
             own_sums,
             requests: StepRequests { stop: flags[0], admit: flags[1] },
             gradients,

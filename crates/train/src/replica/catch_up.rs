@@ -23,6 +23,8 @@ struct Header {
     progress: Progress,
     /// The sender's `ParamId`s, by position.
     ids: Vec<u64>,
+    /// The slots that have a moving average.
+    averaged: Vec<usize>,
     /// For newcomers. The other ranks keep their own.
     user_state: RankState,
 }
@@ -69,6 +71,7 @@ impl<M: Module> Replica<M> {
         let header = leads.then(|| Header {
             progress: self.progress.clone(),
             ids: ids.clone(),
+            averaged: self.ema.keys().copied().collect(),
             user_state: self.user_state.for_newcomer(),
         });
         let header = group.broadcast_object(header.as_ref(), leader)?;
@@ -83,6 +86,13 @@ impl<M: Module> Replica<M> {
         let statistics = self.statistics.iter().cloned();
         let statistics = statistics.map(|(slot, own)| Ok((slot, group.broadcast(own, leader)?)));
         let statistics = statistics.collect::<CommResult<_>>()?;
+        let average = |&index: &usize| {
+            let Slot { len, device, dtype, .. } = &self.parameters.slots[index];
+            let own = self.ema.get(&index).cloned();
+            let own = own.unwrap_or_else(|| Tensor::zeros([*len], (device, *dtype)));
+            Ok((index, group.broadcast(own, leader)?))
+        };
+        let ema = header.averaged.iter().map(average).collect::<CommResult<_>>()?;
         confirm_queued(group)?;
         if !is_behind {
             return Ok(());
@@ -95,7 +105,7 @@ impl<M: Module> Replica<M> {
         let schedule = LrSchedulerRecord::from_bytes(schedule).map_err(unusable)?;
         let model = weights.load_into(self.take_model());
         self.model = Some(self.parameters.tie(model));
-        self.optimizer = optimizer;
+        (self.optimizer, self.ema) = (optimizer, ema);
         self.schedule = self.schedule.clone().load_record(schedule);
         if self.origin == Origin::Newcomer {
             self.user_state.restore(header.user_state);

@@ -90,6 +90,22 @@ impl<M: Module> Replica<M> {
         self.compare_digests(group, agreed(group, self.values().into_iter().map(digest).collect())?)
     }
 
+    /// Refuses copies of a gradient that the program has changed differently, by the sums of their `squares`.
+    pub(crate) fn compare_gradients(
+        &self,
+        group: &ProcessGroup,
+        squares: Vec<(usize, f64)>,
+    ) -> CommResult<()> {
+        let own = squares.into_iter().map(|it| (key(&self.parameters.stepped[it.0]), it)).collect();
+        self.compare(group, own, |a, b| are_within(1e-3 * a, a, b))?.map_or(Ok(()), |it| {
+            Err(it.error(
+                "the gradient of",
+                "differs",
+                "Have before_update change it alike on all ranks",
+            ))
+        })
+    }
+
     /// Checks a model that the caller is about to use, since its batches have run out.
     pub(crate) fn check_at_end(&self, group: &ProcessGroup, copies: &Copies) -> CommResult<()> {
         let drift =

@@ -2,22 +2,30 @@
 
 mod burnpack;
 mod catch_up;
+mod change;
 mod drift;
+mod ema;
 mod progress;
 mod state;
 mod user_state;
+
+use std::collections::{BTreeMap, HashMap};
 
 use burn::Tensor;
 use burn::lr_scheduler::LrSchedulerRecord;
 use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 use burn::module::Module;
 use burn::optim::ModuleOptimizer;
+use burnring_core::Rank;
 use burnring_ir::TensorError;
 use serde::{Deserialize, Serialize};
 
+use crate::TrainerOptions;
 use crate::autograd::Leaf;
+use crate::data::ShardLengths;
 use crate::floats::bare;
 use crate::parameters::{Parameters, Role};
+use crate::precision::{LossScale, Precision};
 pub(crate) use progress::{Forecast, Progress};
 pub(crate) use state::{OptimizerState, StateScalar, StateTensor};
 pub(crate) use user_state::{RankState, SavedStates, UserState};
@@ -35,13 +43,22 @@ pub(crate) struct Replica<M> {
     pub(crate) parameters: Parameters,
     /// The running statistics as the ranks last agreed on them, by slot.
     pub(crate) statistics: Vec<(usize, Tensor<1>)>,
+    pub(crate) ema_decay: Option<f64>,
+    /// By slot, the flat moving average of all that this rank holds of a weight, from its first update on.
+    pub(crate) ema: BTreeMap<usize, Tensor<1>>,
     pub(crate) progress: Progress,
+    /// What this rank knows of the present data, if that is a stream.
+    pub(crate) shard_lengths: ShardLengths,
+    /// By `ParamId`, the rank whose optimizer has the state of a weight that it updates whole.
+    pub(crate) owners: HashMap<u64, Rank>,
     /// Whether copies take their first holder's value after each update.
     pub(crate) shares_updates: bool,
     /// By slot, the sum of its learning rates in the updates that the present ranks have made together.
     pub(crate) sums_of_rates: Vec<f64>,
     /// The same for the rate of no parameter group, which stages with no weight in common also have.
     pub(crate) sum_of_base_rates: f64,
+    /// That rate in the latest update.
+    pub(crate) last_rate: f64,
     /// On its way to or from a checkpoint.
     pub(crate) forecast: Forecast,
     origin: Origin,
@@ -62,14 +79,18 @@ impl<M: Module> Replica<M> {
         model: M,
         optimizer: ModuleOptimizer,
         schedule: ModuleLrScheduler,
+        options: &TrainerOptions,
         is_newcomer: bool,
     ) -> Self {
+        let model = options.precision.with_master_weights(model);
+        let loss_scale = (options.precision == Precision::F16).then_some(LossScale::FIRST);
         let parameters = Parameters::of(&model);
         Self {
             statistics: parameters.statistics(&model),
             sums_of_rates: vec![0.0; parameters.slots.len()],
             sum_of_base_rates: 0.0,
-            model: Some(model),
+            last_rate: f64::NAN,
+            model: Some(parameters.tie(model)),
             optimizer,
             first_schedule: schedule.clone(),
             // A program that never saves may have left `to_record` unimplemented.
@@ -77,7 +98,11 @@ impl<M: Module> Replica<M> {
             schedule,
             user_state: UserState::default(),
             parameters,
-            progress: Progress::default(),
+            ema_decay: options.ema,
+            ema: BTreeMap::new(),
+            progress: Progress { loss_scale, ..Progress::default() },
+            shard_lengths: ShardLengths::default(),
+            owners: HashMap::new(),
             shares_updates: false,
             forecast: Forecast::default(),
             origin: if is_newcomer { Origin::Newcomer } else { Origin::Founder },

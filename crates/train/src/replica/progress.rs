@@ -3,6 +3,7 @@ use serde::{Deserialize, Serialize};
 use crate::Step;
 use crate::data::DataOrder;
 use crate::lineage::Lineage;
+use crate::precision::LossScale;
 use crate::reducer::BucketForecast;
 use crate::sharding::Plans;
 
@@ -25,6 +26,10 @@ pub(crate) struct Progress {
     pub(crate) empty_in_a_row: u64,
     /// The [unit](crate::accumulator::Accumulator::unit), once a step has counted its samples.
     pub(crate) loss_unit: Option<f64>,
+    /// Only under `f16`.
+    pub(crate) loss_scale: Option<LossScale>,
+    /// The one that the program has set in place of the schedule's.
+    pub(crate) learning_rate: Option<f64>,
     /// What the latest call for a step returns, also on a rank that did not finish it.
     pub(crate) last_step: Option<Step>,
     pub(crate) is_preempted: bool,

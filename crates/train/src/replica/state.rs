@@ -6,7 +6,8 @@ use std::collections::HashMap;
 use std::fmt::Display;
 
 use burn::Tensor;
-use burn::module::Module;
+use burn::lr_scheduler::module_lr_scheduler::{ModuleLearningRate, ModuleLrScheduler};
+use burn::module::{Module, ParamGroup, ParamId};
 use burn::optim::ModuleOptimizer;
 use burn::tensor::{DType, Device, TensorData};
 use burn_pack::Scalar;
@@ -14,7 +15,7 @@ use burnring_core::{CommError, CommResult, ErrorKind, dtype_name};
 
 use super::Replica;
 use super::burnpack::Record;
-use crate::floats::{TensorMeta, bare};
+use crate::floats::converted;
 use crate::parameters::Parameters;
 use crate::placement::{Holding, Region};
 use crate::record_device::{RecordDevice, update_type};
@@ -43,7 +44,11 @@ impl<M: Module> Replica<M> {
     /// Steps the schedule and the optimizer, with the flat gradients of the weights by slot.
     pub(super) fn step_optimizer(&mut self, gradients: Vec<Option<Tensor<1>>>) {
         let Parameters { slots, stepped, ids, devices, .. } = &self.parameters;
-        let rate = self.schedule.step();
+        let mut rate = self.schedule.step();
+        if let Some(base) = self.progress.learning_rate {
+            rate = with_base(&rate, base, &self.parameters);
+        }
+        self.last_rate = rate.base();
         self.sum_of_base_rates += rate.base();
         for ((sum, slot), holding) in self.sums_of_rates.iter_mut().zip(slots).zip(stepped) {
             *sum += rate.lr_from_param(ids[slot.position].into(), Some(&holding.name));
@@ -157,9 +162,25 @@ impl<M: Module> Replica<M> {
 
     /// Gives the weights of some slots other types.
     fn convert(&self, model: M, dtypes: impl IntoIterator<Item = (usize, DType)>) -> M {
-        self.parameters
-            .replace(model, dtypes, |old, dtype| TensorMeta::of(&old).on(bare(old).cast(dtype)))
+        self.parameters.replace(model, dtypes, converted)
     }
+}
+
+/// `rate` with another `base`, to which each parameter group keeps its ratio.
+fn with_base(rate: &ModuleLearningRate, base: f64, parameters: &Parameters) -> ModuleLearningRate {
+    let mut groups: HashMap<u64, Vec<ParamId>> = HashMap::new();
+    for (slot, holding) in parameters.slots.iter().zip(&parameters.stepped) {
+        let id = parameters.ids[slot.position].into();
+        let ratio = rate.lr_from_param(id, Some(&holding.name)) / rate.base();
+        if ratio != 1.0 && ratio.is_finite() {
+            groups.entry(ratio.to_bits()).or_default().push(id);
+        }
+    }
+    // Burn makes rates for groups only through a scheduler.
+    let add = |all: ModuleLrScheduler, (ratio, ids)| {
+        all.with_group(ParamGroup::from_ids(ids), base * f64::from_bits(ratio))
+    };
+    groups.into_iter().fold(base.into(), add).step()
 }
 
 fn unusable(error: impl Display) -> CommError {

@@ -11,6 +11,7 @@
 
 mod adapters;
 mod cuts;
+mod gathered;
 mod inputs;
 mod recompute;
 mod sequence;
@@ -20,6 +21,7 @@ mod shards;
 mod zero;
 
 pub use inputs::Inputs;
+pub use recompute::recompute;
 pub(crate) use sequence::Plans;
 pub(crate) use session::{Session, begin_backward, begin_pass};
 pub use sharded::Sharded;

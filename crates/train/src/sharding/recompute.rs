@@ -1,27 +1,72 @@
-//! Runs a sharded block as one operation of Burn's graph, which keeps none of its weights.
+//! Runs a block as one operation of Burn's graph, which keeps only its inputs.
 //!
-//! Forward is not tracked. Backward gathers the weights again, repeats forward on leaves of its own
+//! Forward is not tracked. Backward repeats it on leaves of its own, which a sharded block gathers again,
 //! and runs a nested backward. The inner graph shares no node with the outer, whose lock is held.
 
+use std::cell::Cell;
 use std::panic::Location;
 
 use burn::Tensor;
 use burn::backend::{DispatchAutodiffContext, DispatchTensor, TensorMetadata};
 use burn::module::{Flag, Module, ModuleMapper, ModuleVisitor, Param};
 use burn::tensor::{DType, Device, Shape, Slice};
-use burnring_core::{CommError, CommResult, ErrorKind, device_memory_for};
+use burnring_core::{CommError, CommResult, device_memory_for};
 
-use super::shards::{Block, Layout};
+use super::gathered::{filled, number_in_step, refusal};
+use super::shards::Block;
 use super::{Inputs, session};
 use crate::autograd::pass::{self, Pass};
 use crate::autograd::{function, gradients_of};
 use crate::checks::Check;
 use crate::flat::joined;
-use crate::floats::{TensorMeta, bare, flattened, floats, map_floats};
+use crate::floats::{TensorMeta, bare, flattened, floats, is_tracked, map_floats, untracked};
 use crate::random::next_seed;
+use crate::unwinding::try_forward;
 
 /// How many values of an output are kept, to see that backward repeats it.
 const SAMPLE_LEN: usize = 1024;
+
+thread_local!(static IS_WITHIN_BLOCK: Cell<bool> = const { Cell::new(false) });
+
+/// Returns what `run` makes of `module` and `inputs`, and keeps none of its activations: backward runs it
+/// again, with the same random numbers. That is activation checkpointing, and costs one more forward pass.
+///
+/// Every tensor that needs a gradient must be a weight of `module` or among `inputs`, and no other thread may
+/// draw from the device's generator. Running statistics are updated once. Within another such call, it only
+/// calls `run`.
+///
+/// ```
+/// # use burn::{nn::LinearConfig, prelude::*};
+/// # let device = Device::default().autodiff();
+/// # let (layer, hidden) = (LinearConfig::new(4, 4).init(&device), Tensor::<2>::ones([2, 4], &device));
+/// let hidden = burnring_train::sharding::recompute(&layer, hidden, |layer, hidden| layer.forward(hidden).tanh())?;
+/// # burnring_core::CommResult::Ok(())
+/// ```
+///
+/// # Errors
+///
+/// If `run` uses another tracked tensor, or `module` has a sharded block, which recomputes itself. If the second
+/// run gives another result, backward has the error.
+#[track_caller]
+#[doc(alias = "checkpoint", alias = "activation_checkpointing", alias = "gradient_checkpointing")]
+pub fn recompute<M: Module + 'static, I: Inputs, O: Inputs>(
+    module: &M,
+    inputs: I,
+    run: impl Fn(&M, I) -> O + Send + 'static,
+) -> CommResult<O> {
+    let _line = crate::user_line::here().enter();
+    let at_caller = at("recomputed", Location::caller());
+    if !Block::all_in(module).is_empty() {
+        return Err(at_caller(refusal("it has a sharded block, which recomputes itself")));
+    }
+    let has_backward = floats(module).iter().chain(&differentiable(&inputs)).any(is_tracked);
+    if IS_WITHIN_BLOCK.get() || !has_backward {
+        return Ok(run(module, inputs));
+    }
+    let whole = map_floats(module.clone(), |_, own| untracked(own));
+    let run = move |module: &M, inputs| Ok(run(module, inputs));
+    as_one_operation(module, &whole, Weights::Whole, inputs, run).map_err(at_caller)
+}
 
 /// Calls `run` on `module` with the whole weights of its shards, which are `block`.
 #[track_caller]
@@ -31,51 +76,79 @@ pub(super) fn forward<M: Module + 'static, I: Inputs, O: Inputs>(
     inputs: I,
     run: impl Fn(&M, I) -> CommResult<O> + Send + 'static,
 ) -> CommResult<O> {
-    let (mut parents, mut input_metas) = (Vec::new(), Vec::new());
-    let inputs = inputs.map_floats(&mut |input| {
-        let meta = TensorMeta { requires_grad: false, ..TensorMeta::of(&input) };
-        let requires_grad = is_tracked(&input);
-        input_metas.push(TensorMeta { requires_grad, ..meta.clone() });
-        parents.extend(requires_grad.then(|| input.clone()));
-        meta.on(bare(input))
-    });
-    let is_trained = block.parts.iter().any(|part| part.is_trained);
-    let has_backward = is_trained || !parents.is_empty();
-    let number = session::number_of(&block);
-    if is_trained && number.is_none() {
-        return Err(refusal(
-            "a block learns only as a part of a trainer's model, in that trainer's step. To evaluate \
-             it, call `valid()` on the model first. To pass gradients through it, call `no_grad()`",
-        ));
-    } else if has_backward && number.is_none() {
+    let number = number_in_step(&block)?;
+    let has_backward = block.is_trained() || differentiable(&inputs).iter().any(is_tracked);
+    if has_backward && number.is_none() {
         // No session lends this rank's rows to the others, so it must run backward itself.
         pass::communicates_on(&block.layout.group);
     }
     let whole =
         filled(module.clone(), &block.layout, session::gather(&block, has_backward)?, false);
-    if !has_backward {
-        return run(&whole, inputs);
+    match has_backward {
+        true => as_one_operation(module, &whole, Weights::Sharded(block, number), inputs, run),
+        false => run(&whole, inputs),
     }
+}
 
+/// Names the program's call in an error.
+pub(super) fn at(
+    kind: &'static str,
+    call: &'static Location<'static>,
+) -> impl Fn(CommError) -> CommError + Copy {
+    move |error| error.context(format_args!("the {kind} block at {call}"))
+}
+
+/// Where backward finds the weights.
+enum Weights {
+    /// In the module, whose graph takes their gradients.
+    Whole,
+    /// On all ranks. The number is the block's in the session, unless it is no part of the trainer's model.
+    Sharded(Block, Option<usize>),
+}
+
+/// `whole` is `module` with whole weights, none of which is tracked.
+#[track_caller]
+fn as_one_operation<M: Module + 'static, I: Inputs, O: Inputs>(
+    module: &M,
+    whole: &M,
+    weights: Weights,
+    inputs: I,
+    run: impl Fn(&M, I) -> CommResult<O> + Send + 'static,
+) -> CommResult<O> {
+    let as_leaf =
+        |own: &DispatchTensor| TensorMeta { requires_grad: is_tracked(own), ..TensorMeta::of(own) };
+    let (mut parents, mut input_metas) = (Vec::new(), Vec::new());
+    let inputs = inputs.map_floats(&mut |input| {
+        input_metas.push(as_leaf(&input));
+        parents.extend(is_tracked(&input).then(|| input.clone()));
+        untracked(input)
+    });
     let own = floats(module);
-    // A trained shard makes the operation tracked. Its gradient takes another way.
-    parents.extend(own.iter().find(|shard| TensorMeta::of(shard).requires_grad).cloned());
-    let device = block.parts[0].rows.device.clone();
+    // One trained shard makes the operation tracked. The gradients of shards take another way.
+    let parents_among_weights = if let Weights::Whole = weights { usize::MAX } else { 1 };
+    parents.extend(own.iter().filter(|it| is_tracked(it)).take(parents_among_weights).cloned());
+    let device = bare(own.first().unwrap_or(&parents[0]).clone()).device();
     let replay = Replay {
         // This copy has running statistics of its own, so that the model's are updated only once.
         module: module.valid(),
-        metas: own.iter().map(TensorMeta::of).collect(),
+        metas: own.iter().map(as_leaf).collect(),
         flags: Flags::of(module),
-        block,
+        weights,
         inputs: inputs.clone(),
         input_metas,
         seed: next_seed(&device)?,
         device,
-        number,
         call: Location::caller(),
     };
+    let run = move |module: &M, inputs| {
+        let outer = IS_WITHIN_BLOCK.replace(true);
+        let output = try_forward(|| run(module, inputs)).flatten();
+        IS_WITHIN_BLOCK.set(outer);
+        output
+    };
     replay.device.seed(replay.seed);
-    let output = run(&whole, inputs)?;
+    let (output, has_communicated) = pass::watching(|| run(whole, inputs));
+    let output = output?;
     let values = differentiable(&output);
     if values.iter().any(is_tracked) {
         return Err(refusal(
@@ -84,8 +157,11 @@ pub(super) fn forward<M: Module + 'static, I: Inputs, O: Inputs>(
     }
     let (count, samples) = (parents.len(), samples_of(&values));
     let backward = move |of_outputs: Vec<Option<DispatchTensor>>| {
-        let is_needed_by_others =
-            number.is_none() || pass::is_in_forward() || session::is_backward_collective();
+        let is_needed_by_others = match replay.weights {
+            Weights::Whole => has_communicated,
+            Weights::Sharded(_, None) => true,
+            Weights::Sharded(..) => pass::is_in_forward() || session::is_backward_collective(),
+        };
         let mut gradients = match of_outputs.iter().any(Option::is_some) || is_needed_by_others {
             true => replay.backward(of_outputs, samples, run)?,
             false => Vec::new(),
@@ -100,80 +176,62 @@ pub(super) fn forward<M: Module + 'static, I: Inputs, O: Inputs>(
     }))
 }
 
-/// Names the program's call in an error.
-pub(super) fn at(call: &'static Location<'static>) -> impl Fn(CommError) -> CommError + Copy {
-    move |error| error.context(format_args!("the sharded block at {call}"))
-}
-
-/// Puts flat `weights` in place of the shards of `module`. They require a gradient as the shards
-/// do if `may_learn`, and else never.
-pub(super) fn filled<M: Module>(
-    module: M,
-    layout: &Layout,
-    weights: Vec<Tensor<1>>,
-    may_learn: bool,
-) -> M {
-    let mut weights = weights.into_iter();
-    map_floats(module, |position, own| {
-        let Some(Some(cut)) = layout.cuts.get(position) else { return own };
-        let TensorMeta { autodiff, requires_grad, .. } = TensorMeta::of(&own);
-        let (shape, requires_grad) =
-            (Shape::from(cut.region.whole().to_vec()), requires_grad && may_learn);
-        TensorMeta { shape, autodiff, requires_grad }
-            .on(weights.next().expect("one for each shard"))
-    })
-}
-
 /// What it takes to repeat forward exactly.
 struct Replay<M, I> {
     module: M,
     /// Those of the module's floats in training.
     metas: Vec<TensorMeta>,
     flags: Flags,
-    block: Block,
+    weights: Weights,
     inputs: I,
     input_metas: Vec<TensorMeta>,
     seed: u64,
     device: Device,
-    /// The block's in the session, unless it is no part of the trainer's model.
-    number: Option<usize>,
     call: &'static Location<'static>,
 }
 
 impl<M: Module, I: Inputs> Replay<M, I> {
-    /// Hands the weights' gradients to the session, and returns those of the tracked inputs.
+    /// Returns the gradients of the tracked inputs, and then of whole weights. The session gets those of shards.
     fn backward<O: Inputs>(
         mut self,
         of_outputs: Vec<Option<DispatchTensor>>,
         samples: Vec<Tensor<1>>,
         run: impl Fn(&M, I) -> CommResult<O>,
     ) -> CommResult<Vec<Option<DispatchTensor>>> {
-        let at_caller = at(self.call);
+        let kind = if let Weights::Whole = self.weights { "recomputed" } else { "sharded" };
+        let at_caller = at(kind, self.call);
         // `train` does not know how the original was checkpointed, or if it was in training.
         let module = self.module.train().map(&mut self.flags);
         let module = map_floats(module, |position, own| match own.dtype().is_float() {
             true => self.metas[position].clone().on(bare(own)),
             false => own,
         });
-        let weights = match self.number {
-            Some(number) => session::gather_again(number),
-            None => session::gather(&self.block, true),
+        let (module, learner) = match &self.weights {
+            Weights::Whole => (module, None),
+            Weights::Sharded(block, number) => {
+                let weights =
+                    number.map_or_else(|| session::gather(block, true), session::gather_again);
+                // A backward pass within the loss adds nothing to the step.
+                let learner = number.filter(|_| !pass::is_in_forward());
+                (
+                    filled(module, &block.layout, weights.map_err(at_caller)?, learner.is_some()),
+                    learner,
+                )
+            }
         };
-        let weights = weights.map_err(at_caller)?;
-        // A backward pass within the loss adds nothing to the step.
-        let learner = self.number.filter(|_| !pass::is_in_forward());
-        let module = filled(module, &self.block.layout, weights, learner.is_some());
         let mut leaves = floats(&module);
         leaves.retain(|weight| TensorMeta::of(weight).requires_grad);
         let weights = leaves.len();
         let mut metas = self.input_metas.into_iter();
         let inputs = self.inputs.map_floats(&mut |input| {
             let meta = metas.next().expect("one for each input");
-            let (is_leaf, input) = (meta.requires_grad, meta.on(bare(input)));
-            leaves.extend(is_leaf.then(|| input.clone()));
-            input
+            if !meta.requires_grad {
+                return input;
+            }
+            leaves.push_mut(meta.on(bare(input))).clone()
         });
-        let shapes: Vec<_> = leaves[weights..].iter().map(TensorMetadata::shape).collect();
+        leaves.rotate_left(weights);
+        let shapes: Vec<_> = leaves.iter().map(TensorMetadata::shape).collect();
 
         // What is drawn later must not repeat what followed the block in forward.
         let (mut pass, later_seed) = (Pass::default(), next_seed(&self.device)?);
@@ -181,7 +239,7 @@ impl<M: Module, I: Inputs> Replay<M, I> {
         let output = pass.forward(|| run(&module, inputs));
         self.device.seed(later_seed);
         let values = differentiable(&output.map_err(at_caller)?);
-        check_repeated(samples, &values, self.call)?;
+        check_repeated(samples, &values, at_caller)?;
         let product = |(value, gradient): (DispatchTensor, Option<DispatchTensor>)| {
             let (meta, gradient) = (TensorMeta::of(&value), bare(gradient?));
             let gradient =
@@ -194,14 +252,13 @@ impl<M: Module, I: Inputs> Replay<M, I> {
         drop(module);
         pass.check().map_err(at_caller)?;
 
-        let of_inputs = gradients.split_off(weights);
         if let Some(number) = learner.filter(|_| weights > 0) {
-            session::sum(number, gradients).map_err(at_caller)?;
+            session::sum(number, gradients.split_off(shapes.len() - weights)).map_err(at_caller)?;
         }
         let shaped = |(gradient, shape): (Option<Tensor<1>>, Shape)| {
             gradient.map(|gradient| TensorMeta::plain(shape).on(gradient))
         };
-        Ok(of_inputs.into_iter().zip(shapes).map(shaped).collect())
+        Ok(gradients.into_iter().zip(shapes).map(shaped).collect())
     }
 }
 
@@ -257,28 +314,20 @@ fn samples_of(outputs: &[DispatchTensor]) -> Vec<Tensor<1>> {
 fn check_repeated(
     firsts: Vec<Tensor<1>>,
     outputs: &[DispatchTensor],
-    call: &'static Location<'static>,
+    at_caller: impl Fn(CommError) -> CommError + Copy + 'static,
 ) -> CommResult<()> {
     const CHANGED: &str = "it computed something else when backward repeated it. Its closure must depend \
                            only on its inputs, and no other thread, such as a loader's, may use the \
                            device's random numbers meanwhile";
     let seconds = samples_of(outputs);
     if !firsts.iter().map(Tensor::dims).eq(seconds.iter().map(Tensor::dims)) {
-        return Err(at(call)(refusal(CHANGED)));
+        return Err(at_caller(refusal(CHANGED)));
     }
     let has_halves = outputs.iter().any(|output| output.dtype().size() < 4);
     firsts.into_iter().zip(seconds).try_for_each(|(first, second)| {
         let is_coarse = has_halves || device_memory_for(&first.device()).is_some();
         let limit = first.clone().abs().sum() / if is_coarse { 64.0 } else { 1024.0 };
         let has_changed = (first - second).abs().sum().greater(limit);
-        Check::none_of(has_changed, move || Ok(at(call)(refusal(CHANGED)))).require()
+        Check::none_of(has_changed, move || Ok(at_caller(refusal(CHANGED)))).require()
     })
-}
-
-fn is_tracked(tensor: &DispatchTensor) -> bool {
-    flattened(tensor.clone()).is_tracked()
-}
-
-fn refusal(message: &str) -> CommError {
-    CommError::new(ErrorKind::InvalidCall, message)
 }

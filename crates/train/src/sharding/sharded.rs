@@ -10,7 +10,7 @@ use burnring_group::ProcessGroup;
 use super::adapters::is_lora;
 use super::cuts::{cut_adapters, cut_block, float_ids};
 use super::shards::{Block, Layout};
-use super::{Inputs, recompute, session};
+use super::{Inputs, gathered, recompute, session};
 
 /// A block of a model, of whose weights each rank keeps only its rows (FSDP).
 ///
@@ -51,6 +51,7 @@ pub struct Sharded<M> {
     /// Its floats are this rank's rows.
     module: M,
     layout: Layout,
+    recomputes: bool,
 }
 
 impl<M: Module> Sharded<M> {
@@ -68,13 +69,25 @@ impl<M: Module> Sharded<M> {
     #[track_caller]
     pub fn new(group: &ProcessGroup, block: M) -> CommResult<Self> {
         let _line = crate::user_line::here().enter();
-        let (module, cuts) = cut_block(group, block).map_err(recompute::at(Location::caller()))?;
-        Ok(Self { module, layout: Layout::new(group.clone(), cuts) })
+        let (module, cuts) =
+            cut_block(group, block).map_err(recompute::at("sharded", Location::caller()))?;
+        Ok(Self { module, layout: Layout::new(group.clone(), cuts), recomputes: true })
+    }
+
+    /// Says whether backward gathers the weights again and repeats forward, as it does by default.
+    ///
+    /// Without that a step has one forward pass and one gather less. The price is that the block's whole
+    /// weights and its activations stay from forward until backward, since Burn's graph holds them. It must be
+    /// the same on all ranks.
+    #[must_use]
+    #[doc(alias = "reshard_after_forward")]
+    pub fn recompute(self, is_on: bool) -> Self {
+        Self { recomputes: is_on, ..self }
     }
 
     /// Returns what `run` makes of the whole block and `inputs`: a tensor, or several.
     ///
-    /// In training `run` is called again during backward, with the same random numbers, and must
+    /// In training `run` is [called again](Self::recompute) during backward, with the same random numbers, and must
     /// then compute the same, so no other thread may draw from the device's generator. Every tensor
     /// that needs a gradient must be among `inputs`. Others, such as a mask, may also be moved into
     /// `run`.
@@ -114,9 +127,12 @@ impl<M: Module> Sharded<M> {
         M: 'static,
     {
         let _line = crate::user_line::here().enter();
-        let at_caller = recompute::at(Location::caller());
+        let at_caller = recompute::at("sharded", Location::caller());
         match self.block().map_err(at_caller)? {
-            Some(block) => recompute::forward(&self.module, block, inputs, run).map_err(at_caller),
+            Some(block) if self.recomputes => {
+                recompute::forward(&self.module, block, inputs, run).map_err(at_caller)
+            }
+            Some(block) => gathered::forward(&self.module, &block, inputs, run).map_err(at_caller),
             None => run(&self.module, inputs),
         }
     }
@@ -125,13 +141,13 @@ impl<M: Module> Sharded<M> {
     #[track_caller]
     pub fn gather(&self) -> CommResult<M> {
         let _line = crate::user_line::here().enter();
-        let at_caller = recompute::at(Location::caller());
+        let at_caller = recompute::at("sharded", Location::caller());
         let weights = match self.block().map_err(at_caller)? {
             Some(block) => session::gather(&block, false).map_err(at_caller)?,
             None => Vec::new(),
         };
         self.layout.group.synchronize().map_err(at_caller)?;
-        Ok(recompute::filled(self.module.clone(), &self.layout, weights, true))
+        Ok(gathered::filled(self.module.clone(), &self.layout, weights, true))
     }
 
     /// The shards, if there are any.
@@ -153,7 +169,7 @@ impl<M: Module> Module for Sharded<M> {
         if let Some(ids) = earlier {
             (module, layout.cuts) = cut_adapters(&layout.group, (ids, &layout.cuts), module);
         }
-        Self { module, layout }
+        Self { module, layout, recomputes: self.recomputes }
     }
 
     fn collect_devices(&self, devices: Devices) -> Devices {
@@ -161,11 +177,11 @@ impl<M: Module> Module for Sharded<M> {
     }
 
     fn fork(self, device: &Device) -> Self {
-        Self { module: self.module.fork(device), layout: self.layout.restamped() }
+        Self { module: self.module.fork(device), layout: self.layout.restamped(), ..self }
     }
 
     fn to_device(self, device: &Device) -> Self {
-        Self { module: self.module.to_device(device), layout: self.layout.restamped() }
+        Self { module: self.module.to_device(device), layout: self.layout.restamped(), ..self }
     }
 
     fn train(self) -> Self {
@@ -173,7 +189,7 @@ impl<M: Module> Module for Sharded<M> {
     }
 
     fn valid(&self) -> Self {
-        Self { module: self.module.valid(), layout: self.layout.clone() }
+        Self { module: self.module.valid(), layout: self.layout.clone(), ..*self }
     }
 
     /// Does nothing, since an adapter cannot be merged row by row. Gather the block first.

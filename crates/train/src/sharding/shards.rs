@@ -107,6 +107,10 @@ impl Block {
         }
     }
 
+    pub(super) fn is_trained(&self) -> bool {
+        self.parts.iter().any(|part| part.is_trained)
+    }
+
     /// The parts that get gradients, with the type in which those are summed.
     pub(super) fn trained(&self) -> impl Iterator<Item = (u64, Rows)> {
         self.parts.iter().filter(|part| part.is_trained).map(|Part { id, rows, .. }| {

@@ -11,7 +11,7 @@ use burnring_core::{CommResult, ReduceOp};
 use burnring_group::Pending;
 use burnring_ir::Handle;
 
-use super::StepState;
+use super::{Needs, StepState};
 use crate::reducer::StepRequests;
 use crate::waits::timed;
 
@@ -44,7 +44,9 @@ pub(super) fn load<M: Module, B, I: Iterator<Item = Handle<B>>>(
     let can_overlap = has_batch && collectives.are_absent_on_all;
     drop(collectives);
     let StepRequests { stop, admit } = (state.own_requests)();
-    let own = [has_batch, has_failed_batch, may_communicate, stop, admit].map(u8::from).to_vec();
+    let Needs { norm, hook } = state.needs;
+    let own = [has_batch, has_failed_batch, may_communicate, stop, admit, norm, hook];
+    let own = own.map(u8::from).to_vec();
     let handshake = Handshake(state.parallelism.groups.whole.all_reduce_async(own, ReduceOp::Max));
     if can_overlap {
         return Ok(Some(Loaded { batches, sits_out: false, handshake: Some(handshake) }));
@@ -58,10 +60,10 @@ pub(super) fn load<M: Module, B, I: Iterator<Item = Handle<B>>>(
 impl Handshake {
     pub(super) fn wait<M>(self, state: &mut StepState<M>) -> CommResult<Any> {
         let any = timed(|| self.0.wait())?;
-        let [has_batch, has_failed_batch, may_communicate, stop, admit] =
+        let [has_batch, has_failed_batch, may_communicate, stop, admit, norm, hook] =
             std::array::from_fn(|index| any[index] > 0);
         state.parallelism.forward_collectives.lock().are_absent_on_all = !may_communicate;
-        state.requests = StepRequests { stop, admit };
+        (state.requests, state.needs) = (StepRequests { stop, admit }, Needs { norm, hook });
         Ok(Any { has_batch, has_failed_batch })
     }
 }

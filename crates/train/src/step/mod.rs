@@ -4,6 +4,7 @@ mod check;
 mod handshake;
 mod passes;
 mod record;
+mod review;
 mod state;
 mod synchronize;
 mod update;
@@ -19,7 +20,8 @@ use check::{Checked, check};
 use handshake::load;
 use passes::forward_backward;
 use record::record;
-pub(crate) use state::{StepState, streams};
+use review::review;
+pub(crate) use state::{Needs, StepState, streams};
 use synchronize::synchronize;
 use update::update;
 
@@ -45,7 +47,8 @@ fn learn<M: Module, B>(
     let Some(loaded) = load(state, streams.loading(batches))? else { return Ok(None) };
     let passes = forward_backward(state, loaded, &streams, schedule)?;
     let mut totals = synchronize(state, passes)?;
-    let checked = check(state, &mut totals)?;
+    let mut checked = check(state, &mut totals)?;
+    review(state, &mut totals.gradients, &mut checked)?;
     update(state, totals.gradients, checked.norm)?;
     Ok(Some(checked))
 }

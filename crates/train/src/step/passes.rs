@@ -37,7 +37,7 @@ pub(super) fn forward_backward<M: Module, B>(
     parallelism.reducer.lock().begin_step();
     let mut taken = batches.by_ref().take(if sits_out { 0 } else { usize::MAX }).peekable();
     let mut all_batches = |model: &M| {
-        samples = accumulate(state, &mut taken, |batch, accumulator| {
+        samples = accumulate(state, model, &mut taken, |batch, accumulator| {
             index += 1;
             streams.running(index - 1, || schedule(model, batch, accumulator))
         })?;
@@ -60,14 +60,17 @@ pub(super) fn forward_backward<M: Module, B>(
 /// Calls `run` on each batch, and adds up the numbers of samples that it returns.
 fn accumulate<M: Module, B>(
     StepState { replica, parallelism, .. }: &StepState<M>,
+    model: &M,
     batches: &mut Peekable<impl Iterator<Item = Handle<B>>>,
     mut run: impl FnMut(B, &mut Accumulator) -> CommResult<f64>,
 ) -> CommResult<f64> {
     let groups = &parallelism.groups;
+    let loss_scale = replica.progress.loss_scale.map(|scale| scale.factor);
     let mut accumulator = Accumulator {
         reducer: &parallelism.reducer,
-        weights: replica.weights(),
-        unit: replica.progress.loss_unit.unwrap_or(FIRST_UNIT),
+        weights: replica.parameters.leaves(model),
+        unit: replica.progress.loss_unit.unwrap_or(FIRST_UNIT) / loss_scale.unwrap_or(1.0),
+        loss_scale,
         is_last_batch: false,
         is_elastic: groups.whole.min_ranks().is_some(),
         shares_layers: !groups.of_layers.is_empty(),

@@ -1,5 +1,6 @@
 //! Enters what became of a step in the progress of training.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use burn::module::Module;
@@ -10,6 +11,7 @@ use super::StepState;
 use super::check::Checked;
 use crate::Step;
 use crate::outcome::{StepError, StepResult, ends_group};
+use crate::precision::LossScale;
 
 pub(super) fn record<M: Module>(
     state: &mut StepState<M>,
@@ -19,13 +21,30 @@ pub(super) fn record<M: Module>(
     // Whatever became of the step, no rank keeps statistics of its own.
     state.replica.restore_statistics();
     let (parallelism, number) = (state.parallelism, state.replica.progress.position + 1);
-    let (counters, skipped) = (Counters::default(), None);
-    let step =
-        Step { number, loss: f64::NAN, samples: 0, gradient_norm: None, skipped, waited, counters };
+    let loss_scale = state.replica.progress.loss_scale;
+    let step = Step {
+        number,
+        loss: f64::NAN,
+        samples: 0,
+        metrics: BTreeMap::new(),
+        gradient_norm: None,
+        learning_rate: f64::NAN,
+        loss_scale: loss_scale.map(|scale| scale.factor),
+        skipped: None,
+        waited,
+        counters: Counters::default(),
+    };
     let step = match outcome {
         Ok(Some(checked)) => Ok(Some(updated(state, checked, step))),
         Ok(None) => ended(state).map(|()| None),
-        Err(StepError::Skipped(cause)) => {
+        // It is how the scale is found, and so no fault.
+        Err(StepError::Overflowed(cause))
+            if let Some(lower) = loss_scale.and_then(LossScale::after_overflow) =>
+        {
+            state.replica.progress.loss_scale = Some(lower);
+            Ok(Some(Step { skipped: Some(cause), ..step }))
+        }
+        Err(StepError::Skipped(cause) | StepError::Overflowed(cause)) => {
             skip(state, &cause).map(|()| Some(Step { skipped: Some(cause), ..step }))
         }
         Err(StepError::Failed(error)) => Err(error),
@@ -48,7 +67,7 @@ pub(super) fn record<M: Module>(
 
 fn updated<M>(
     state: &mut StepState<M>,
-    Checked { loss, samples, norm }: Checked,
+    Checked { loss, samples, norm, metrics }: Checked,
     step: Step,
 ) -> Step {
     state.parallelism.forward_collectives.lock().is_known = true;
@@ -57,7 +76,9 @@ fn updated<M>(
     progress.loss_unit = Some(per_rank.log2().round().exp2());
     progress.losses.push(loss);
     progress.skipped_in_a_row = 0;
-    Step { loss, samples: samples as u64, gradient_norm: norm, ..step }
+    progress.loss_scale = progress.loss_scale.map(LossScale::after_update);
+    let learning_rate = state.replica.last_rate;
+    Step { loss, samples: samples as u64, metrics, gradient_norm: norm, learning_rate, ..step }
 }
 
 fn ended<M: Module>(StepState { replica, parallelism, .. }: &mut StepState<M>) -> CommResult<()> {

@@ -3,6 +3,7 @@ use burnring_group::ProcessGroup;
 
 use crate::TrainerOptions;
 use crate::groups::MeshGroups;
+use crate::hook::Hook;
 use crate::parallelism::Parallelism;
 use crate::pipeline::Pipeline;
 use crate::random::{Streams, derive_seed};
@@ -18,6 +19,16 @@ pub(crate) struct StepState<'a, M> {
     pub(crate) own_requests: &'a dyn Fn() -> StepRequests,
     /// What any rank has requested, as far as all have heard.
     pub(crate) requests: StepRequests,
+    pub(crate) hook: Option<&'a mut Hook>,
+    /// This rank's until the handshake, and from then on any rank's.
+    pub(crate) needs: Needs,
+}
+
+/// What the program asks of a step, and all ranks must then take part in.
+#[derive(Clone, Copy)]
+pub(crate) struct Needs {
+    pub(crate) norm: bool,
+    pub(crate) hook: bool,
 }
 
 /// This rank's streams of random numbers for the next step.

@@ -41,7 +41,7 @@ fn across_mesh(groups: &MeshGroups, totals: StepResult<Totals>) -> StepResult<To
     let own = match &totals {
         Ok(Totals { samples, requests, .. }) => Ok(vec![requests.stop.into(), *samples, -samples]),
         Err(StepError::Skipped(cause)) => Err(cause.clone()),
-        Err(StepError::Failed(_)) => return totals,
+        Err(_) => return totals,
     };
     let (highest, mut totals) = (groups.highest(own)?.map_err(StepError::Skipped)?, totals?);
     let (most, least) = (highest[1], -highest[2]);

@@ -31,5 +31,5 @@ pub(super) fn update<M: Module>(
     {
         state.parallelism.abort(error);
     }
-    outcome
+    outcome.map(|()| state.replica.update_ema())
 }

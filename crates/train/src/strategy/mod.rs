@@ -5,6 +5,7 @@
 
 mod data_parallel;
 mod hooks;
+mod mixed_precision;
 mod owners;
 mod shared_updates;
 mod summed_copies;
@@ -13,6 +14,7 @@ mod zero;
 
 pub(crate) use data_parallel::FullySharded;
 pub(crate) use hooks::{Strategies, Strategy};
+pub(crate) use mixed_precision::MixedPrecision;
 pub(crate) use owners::Owners;
 pub(crate) use shared_updates::{DeviceKinds, SharedUpdates};
 pub(crate) use summed_copies::SummedCopies;

@@ -50,10 +50,15 @@ impl Owners {
             return Err(CommError::new(ErrorKind::InvalidCall, message));
         }
         // The small ones even out what the large ones have left.
-        wanted.sort_by_key(|&slot| usize::MAX - whole_len(&parameters.slots[slot]));
+        let id = |slot: &Slot| parameters.ids[slot.position];
+        wanted.sort_by_key(|&slot| {
+            let slot = &parameters.slots[slot];
+            (!replica.owners.contains_key(&id(slot)), usize::MAX - whole_len(slot))
+        });
         let (mut loads, mut owned) = (vec![0; group.world_size()], Vec::new());
         for slot in wanted {
-            let owner = (0..loads.len()).min_by_key(|&rank| loads[rank]).unwrap_or(0);
+            let idlest = (0..loads.len()).min_by_key(|&rank| loads[rank]).unwrap_or(0);
+            let owner = *replica.owners.entry(id(&parameters.slots[slot])).or_insert(idlest);
             loads[owner] += whole_len(&parameters.slots[slot]);
             parameters.slots[slot].is_owner = Some(owner == group.rank());
             owned.push((slot, owner));

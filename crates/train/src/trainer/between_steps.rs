@@ -13,6 +13,7 @@ use crate::lineage::Lineage;
 use crate::outcome::ends_group;
 use crate::random::draw_seed;
 use crate::replica::{Replica, UserState};
+use crate::unwinding::try_forward;
 
 /// Ranks whose work makes this many more calls than another's are not going to stop.
 const MAX_STRAY_CALLS: u32 = 8;
@@ -36,7 +37,8 @@ impl<M: Module> Trainer<M> {
     {
         let _line = crate::user_line::here().enter();
         self.between_steps(|trainer| {
-            share_outcome(trainer.group(), work(trainer).map_err(Into::into))
+            let own = try_forward(|| work(trainer).map_err(Into::into));
+            share_outcome(trainer.group(), own.unwrap_or_else(|error| Err(error.into())))
         })?
     }
 
@@ -76,13 +78,21 @@ impl<M: Module> Trainer<M> {
         &mut self,
         mut work: impl FnMut(&ProcessGroup, &Replica<M>) -> CommResult<T>,
     ) -> CommResult<T> {
-        self.replica.forecast = self.parallelism.forecast();
+        self.prepare_to_save();
         self.between_steps(|trainer| {
             match work(&trainer.parallelism.groups.whole, &trainer.replica) {
                 Err(error) if ends_group(&error) => Err(error),
                 outcome => Ok(outcome),
             }
         })?
+    }
+
+    pub(crate) fn prepare_to_save(&mut self) {
+        self.replica.forecast = self.parallelism.forecast();
+    }
+
+    pub(crate) fn replica(&self) -> &Replica<M> {
+        &self.replica
     }
 
     /// Has `load` put an earlier run's state in this rank's replica.
@@ -113,7 +123,10 @@ impl<M: Module> Trainer<M> {
     }
 
     /// Takes a turn for `work`, whose error means that the group has ended.
-    fn between_steps<T>(&mut self, mut work: impl FnMut(&Self) -> CommResult<T>) -> CommResult<T> {
+    pub(super) fn between_steps<T>(
+        &mut self,
+        mut work: impl FnMut(&Self) -> CommResult<T>,
+    ) -> CommResult<T> {
         if self.membership.is_newcomer {
             let message = "a process that has joined a running job must take a step first. Leave \
                            out what comes before the loop if `group.is_newcomer()`";

@@ -24,6 +24,7 @@ const MAX_VAIN_RECOVERIES: u32 = 8;
 pub(super) struct Membership {
     /// The caller's, or what shrinking and growing have made of it.
     pub(super) group: ProcessGroup,
+    mesh: Option<Mesh>,
     pub(super) options: TrainerOptions,
     /// What every rank must have in common, newcomers too.
     settings: Vec<Fact>,
@@ -40,11 +41,16 @@ pub(super) struct Membership {
 }
 
 impl Membership {
-    pub(super) fn new(group: &ProcessGroup, options: TrainerOptions, first_rate: f64) -> Self {
-        let mut settings = options.facts();
-        settings.push(Fact::new("the first learning rate", first_rate));
+    pub(super) fn new(
+        group: &ProcessGroup,
+        mesh: Option<&Mesh>,
+        options: TrainerOptions,
+        mut settings: Vec<Fact>,
+    ) -> Self {
+        settings.extend(options.facts());
         Self {
             group: group.clone(),
+            mesh: mesh.cloned(),
             options,
             settings,
             generation: 0,
@@ -59,7 +65,6 @@ impl Membership {
     /// Makes the ranks of a group that is new to the trainer ready to train, with one state.
     pub(super) fn form<M: Module>(
         &mut self,
-        mesh: Option<&Mesh>,
         replica: &mut Replica<M>,
     ) -> CommResult<Parallelism<M>> {
         static GENERATIONS: AtomicU64 = AtomicU64::new(0);
@@ -67,8 +72,10 @@ impl Membership {
             (GENERATIONS.fetch_add(1, Ordering::Relaxed), false);
         replica.sums_of_rates.fill(0.0);
         replica.sum_of_base_rates = 0.0;
-        let groups =
-            mesh.map_or_else(|| self.group.duplicate().map(MeshGroups::flat), MeshGroups::of);
+        let groups = self
+            .mesh
+            .as_ref()
+            .map_or_else(|| self.group.duplicate().map(MeshGroups::flat), MeshGroups::of);
         let groups = groups.map_err(|error| self.blame_newcomer(error))?;
         let whole = groups.whole.clone();
         let formed = agree(&whole, &self.settings)
@@ -101,7 +108,7 @@ impl Membership {
             if self.group.rank() == 0 {
                 warn(format_args!("training goes on with a group of {ranks}: {cause}"));
             }
-            match self.form(None, replica) {
+            match self.form(replica) {
                 Ok(parallelism) => return Ok(parallelism),
                 Err(error) => cause = error,
             }
@@ -115,7 +122,7 @@ impl Membership {
     ) -> CommResult<Parallelism<M>> {
         self.has_grown = true;
         self.group = self.group.grow()?;
-        let (parallelism, ranks) = (self.form(None, replica)?, self.group.world_size());
+        let (parallelism, ranks) = (self.form(replica)?, self.group.world_size());
         tracing::info!(target: "burnring", ranks, "let newcomers into training");
         Ok(parallelism)
     }

@@ -1,6 +1,8 @@
 mod between_steps;
+mod control;
 mod membership;
 mod pipelined;
+mod planned;
 mod recovery;
 
 use std::fmt;
@@ -11,11 +13,16 @@ use burn::optim::ModuleOptimizer;
 use burnring_core::{CommError, CommResult, ErrorKind};
 use burnring_group::{Mesh, ProcessGroup};
 use burnring_ir::Handle;
+use parking_lot::Mutex;
 
+use crate::agreement::Fact;
+use crate::hook::Hook;
 use crate::parallelism::Parallelism;
+use crate::plan::Plan;
 use crate::random::{Streams, seed_devices};
 use crate::replica::Replica;
 use crate::step::streams;
+use crate::unwinding::try_forward;
 use crate::{Batches, Loss, Step, TrainerOptions, preemption, weights};
 use membership::Membership;
 
@@ -33,6 +40,12 @@ pub struct Trainer<M> {
     replica: Replica<M>,
     pub(crate) parallelism: Parallelism<M>,
     membership: Membership,
+    plan: Option<Plan>,
+    /// The lock only keeps the trainer `Sync`.
+    hook: Option<Mutex<Hook>>,
+    pub(crate) is_logged: bool,
+    /// Whether a checkpoint has put it at a position in its data, which its batches have not been told.
+    pub(crate) awaits_batches: bool,
 }
 
 impl<M: Module> Trainer<M> {
@@ -74,8 +87,8 @@ impl<M: Module> Trainer<M> {
         options: TrainerOptions,
     ) -> CommResult<Self> {
         let _line = crate::user_line::here().enter();
-        let replica = Replica::new(model, optimizer.into(), schedule.into(), group.is_newcomer());
-        Self::start(group, None, replica, options).map_err(|error| error.context(UNSTARTED))
+        Self::start((group, None, None), model, optimizer.into(), schedule.into(), options)
+            .map_err(|error| error.context(UNSTARTED))
     }
 
     /// Starts training a model that is split over a `mesh`. Every rank must call it.
@@ -117,10 +130,14 @@ impl<M: Module> Trainer<M> {
         options: TrainerOptions,
     ) -> CommResult<Self> {
         let _line = crate::user_line::here().enter();
-        seed_stage(mesh, &model);
-        let replica = Replica::new(model, optimizer.into(), schedule.into(), false);
-        Self::start(mesh.whole(), Some(mesh), replica, options)
-            .map_err(|error| error.context(UNSTARTED))
+        Self::start(
+            (mesh.whole(), Some(mesh), None),
+            model,
+            optimizer.into(),
+            schedule.into(),
+            options,
+        )
+        .map_err(|error| error.context(UNSTARTED))
     }
 
     /// Learns from the next of `batches` on all ranks together. Every rank must call it. `forward`
@@ -150,13 +167,9 @@ impl<M: Module> Trainer<M> {
         mut forward: impl FnMut(&M, B) -> L,
     ) -> CommResult<Option<Step>> {
         let _line = crate::user_line::here().enter();
-        self.step_with(
-            batches,
-            |batch| batch,
-            |model, batch, accumulator| {
-                accumulator.forward_backward(|| forward(model, batch).into())
-            },
-        )
+        self.step_with(batches, 1, only, |model, batch, accumulator| {
+            accumulator.forward_backward(|| forward(model, batch).into())
+        })
     }
 
     /// Like [`step`](Self::step), for data that the caller divides among the ranks.
@@ -183,7 +196,7 @@ impl<M: Module> Trainer<M> {
         })
     }
 
-    /// Gives `work` the model's `valid()` copy. With [sharded](crate::sharding::Sharded) blocks
+    /// Gives `work` the model's `valid()` copy, in the [precision](TrainerOptions::precision) of the steps. With [sharded](crate::sharding::Sharded) blocks
     /// every rank must call it, and ranks may then evaluate unequal numbers of batches: one that has
     /// finished lends its shards until all have. So add up the ranks' scores after it, not in it.
     ///
@@ -192,13 +205,7 @@ impl<M: Module> Trainer<M> {
     #[track_caller]
     pub fn evaluate<T>(&self, work: impl FnOnce(&M) -> CommResult<T>) -> CommResult<T> {
         let _line = crate::user_line::here().enter();
-        let model = self.model().valid();
-        let Parallelism { groups, session, .. } = &self.parallelism;
-        let work = || work(&model).inspect_err(|error| groups.abort(&groups.of_layers, error));
-        match session {
-            Some(session) => session.evaluate(&model, work).flatten(),
-            None => work(),
-        }
+        self.evaluate_copy(self.model().valid(), work)
     }
 
     /// The ranks that train now. In an elastic job, any step may change them and this rank's number,
@@ -263,11 +270,18 @@ impl<M: Module> Trainer<M> {
     }
 
     fn start(
-        group: &ProcessGroup,
-        mesh: Option<&Mesh>,
-        mut replica: Replica<M>,
+        (group, mesh, plan): (&ProcessGroup, Option<&Mesh>, Option<&Plan>),
+        model: M,
+        optimizer: ModuleOptimizer,
+        schedule: ModuleLrScheduler,
         options: TrainerOptions,
     ) -> CommResult<Self> {
+        mesh.inspect(|mesh| seed_stage(mesh, &model));
+        let settings = vec![
+            Fact::new("the plan", plan.map_or_else(|| "not set".to_owned(), Plan::describe)),
+            Fact::new("the first learning rate", schedule.clone().step().base()),
+        ];
+        let mut replica = Replica::new(model, optimizer, schedule, &options, group.is_newcomer());
         let is_elastic = group.min_ranks().is_some();
         if is_elastic && (options.zero.is_some() || replica.parameters.is_split() || mesh.is_some())
         {
@@ -277,20 +291,46 @@ impl<M: Module> Trainer<M> {
             return Err(CommError::new(ErrorKind::InvalidCall, message));
         }
         options.grace.map(preemption::watch).transpose()?;
-        let mut membership =
-            Membership::new(group, options, replica.schedule.clone().step().base());
-        let formed = membership.form(mesh, &mut replica);
+        let mut membership = Membership::new(group, mesh, options, settings);
+        let formed = membership.form(&mut replica);
         let parallelism = formed.or_else(|error| membership.shrink(error, &mut replica))?;
         if is_elastic {
             replica.check_copyable()?;
         }
-        let mut trainer = Self { replica, parallelism, membership };
+        let mut trainer = Self {
+            replica,
+            parallelism,
+            membership,
+            plan: plan.cloned(),
+            hook: None,
+            is_logged: false,
+            awaits_batches: false,
+        };
         trainer.reseed().map(|()| trainer)
+    }
+
+    fn evaluate_copy<T>(&self, model: M, work: impl FnOnce(&M) -> CommResult<T>) -> CommResult<T> {
+        let precision = self.membership.options.precision;
+        let model = precision.narrowed(model);
+        let Parallelism { groups, session, .. } = &self.parallelism;
+        let work = || {
+            let outcome = precision.during(|| try_forward(|| work(&model)).flatten());
+            outcome.inspect_err(|error| groups.abort(&groups.of_layers, error))
+        };
+        match session {
+            Some(session) => session.evaluate(&model, work).flatten(),
+            None => work(),
+        }
     }
 
     fn streams(&self) -> Streams {
         streams(&self.replica, &self.parallelism.groups)
     }
+}
+
+/// A batch that was loaded as one micro-batch.
+fn only<B>(mut micro_batches: Vec<B>) -> B {
+    micro_batches.pop().expect("a batch has samples")
 }
 
 /// Gives each later stage a stream of its own for the lazy parameters of `model`. Stages with one

@@ -5,7 +5,7 @@ use burn::module::Module;
 use burnring_core::{CommError, CommResult, ErrorKind, RankList};
 use burnring_ir::Handle;
 
-use super::Trainer;
+use super::{Trainer, only};
 use crate::pipeline::{Interleaved, Pipeline};
 use crate::{Batches, Loss, Step};
 
@@ -69,16 +69,21 @@ impl<M: Module> Trainer<M> {
         &mut self,
         pipeline: &Pipeline,
         batches: &mut Batches<B>,
-        split: impl FnMut(B) -> Vec<Micro>,
+        mut split: impl FnMut(B) -> Vec<Micro>,
         mut stage: impl FnMut(&M, &Micro, Option<Tensor<D>>) -> CommResult<Tensor<D>>,
         mut loss: impl FnMut(&M, Micro, Tensor<D>) -> CommResult<Loss>,
     ) -> CommResult<Option<Step>> {
         let _line = crate::user_line::here().enter();
         self.check_pipeline(pipeline)?;
-        self.step_with(batches, split, |model, micro_batches, accumulator| {
-            let stage = |model: &M, _, batch: &Micro, input| stage(model, batch, input);
-            pipeline.learn(1, model, micro_batches, accumulator, stage, &mut loss)
-        })
+        self.step_with(
+            batches,
+            1,
+            |batch| split(only(batch)),
+            |model, micro_batches, accumulator| {
+                let stage = |model: &M, _, batch: &Micro, input| stage(model, batch, input);
+                pipeline.learn(1, model, micro_batches, accumulator, stage, &mut loss)
+            },
+        )
     }
 
     /// Like [`step_pipelined`](Self::step_pipelined), for data that the caller divides as for
@@ -108,22 +113,27 @@ impl<M: Module> Trainer<M> {
         &mut self,
         pipeline: &Interleaved,
         batches: &mut Batches<B>,
-        split: impl FnMut(B) -> Vec<Micro>,
+        mut split: impl FnMut(B) -> Vec<Micro>,
         mut stage: impl FnMut(&M, usize, &Micro, Option<Tensor<D>>) -> CommResult<Tensor<D>>,
         mut loss: impl FnMut(&M, Micro, Tensor<D>) -> CommResult<Loss>,
     ) -> CommResult<Option<Step>> {
         let _line = crate::user_line::here().enter();
         self.check_pipeline(&pipeline.stages)?;
-        self.step_with(batches, split, |model, micro_batches, accumulator| {
-            pipeline.stages.learn(
-                pipeline.chunks,
-                model,
-                micro_batches,
-                accumulator,
-                &mut stage,
-                &mut loss,
-            )
-        })
+        self.step_with(
+            batches,
+            1,
+            |batch| split(only(batch)),
+            |model, micro_batches, accumulator| {
+                pipeline.stages.learn(
+                    pipeline.chunks,
+                    model,
+                    micro_batches,
+                    accumulator,
+                    &mut stage,
+                    &mut loss,
+                )
+            },
+        )
     }
 
     /// Like [`step_interleaved`](Self::step_interleaved), for data that the caller divides.

@@ -10,11 +10,12 @@
 use burn::module::Module;
 use burnring_core::{CommError, CommResult, Counters, ErrorKind};
 use burnring_ir::Handle;
+use parking_lot::Mutex;
 
 use super::Trainer;
 use crate::accumulator::Accumulator;
 use crate::reducer::StepRequests;
-use crate::step::{StepState, step};
+use crate::step::{Needs, StepState, step};
 use crate::{Batches, Step};
 
 impl<M: Module> Trainer<M> {
@@ -39,24 +40,31 @@ impl<M: Module> Trainer<M> {
         Ok(())
     }
 
-    /// [`step`](Self::step) with a `schedule` of its own. `prepare` counts as a part of loading the batch.
+    /// [`step`](Self::step) with a `schedule` of its own. Each batch is loaded as up to `micro_batches`, and
+    /// `prepare` counts as a part of that.
     pub(super) fn step_with<B: Send + 'static, P>(
         &mut self,
         batches: &mut Batches<B>,
-        mut prepare: impl FnMut(B) -> P,
+        micro_batches: usize,
+        mut prepare: impl FnMut(Vec<B>) -> P,
         mut schedule: impl FnMut(&M, P, &mut Accumulator) -> CommResult<f64>,
     ) -> CommResult<Option<Step>> {
         if self.membership.is_newcomer {
             batches.position = self.replica.progress.position;
+        } else if self.awaits_batches && batches.position < self.replica.progress.position {
+            let message =
+                "this trainer was resumed, and its batches were not. Call `resume_batches`";
+            return Err(CommError::new(ErrorKind::InvalidCall, message));
         }
-        self.replica.progress.position = batches.position;
+        (self.replica.progress.position, self.awaits_batches) = (batches.position, false);
+        self.replica.shard_lengths = batches.shard_lengths();
         batches.follow(self.replica.progress.data_order);
         self.replica.progress.data_order = Some(batches.data_order());
         let step = self.step_in_turn(|trainer| {
             trainer.assemble(batches)?;
             // A stop that comes with the last step leaves nothing to resume.
             trainer.replica.progress.is_preempted &= !batches.is_exhausted();
-            let own = (!trainer.is_preempted()).then(|| batches.own_part());
+            let own = (!trainer.is_preempted()).then(|| batches.own_part(micro_batches));
             trainer.attempt(own.into_iter().flatten().map(|it| it.map(&mut prepare)), &mut schedule)
         })?;
         Ok(step.inspect(|step| batches.position = step.number))
@@ -96,10 +104,13 @@ impl<M: Module> Trainer<M> {
         batches: impl Iterator<Item = Handle<B>>,
         schedule: impl FnMut(&M, B, &mut Accumulator) -> CommResult<f64>,
     ) -> CommResult<()> {
-        let Self { replica, parallelism, membership } = self;
+        let Self { replica, parallelism, membership, hook, is_logged, .. } = self;
         let (options, own_requests) = (&membership.options, &|| membership.requests());
-        let requests = StepRequests::default();
-        let mut state = StepState { replica, parallelism, options, own_requests, requests };
+        let (requests, hook) = (StepRequests::default(), hook.as_mut().map(Mutex::get_mut));
+        let norm = options.clip_norm.is_some() || *is_logged || hook.is_some();
+        let needs = Needs { norm, hook: hook.is_some() };
+        let mut state =
+            StepState { replica, parallelism, options, own_requests, requests, hook, needs };
         state.replica.progress.last_step = step(&mut state, batches, schedule)?;
         membership.newcomers_wait = state.requests.admit;
         Ok(())

@@ -10,6 +10,7 @@ use burn::module::{ModuleVisitor, Param};
 use burn::nn::Linear;
 use burn::optim::{GradientsParams, ModuleOptimizer, SgdConfig};
 use burn::prelude::*;
+use burnring_core::CommResult;
 use burnring_group::ProcessGroup;
 use burnring_ir::Handle;
 use burnring_train::{DistributedSampler, Loss, Step, Trainer, TrainerOptions};
@@ -232,3 +233,9 @@ pub(crate) fn assert_same_bits<M: Module>(group: &ProcessGroup, trainer: &Traine
 /// Leaves a process no adapter. With wgpu compiled in, its default device then cannot be opened.
 pub(crate) const NO_GPU: [(&str, &str); 2] =
     [("VK_ICD_FILENAMES", "/dev/null"), ("__EGL_VENDOR_LIBRARY_FILENAMES", "/dev/null")];
+
+#[track_caller]
+pub(crate) fn assert_says<T>(outcome: CommResult<T>, words: &[&str]) {
+    let error = outcome.err().unwrap_or_else(|| panic!("no error that says {words:?}")).to_string();
+    assert!(words.iter().all(|words| error.contains(words)), "{error:?} lacks one of {words:?}");
+}

@@ -3,6 +3,7 @@
 mod card;
 mod checkpoints;
 mod combined;
+mod control;
 mod deadlocks;
 mod drift;
 #[cfg(unix)]
@@ -13,13 +14,18 @@ mod large_datasets;
 mod layers;
 #[cfg(feature = "learner")]
 mod learner;
+mod logging;
 mod modules;
 mod non_finite;
 mod pipeline;
+mod planned;
+mod precision;
 mod random;
+mod recomputation;
 mod repeatability;
 mod sampler;
 mod sharding;
 mod sharing;
 mod skipping;
 mod start;
+mod streams;

@@ -27,6 +27,7 @@ pub(crate) struct PerStep {
     pub host_bytes: u64,
     pub blocking_reads: u64,
     pub rounds: u64,
+    pub gathered_bytes: u64,
 }
 
 /// The exit codes of all ranks, and all that they printed.

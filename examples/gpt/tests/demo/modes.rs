@@ -1,4 +1,4 @@
-//! `--parallel`, `--checkpoint` and `--resume`.
+//! `--parallel`, `--precision`, `--checkpoint` and `--resume`.
 
 use std::path::Path;
 
@@ -38,6 +38,25 @@ fn every_mode_on_two_ranks_follows_one_process_and_writes_the_same_text() {
         assert_eq!(sample(&outcome), sample(&alone), "{mode}");
         let digests = outcome.summary().weight_digests;
         assert_eq!(digests[0] != digests[1], ["fsdp", "tensor", "pipeline"].contains(&mode));
+    }
+}
+
+#[test]
+fn every_mode_takes_bf16_and_fsdp_then_gathers_half_the_bytes() {
+    let folder = tempfile::tempdir().unwrap();
+    let in_f32 = train(folder.path(), 3, 3, &["--parallel", "fsdp"]).summary();
+
+    for mode in MODES {
+        let summary =
+            train(folder.path(), 3, 3, &["--parallel", mode, "--precision", "bf16"]).summary();
+        let gaps =
+            summary.losses.iter().zip(&in_f32.losses).map(|(own, exact)| (own / exact - 1.0).abs());
+        let gap = gaps.fold(0.0, f64::max);
+        assert!((1e-6..1e-3).contains(&gap), "{mode}: {gap}");
+        if mode == "fsdp" {
+            assert!(summary.per_step.gathered_bytes > 0);
+            assert_eq!(2 * summary.per_step.gathered_bytes, in_f32.per_step.gathered_bytes);
+        }
     }
 }
 
@@ -91,7 +110,7 @@ fn a_pipeline_that_a_signal_stops_resumes_where_it_was() {
 fn flags_that_do_not_combine_get_one_line_in_total() {
     let folder = tempfile::tempdir().unwrap();
     for (flags, expected) in [
-        ("--parallel moe", "[possible values: ddp, zero, fsdp, tensor, pipeline, ring]"),
+        ("--parallel moe", "`moe` is none of ddp, zero, fsdp, tensor, pipeline, ring"),
         ("--resume", "--resume needs --checkpoint DIR"),
         ("--parallel ring --shares 1,2", "with --parallel ring every rank works on all of it"),
         ("--parallel pipeline --bf16-gradients", "which --parallel pipeline does not do"),
@@ -99,7 +118,7 @@ fn flags_that_do_not_combine_get_one_line_in_total() {
     ] {
         run(&[folder.path(); 2], &Vec::from_iter(flags.split(' '))).assert_refused(expected);
     }
-    run(&[folder.path(); 5], &["--parallel", "tensor"]).assert_refused("4 heads among 5 ranks");
+    run(&[folder.path(); 5], &["--parallel", "tensor"]).assert_refused("4 heads over 5 ranks");
     let elastic = [("BURNRING_MIN_RANKS", "1")];
     let job = Job::start(&[folder.path(); 2], &["--parallel", "zero"], &elastic);
     job.finish().assert_refused("leave out --min-ranks");

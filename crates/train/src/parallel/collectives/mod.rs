@@ -265,7 +265,7 @@ pub fn split<const D: usize>(
 }
 
 /// [`fan_out`] with no check of the call, for layers whose ranks agree by construction.
-pub(super) fn shared_input<const D: usize>(group: &ProcessGroup, tensor: Tensor<D>) -> Tensor<D> {
+pub(crate) fn shared_input<const D: usize>(group: &ProcessGroup, tensor: Tensor<D>) -> Tensor<D> {
     pass::communicates_on(group);
     let same = plain(&tensor);
     collective(group, tensor, same, |group, gradient| group.all_reduce(gradient, ReduceOp::Sum))

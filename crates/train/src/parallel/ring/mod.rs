@@ -17,7 +17,7 @@ use burn::nn::attention::MultiHeadAttention;
 use burnring_core::{CommError, CommResult};
 use burnring_group::Communicator;
 
-use super::attention::{by_head, by_token, drops_out};
+use super::heads::{NOT_FOR_RING, by_head, by_token, drops_out};
 use super::invalid;
 use crate::autograd::{self, pass};
 use neighbours::Ring;
@@ -104,7 +104,7 @@ impl RingAttention {
         let _line = crate::user_line::here().enter();
         let (shape, width) = (tokens.dims(), layer.d_model);
         let inputs = if drops_out(&layer.dropout, &tokens.device()) || layer.quiet_softmax {
-            Err("the layer has dropout or a quiet softmax. Build it `with_dropout(0.0)`".to_owned())
+            Err(NOT_FOR_RING.to_owned())
         } else if shape.contains(&0) || shape[2] != width || layer.n_heads * layer.d_k != width {
             Err(format!("{} heads of {width} features in all cannot take {shape:?}", layer.n_heads))
         } else {

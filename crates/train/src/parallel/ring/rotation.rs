@@ -7,7 +7,7 @@ use burnring_ir::TensorError;
 use super::neighbours::{Message, Ring};
 use super::signature::circulate;
 use super::tiles::{Attended, Block, Queries, Sight};
-use crate::parallel::widened;
+use crate::floats::widened;
 
 /// One call's laps, forward and backward. It holds plain tensors only.
 pub(super) struct Rotation {

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::run::*;
+use crate::fixture::assert_says;
 
 /// Checks that every way to read `directory` fails with `words`, and changes nothing.
 #[track_caller]

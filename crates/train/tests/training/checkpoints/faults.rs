@@ -14,6 +14,7 @@ use signal_hook::consts::SIGXFSZ;
 
 use super::run::*;
 use crate::elastic::job::{Job, publish, shared, within_deadline};
+use crate::fixture::assert_says;
 
 /// Less than a shard.
 const IN_A_SHARD: u64 = 400;

@@ -12,6 +12,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::run::*;
 use crate::elastic::job::{Job, publish, shared, within_deadline};
+use crate::fixture::assert_says;
 
 /// The shards in folders that have no manifest yet.
 fn unfinished_shards(directory: &Path) -> Vec<PathBuf> {

@@ -1,5 +1,6 @@
 //! Saving, resuming and exporting, and loading a rank's share of weights.
 
+mod best;
 #[cfg(unix)]
 mod changes;
 mod damage;
@@ -10,6 +11,7 @@ mod faults;
 #[cfg(unix)]
 mod frozen;
 mod growth;
+mod joint;
 mod misfits;
 mod ownership;
 mod pretrained;

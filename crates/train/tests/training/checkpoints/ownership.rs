@@ -11,6 +11,7 @@ use burnring_train::checkpoint::Checkpoints;
 use tempfile::tempdir;
 
 use super::run::*;
+use crate::fixture::assert_says;
 
 /// Resumes `from` and trains up to step `steps`, with no save.
 fn fork(group: &ProcessGroup, from: &Path, steps: u64) -> Trainer<Model> {

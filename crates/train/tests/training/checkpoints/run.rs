@@ -163,9 +163,3 @@ pub(super) fn record_of(model: impl Module) -> Contents {
     let parts = record.into_tensors().unwrap().into_iter().map(|it| it.into_parts().unwrap());
     parts.map(|(name, _, shape, _, bytes)| (name, (shape.to_vec(), bytes.to_vec()))).collect()
 }
-
-#[track_caller]
-pub(super) fn assert_says<T>(outcome: CommResult<T>, words: &[&str]) {
-    let error = outcome.err().unwrap_or_else(|| panic!("no error that says {words:?}")).to_string();
-    assert!(words.iter().all(|words| error.contains(words)), "{error:?} lacks one of {words:?}");
-}

@@ -7,6 +7,7 @@ use burnring_train::checkpoint::{Checkpoints, export};
 use tempfile::tempdir;
 
 use super::run::*;
+use crate::fixture::assert_says;
 
 #[test]
 fn the_newest_are_kept_and_each_rank_writes_a_share() {

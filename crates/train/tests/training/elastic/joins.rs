@@ -8,13 +8,14 @@ use burnring_group::ProcessGroup;
 use burnring_train::{Trainer, TrainerOptions};
 
 use super::job::{Job, die, publish, within_deadline};
-use super::run::{Model, Moment, STEPS, report, take_part, train};
+use super::run::{Moment, STEPS, report, take_part, train};
 use crate::fixture::*;
+use crate::streams::stream;
 
 /// Holds the job up until a process waits to join it.
-fn invite(key: &str, trainer: &mut Trainer<Model>) {
+fn invite<M: Module>(key: &str, trainer: &mut Trainer<M>) {
     publish(key, "");
-    let count = |trainer: &Trainer<Model>| {
+    let count = |trainer: &Trainer<M>| {
         trainer.group().all_reduce(vec![trainer.group().newcomers() as u64], ReduceOp::Sum)
     };
     within_deadline(|| (trainer.together(count).unwrap() != [0]).then_some(())).unwrap();
@@ -120,4 +121,41 @@ fn a_newcomer_is_not_let_in_when_the_loop_is_over() {
     job.assert_undisturbed([0, 1]);
     let error = job.outcome(2).unwrap_err();
     assert!(error.starts_with("Startup"), "{error}");
+}
+
+#[test]
+fn a_stream_a_moving_average_and_a_set_rate_outlast_a_loss_and_a_join() {
+    let train = |group: &ProcessGroup, name: usize| {
+        let mut trainer = Trainer::with_options(
+            group,
+            Net::new(name),
+            sgd(),
+            RATE,
+            TrainerOptions::default().ema(0.9),
+        )
+        .unwrap();
+        let mut batches = stream(&[9, 30, 2, 14, 25], 6).workers(1).training(1);
+        let is_elastic = group.min_ranks().is_some();
+        while let Some(step) = trainer.step(&mut batches, loss_of_numbers).unwrap() {
+            match step.number {
+                2 => trainer.set_learning_rate(0.03).unwrap(),
+                4 if name == 1 => die(),
+                7 if is_elastic => invite("room", &mut trainer),
+                _ => {}
+            }
+        }
+        assert!(!is_elastic || trainer.change_model(|model| model).is_err());
+        [trainer.losses(), &values(&trainer.ema_model().unwrap())].concat()
+    };
+    let mut job = Job::start(3, Some(1), |name, settings| {
+        let outcome = train(&ProcessGroup::with_settings(&settings).unwrap(), name);
+        publish(&name.to_string(), serde_json::to_string(&outcome).unwrap());
+    });
+    job.read("room");
+    job.add();
+
+    let expected = burnring_testkit::on_threads(1, |group| train(&group, 0)).remove(0);
+    for name in ["0", "2", "3"] {
+        assert_close(&serde_json::from_str::<Vec<f64>>(&job.read(name)).unwrap(), &expected, 1e-5);
+    }
 }

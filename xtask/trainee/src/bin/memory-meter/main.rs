@@ -2,21 +2,20 @@
 //! that the process ever had.
 
 mod job;
-mod model;
 
 use std::error::Error;
 use std::path::PathBuf;
+use std::time::Instant;
 
 use burn::optim::{AdamConfig, GradientsParams};
 use burn::prelude::*;
-use burnring::parallel::RingAttention;
-use burnring::sharding::Zero;
-use burnring::train::{Loss, Trainer, TrainerOptions};
+use burnring::plan::PlanConfig;
+use burnring::train::{Trainer, TrainerOptions};
 use burnring::{CommResult, Handle, ProcessGroup, ReduceOp};
 use clap::Parser;
+use xtask_trainee::{Size, Transformer, batch};
 
-use job::{Case, Report, Strategy};
-use model::{Model, Size};
+use job::{Case, Report};
 
 const RATE: f64 = 1e-4;
 
@@ -26,83 +25,69 @@ const STEPS: usize = 4;
 #[derive(Parser)]
 struct Orders {
     case: Case,
-    strategy: Strategy,
     /// Where rank 0 writes the report.
     output: PathBuf,
+    /// With none, Burn trains alone.
+    plan: Option<PlanConfig>,
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let (Orders { case, strategy, output }, group) = (Orders::parse(), ProcessGroup::from_env()?);
+    let (Orders { case, output, plan: config }, group) =
+        (Orders::parse(), ProcessGroup::from_env()?);
     let (size, sequences, len) = match case {
         Case::Weights => (Size { words: 10_000, width: 768, heads: 12, layers: 12 }, 4, 64),
+        Case::Activations => (Size { words: 256, width: 256, heads: 4, layers: 12 }, 8, 256),
         Case::Context => (Size { words: 256, width: 256, heads: 2, layers: 2 }, 1, 8192),
     };
     let device = Device::flex().autodiff();
     device.seed(42);
-    let model = Model::new(size, (strategy == Strategy::Fsdp).then_some(&group), &device)?;
+    let plan = config.clone().unwrap_or_default().init(&group, &device)?;
+    let model = Transformer::new(size, &plan, &device)?;
+    let (first, ranks) = (plan.data_group().rank(), plan.data_group().world_size());
+    let batch = batch((first..sequences).step_by(ranks), len, size.words, &device);
 
-    let ring = (strategy == Strategy::Ring).then(|| RingAttention::new(group.clone()).causal(true));
-    let (sequences, positions): (Vec<_>, Vec<_>) = match &ring {
-        Some(ring) => ((0..sequences).collect(), ring.positions(len)),
-        None => {
-            ((group.rank()..sequences).step_by(group.world_size()).collect(), (0..len).collect())
-        }
+    let optimizer = AdamConfig::new().init();
+    let report = if config.is_some() {
+        let mut trainer =
+            Trainer::with_plan(&plan, model, optimizer, RATE, TrainerOptions::default())?;
+        measure(&group, || {
+            let batches = [Handle::Existing(batch.clone())];
+            let step = trainer.step_planned_on(batches, Transformer::forward, Transformer::loss)?;
+            Ok(step.map_or(f64::NAN, |step| step.loss))
+        })?
+    } else {
+        // This draws the weights in the order in which a trainer does.
+        drop(model.valid());
+        let (mut model, mut optimizer) = (Some(model), optimizer);
+        measure(&group, || {
+            let old = model.take().expect("each step puts it back");
+            let loss = old.cross_entropy(batch.clone(), old.forward(&batch));
+            let gradients = GradientsParams::from_grads(loss.backward(), &old);
+            model = Some(optimizer.step(RATE, old, gradients));
+            Ok(loss.into_scalar())
+        })?
     };
-    let batch = [0, 1].map(|shift| {
-        let word = |row: usize, at: usize| (((at + shift).pow(2) + 97 * row) % size.words) as i64;
-        let words =
-            sequences.iter().flat_map(|&row| positions.iter().map(move |&at| word(row, at)));
-        let words = TensorData::new(words.collect(), [sequences.len(), positions.len()]);
-        Tensor::<2, Int>::from_data(words, &device)
-    });
-
-    let (losses, peak_bytes) = match strategy {
-        Strategy::Plain => (train_alone(model, &batch)?, peak_bytes()?),
-        _ => train(&group, strategy, model, &batch, ring.as_ref())?,
-    };
-    let peak_bytes = group.all_reduce(vec![peak_bytes], ReduceOp::Max)?[0];
     if group.rank() == 0 {
-        std::fs::write(output, serde_json::to_string(&Report { peak_bytes, losses })?)?;
+        std::fs::write(output, serde_json::to_string(&report)?)?;
     }
     Ok(())
 }
 
-fn train_alone(mut model: Model, batch: &[Tensor<2, Int>; 2]) -> CommResult<Vec<f64>> {
-    // This draws the weights in the order in which a trainer does.
-    drop(model.valid());
-    let (mut optimizer, mut losses) = (AdamConfig::new().init(), Vec::new());
-    for _ in 0..STEPS {
-        let loss = model.loss(batch.clone(), None)?;
-        let gradients = GradientsParams::from_grads(loss.backward(), &model);
-        losses.push(loss.into_scalar());
-        model = optimizer.step(RATE, model, gradients);
-    }
-    Ok(losses)
-}
-
-fn train(
+/// `step` returns its loss.
+fn measure(
     group: &ProcessGroup,
-    strategy: Strategy,
-    model: Model,
-    batch: &[Tensor<2, Int>; 2],
-    ring: Option<&RingAttention>,
-) -> Result<(Vec<f64>, u64), Box<dyn Error>> {
-    let options = match strategy {
-        Strategy::Zero1 => TrainerOptions::default().zero(Zero::OptimizerState),
-        Strategy::Zero2 => TrainerOptions::default().zero(Zero::Gradients),
-        _ => TrainerOptions::default(),
-    };
-    let mut trainer = Trainer::with_options(group, model, AdamConfig::new().init(), RATE, options)?;
-    let tokens = batch[0].shape().num_elements();
+    mut step: impl FnMut() -> CommResult<f64>,
+) -> Result<Report, Box<dyn Error>> {
+    let (mut losses, mut seconds) = (Vec::new(), Vec::new());
     for _ in 0..STEPS {
-        trainer.step_on([Handle::Existing(batch.clone())], |model, batch| {
-            model.loss(batch, ring).map(|loss| Loss::mean(loss, tokens))
-        })?;
+        let start = Instant::now();
+        losses.push(step()?);
+        seconds.push(start.elapsed().as_secs_f64());
     }
+    let step_seconds = seconds.into_iter().fold(f64::INFINITY, f64::min);
     // While all ranks still have their shared memory mapped.
-    let peak_bytes = peak_bytes()?;
-    group.barrier()?;
-    Ok((trainer.losses().to_vec(), peak_bytes))
+    let peak_bytes = group.all_reduce(vec![peak_bytes()?], ReduceOp::Max)?[0];
+    Ok(Report { peak_bytes, step_seconds, losses })
 }
 
 /// The kernel's high-water mark of resident memory, where a page that `n` ranks share counts `1/n` in each.

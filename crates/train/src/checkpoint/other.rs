@@ -1,0 +1,48 @@
+//! A further trainer in a checkpoint, whatever the type of its model.
+
+use burn::module::Module;
+use burnring_core::CommResult;
+use burnring_group::ProcessGroup;
+
+use super::load::{Loaded, Reading};
+use super::losses;
+use super::manifest::Manifest;
+use super::snapshot::{self, Shard};
+use crate::Trainer;
+use crate::hex::Hex;
+
+pub(super) trait OtherTrainer {
+    fn ranks(&self) -> &ProcessGroup;
+
+    /// Like [`snapshot::take`], with the losses.
+    fn snapshot(&mut self, group: &ProcessGroup, id: Hex) -> CommResult<(Shard, Option<Manifest>)>;
+
+    fn load(&self, reading: &Reading, manifest: &Manifest, prefix: &str) -> CommResult<Loaded>;
+
+    fn put(&mut self, loaded: Loaded) -> CommResult<()>;
+}
+
+impl<M: Module> OtherTrainer for Trainer<M> {
+    fn ranks(&self) -> &ProcessGroup {
+        self.group()
+    }
+
+    fn snapshot(&mut self, group: &ProcessGroup, id: Hex) -> CommResult<(Shard, Option<Manifest>)> {
+        self.prepare_to_save();
+        let (mut shard, mut manifest) = snapshot::take(group, self.replica(), id)?;
+        if let Some(manifest) = &mut manifest {
+            losses::add_whole(self.losses(), (manifest, &mut shard));
+        }
+        Ok((shard, manifest))
+    }
+
+    fn load(&self, reading: &Reading, manifest: &Manifest, prefix: &str) -> CommResult<Loaded> {
+        reading.load(self.replica(), manifest, prefix, None)
+    }
+
+    fn put(&mut self, loaded: Loaded) -> CommResult<()> {
+        self.restore(|replica| loaded.put_into(replica))?;
+        self.awaits_batches = self.replica().progress.data_order.is_some();
+        Ok(())
+    }
+}

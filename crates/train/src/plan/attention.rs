@@ -1,0 +1,143 @@
+use std::sync::atomic::Ordering;
+
+use burn::module::Module;
+use burn::nn::attention::MultiHeadAttention;
+use burn::tensor::{Bool, Tensor};
+use burnring_core::CommResult;
+
+use super::Plan;
+use super::config::Axis;
+use super::transparent::{Either, transparent};
+use crate::parallel::{
+    AttentionInput, ParallelAttention, RingAttention, attention_weights, by_head, by_token, invalid,
+};
+use crate::precision::autocast;
+use crate::unwinding::or_unwind;
+
+/// The score of a hidden key. It is finite, since not every GPU handles infinities.
+const HIDDEN: f64 = f32::MIN as f64 / 2.0;
+
+/// Self-attention with the weights of Burn's `MultiHeadAttention`. The `tensor` ranks of its [`Plan`] split the
+/// heads, and the `ring` ranks the [tokens](Plan::own_tokens). The softmax is in at least `f32`.
+#[derive(Clone, Debug)]
+pub struct Attention {
+    module: Either<MultiHeadAttention, ParallelAttention>,
+    core: AttentionCore,
+}
+
+transparent!(Attention);
+
+/// `softmax(query · keyᵀ / √width) · value` over the tokens of all `ring` ranks, for an attention layer of your own.
+/// It has no weights.
+#[derive(Module, Debug)]
+#[doc(alias = "scaled_dot_product_attention")]
+pub struct AttentionCore {
+    #[module(skip)]
+    plan: Plan,
+    is_causal: bool,
+}
+
+impl Plan {
+    /// Keeps this rank's heads of `whole`. Every token sees all others, unless it is made [causal](Attention::causal).
+    ///
+    /// # Errors
+    ///
+    /// If there are more `tensor` ranks than heads.
+    pub fn attention(&self, whole: MultiHeadAttention) -> CommResult<Attention> {
+        let module = match self.dividing(Axis::Tensor) {
+            Some(group) => Either::Divided(ParallelAttention::from_whole(whole, group)?),
+            None => Either::Whole(whole),
+        };
+        Ok(Attention { module, core: self.attention_core() })
+    }
+
+    /// The part of attention that lies between [`columns_by_head`](Self::columns_by_head) and
+    /// [`rows_by_head`](Self::rows_by_head).
+    pub fn attention_core(&self) -> AttentionCore {
+        self.dividing(Axis::Ring);
+        AttentionCore { plan: self.clone(), is_causal: false }
+    }
+}
+
+impl Attention {
+    /// Whether a token sees only itself and those before it.
+    #[must_use]
+    pub fn causal(self, is_causal: bool) -> Self {
+        Self { core: self.core.causal(is_causal), ..self }
+    }
+
+    /// Maps `[batch, own tokens, d_model]` to the same shape. Under `ring` the layer must have no dropout.
+    #[track_caller]
+    pub fn forward(&self, tokens: Tensor<3>) -> Tensor<3> {
+        let _line = crate::user_line::here().enter();
+        or_unwind(self.attend(autocast(tokens), None))
+    }
+
+    /// Like [`forward`](Self::forward), and hides the tokens at which `padding`, `[batch, tokens]`, is true. `ring`
+    /// refuses it.
+    #[track_caller]
+    pub fn forward_padded(&self, tokens: Tensor<3>, padding: Tensor<2, Bool>) -> Tensor<3> {
+        let _line = crate::user_line::here().enter();
+        or_unwind(self.attend(autocast(tokens), Some(padding)))
+    }
+
+    fn attend(&self, tokens: Tensor<3>, padding: Option<Tensor<2, Bool>>) -> CommResult<Tensor<3>> {
+        if let Some(ring) = self.core.ring()? {
+            return match (&self.module, padding) {
+                (_, Some(_)) => Err(invalid("ring attention takes no padding mask")),
+                (Either::Whole(whole), None) => ring.attend(whole, tokens),
+                (Either::Divided(split), None) => split.forward_in_ring(&ring, tokens),
+            };
+        }
+        let mask = self.core.mask(tokens.dims()[1], &tokens).map(Tensor::unsqueeze);
+        let input = padding
+            .into_iter()
+            .fold(AttentionInput::self_attn(tokens.clone()), AttentionInput::mask_pad);
+        let input = mask.into_iter().fold(input, AttentionInput::mask_attn);
+        let whole = match &self.module {
+            Either::Whole(whole) => whole,
+            Either::Divided(split) => return split.forward(input),
+        };
+        let [query, key, value] = [&whole.query, &whole.key, &whole.value]
+            .map(|it| by_head(it.forward(tokens.clone()), whole.d_k));
+        let weights =
+            attention_weights([query, key], input.masks()?, whole.min_float, whole.quiet_softmax);
+        Ok(whole.output.forward(by_token(whole.dropout.forward(weights).matmul(value))))
+    }
+}
+
+impl AttentionCore {
+    /// Whether a token sees only itself and those before it.
+    #[must_use]
+    pub fn causal(self, is_causal: bool) -> Self {
+        Self { is_causal, ..self }
+    }
+
+    /// Each tensor is `[batch, own heads, own tokens, width]`, and so is the result.
+    #[track_caller]
+    pub fn forward(&self, query: Tensor<4>, key: Tensor<4>, value: Tensor<4>) -> Tensor<4> {
+        let _line = crate::user_line::here().enter();
+        let [query, key, value] = [query, key, value].map(autocast);
+        if let Some(ring) = or_unwind(self.ring()) {
+            return or_unwind(ring.forward(query, key, value));
+        }
+        let masks = Vec::from_iter(self.mask(query.dims()[2], &query).map(Tensor::unsqueeze));
+        attention_weights([query, key], masks, HIDDEN, false).matmul(value)
+    }
+
+    fn ring(&self) -> CommResult<Option<RingAttention>> {
+        let Some(group) = self.plan.along(Axis::Ring) else { return Ok(None) };
+        // A later stage gets its tokens from the one before.
+        let is_later_stage = self.plan.pipeline().is_some_and(|it| !it.is_first());
+        match is_later_stage || self.plan.has_taken_own_tokens().load(Ordering::Relaxed) {
+            true => Ok(Some(RingAttention::new(group.clone()).causal(self.is_causal))),
+            false => Err(invalid(
+                "under `ring` a rank must have only its `Plan::own_tokens`, which was never called",
+            )),
+        }
+    }
+
+    fn mask<const D: usize>(&self, len: usize, beside: &Tensor<D>) -> Option<Tensor<2, Bool>> {
+        self.is_causal.then(|| Tensor::tril_mask([len, len], 0, &beside.device()))
+    }
+}

@@ -1,0 +1,182 @@
+//! The groups that a plan makes of a job's ranks.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use burn::tensor::Device;
+use burnring_core::{CommResult, ReduceOp};
+use burnring_group::{Mesh, ProcessGroup};
+
+use super::config::{Axis, PlanConfig};
+use crate::groups::along;
+use crate::parallel::invalid;
+use crate::pipeline::Interleaved;
+use crate::sharding::Zero;
+
+/// More leave the stages idle for less of a step, and make each pass less efficient.
+const MICRO_BATCHES_PER_STAGE: usize = 4;
+
+/// This rank's place in a [`PlanConfig`], which makes its share of the model's layers and blocks. See
+/// [the module](super) for an example. Clones are cheap, and a model may keep one in a `#[module(skip)]` field.
+#[derive(Clone)]
+pub struct Plan(Arc<Ranks>);
+
+struct Ranks {
+    config: PlanConfig,
+    sizes: [usize; 6],
+    group: ProcessGroup,
+    /// Data parallelism alone has none, so that it may be elastic.
+    mesh: Option<Mesh>,
+    data: ProcessGroup,
+    averaging: ProcessGroup,
+    pipeline: Option<Interleaved>,
+    /// By axis, whether the model has a part that it divides.
+    is_used: [AtomicBool; 6],
+    has_taken_own_tokens: AtomicBool,
+}
+
+impl PlanConfig {
+    /// Divides the ranks of `group`, of which this one computes on `device`. Every rank must call it.
+    ///
+    /// # Errors
+    ///
+    /// If the plan's numbers of ranks do not fit the group's, and in an elastic job for any plan but `data`.
+    #[track_caller]
+    pub fn init(&self, group: &ProcessGroup, device: &Device) -> CommResult<Plan> {
+        let _line = crate::user_line::here().enter();
+        if group.min_ranks().is_some() && !self.fits_any_ranks() {
+            return Err(invalid(format_args!(
+                "the plan \"{self}\" cannot go on with other ranks: leave out --min-ranks, and resume from checkpoints"
+            )));
+        }
+        let sizes = self.sizes(group.world_size())?;
+        let axes = Vec::from_iter(Axis::ALL.into_iter().zip(sizes).filter(|(_, size)| *size > 1));
+        let named = Vec::from_iter(axes.iter().map(|(axis, size)| (axis.name_in_mesh(), *size)));
+        let mesh = axes
+            .iter()
+            .any(|(axis, _)| *axis != Axis::Data)
+            .then(|| group.mesh(&named))
+            .transpose()?;
+        let along = |names: &[&str]| {
+            mesh.as_ref().map_or(Ok(group.clone()), |mesh| along(mesh, group, names))
+        };
+        let (data, averaging) =
+            (along(&["data", "shard"])?, along(&["data", "shard", "sequence"])?);
+        let stages = mesh.as_ref().and_then(|mesh| mesh.group("pipeline").ok());
+        let pipeline =
+            stages.map(|it| Interleaved::new(it, device, self.chunks.unwrap_or(1))).transpose()?;
+        let (config, group) = (self.clone(), group.clone());
+        let (is_used, has_taken_own_tokens) = Default::default();
+        Ok(Plan(Arc::new(Ranks {
+            config,
+            sizes,
+            group,
+            mesh,
+            data,
+            averaging,
+            pipeline,
+            is_used,
+            has_taken_own_tokens,
+        })))
+    }
+}
+
+impl Plan {
+    /// The ranks that have different samples, of which this is one. Give it to a sampler's `evaluation`, and add
+    /// up the scores over it. In an elastic job, use the trainer's [`group`](crate::Trainer::group) instead.
+    pub fn data_group(&self) -> &ProcessGroup {
+        &self.0.data
+    }
+
+    /// The mesh, with an axis for each entry that has several ranks, unless that is only `data`.
+    pub fn mesh(&self) -> Option<&Mesh> {
+        self.0.mesh.as_ref()
+    }
+
+    /// Whether every rank holds the whole model.
+    pub fn is_replicated(&self) -> bool {
+        [Axis::Fsdp, Axis::Tensor, Axis::Pipeline].iter().all(|&it| self.size(it) == 1)
+    }
+
+    pub(crate) fn group(&self) -> &ProcessGroup {
+        &self.0.group
+    }
+
+    pub(crate) fn zero(&self) -> Option<Zero> {
+        (self.size(Axis::Zero) > 1).then_some(Zero::Gradients)
+    }
+
+    pub(crate) fn pipeline(&self) -> Option<&Interleaved> {
+        self.0.pipeline.as_ref()
+    }
+
+    pub(crate) fn micro_batches(&self) -> usize {
+        let default = self.pipeline().map_or(1, |it| MICRO_BATCHES_PER_STAGE * it.stages.stages());
+        self.0.config.micro_batches.unwrap_or(default)
+    }
+
+    pub(crate) fn describe(&self) -> String {
+        self.0.config.to_string()
+    }
+
+    /// Refuses a strategy that would silently do nothing, or the wrong thing.
+    pub(crate) fn check_used(&self) -> CommResult<()> {
+        let needs = [
+            (Axis::Fsdp, "`block` or `blocks`"),
+            (Axis::Tensor, "`columns`, `rows`, `attention` or `embedding`"),
+            (Axis::Ring, "`attention` or `attention_core`"),
+            (Axis::Pipeline, "`blocks`"),
+        ];
+        let is_idle = |axis: Axis| {
+            self.size(axis) > 1 && !self.0.is_used[axis as usize].load(Ordering::Relaxed)
+        };
+        // Any stage may be left with no layer, and so only the whole mesh can tell.
+        let idle = Vec::from_iter(needs.iter().map(|(axis, _)| u8::from(is_idle(*axis))));
+        let idle = self
+            .mesh()
+            .map_or(Ok(idle.clone()), |it| it.whole().all_reduce(idle, ReduceOp::Min))?;
+        needs.iter().zip(idle).find(|(_, is_idle)| *is_idle > 0).map_or(
+            Ok(()),
+            |((axis, makers), _)| {
+                Err(invalid(format_args!(
+                    "the plan has `{}`, but the model has nothing from its {makers}",
+                    axis.name()
+                )))
+            },
+        )
+    }
+
+    pub(super) fn config(&self) -> &PlanConfig {
+        &self.0.config
+    }
+
+    pub(super) fn averaging_group(&self) -> &ProcessGroup {
+        &self.0.averaging
+    }
+
+    /// The ranks along `axis`, if there are several.
+    pub(super) fn along(&self, axis: Axis) -> Option<&ProcessGroup> {
+        self.mesh().filter(|_| self.size(axis) > 1)?.group(axis.name_in_mesh()).ok()
+    }
+
+    /// Like [`along`](Self::along), for a part of the model that those ranks divide.
+    pub(super) fn dividing(&self, axis: Axis) -> Option<&ProcessGroup> {
+        self.0.is_used[axis as usize].store(true, Ordering::Relaxed);
+        self.along(axis)
+    }
+
+    pub(super) fn has_taken_own_tokens(&self) -> &AtomicBool {
+        &self.0.has_taken_own_tokens
+    }
+
+    fn size(&self, axis: Axis) -> usize {
+        self.0.sizes[axis as usize]
+    }
+}
+
+impl fmt::Debug for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Plan({})", self.0.config)
+    }
+}
