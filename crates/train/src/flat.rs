@@ -28,6 +28,11 @@ impl Weighted {
     }
 }
 
+/// The sum of those that are there.
+pub(crate) fn plus(sum: Option<Tensor<1>>, term: Option<Tensor<1>>) -> Option<Tensor<1>> {
+    sum.into_iter().chain(term).reduce(Tensor::add)
+}
+
 /// A type that holds the values of all `dtypes` exactly.
 pub(crate) fn common_type(dtypes: impl Iterator<Item = DType>) -> DType {
     let wider = |a, b| match (a, b) {

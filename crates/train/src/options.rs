@@ -129,7 +129,8 @@ impl TrainerOptions {
     /// checkpoints hold those.
     ///
     /// Cast the model's float inputs with [`autocast`](crate::autocast), and run its norms
-    /// [`in_f32`](crate::in_f32). Under [`Precision::F16`] the loss is scaled, and a step whose gradients
+    /// [`in_f32`](crate::in_f32). Cast its output to `f32` before a loss or a score, unless
+    /// [`step_planned`](crate::Trainer::step_planned) has. Under [`Precision::F16`] the loss is scaled, and a step whose gradients
     /// overflow is skipped and halves the scale.
     #[must_use]
     pub fn precision(mut self, precision: Precision) -> Self {

@@ -8,8 +8,8 @@ use burnring_ir::TensorError;
 pub(crate) enum StepError {
     /// All ranks know the cause, and go on to the next step.
     Skipped(TensorError),
-    /// A skip that the loss scale may have caused.
-    Overflowed(TensorError),
+    /// A skip that the loss scale may have caused, and the step's number of samples.
+    Overflowed(TensorError, f64),
     Failed(CommError),
 }
 
@@ -24,7 +24,7 @@ impl From<CommError> for StepError {
 impl From<StepError> for CommError {
     fn from(error: StepError) -> Self {
         match error {
-            StepError::Skipped(cause) | StepError::Overflowed(cause) => cause.into(),
+            StepError::Skipped(cause) | StepError::Overflowed(cause, _) => cause.into(),
             StepError::Failed(error) => error,
         }
     }

@@ -67,7 +67,9 @@ pub fn in_f32<M: Module, const D: usize, const E: usize>(
     }
 
     match input.dtype() {
-        dtype if is_half(dtype) => run(&layer.clone().map(&mut Widen), widened(input)).cast(dtype),
+        dtype if is_half(dtype) => Precision::F32
+            .during(|| run(&layer.clone().map(&mut Widen), widened(input)))
+            .cast(dtype),
         _ => run(layer, input),
     }
 }
@@ -133,6 +135,14 @@ impl Precision {
 
         let _scope = Scope(self, COMPUTE_TYPE.replace(self.dtype()));
         work()
+    }
+}
+
+/// `input` in the type that a layer with this `weight` computes in.
+pub(crate) fn cast_for<const D: usize>(weight: &Param<Tensor<2>>, input: Tensor<D>) -> Tensor<D> {
+    match weight.adapter().map_or_else(|| weight.dtype(), |adapter| adapter.a.dtype()) {
+        dtype if dtype.is_float() => input.cast(dtype),
+        _ => input,
     }
 }
 

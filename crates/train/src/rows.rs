@@ -175,7 +175,32 @@ impl ReduceScatter {
 
     /// This rank's part of each sum.
     pub(crate) fn wait(self) -> CommResult<Vec<Option<Tensor<1>>>> {
-        Ok(self.buffer.own_parts(self.pending.wait()?.tensor))
+        self.segment().map(|it| it.buffer.own_parts(it.values))
+    }
+
+    /// The same, still in one piece.
+    pub(crate) fn segment(self) -> CommResult<Segment> {
+        Ok(Segment {
+            values: self.pending.wait()?.tensor.cast(self.buffer.dtype),
+            buffer: self.buffer,
+        })
+    }
+}
+
+/// This rank's rows of all tensors in a buffer. While they are one tensor, Burn can change them in place.
+pub(crate) struct Segment {
+    buffer: FlatBuffer,
+    values: Tensor<1>,
+}
+
+impl Segment {
+    pub(crate) fn plus(self, other: Self) -> Self {
+        Self { values: self.values + other.values, ..self }
+    }
+
+    /// This rank's part of each tensor, times `factor`.
+    pub(crate) fn into_parts(self, factor: f64) -> Vec<Option<Tensor<1>>> {
+        self.buffer.own_parts(self.values * factor)
     }
 }
 

@@ -26,6 +26,7 @@ use parking_lot::Mutex;
 use super::backend::{OnBackend, dispatched, primitive, with_backend};
 use super::node::guard;
 use super::placeholders::Placeholders;
+use crate::flat::plus;
 use crate::floats::flattened;
 
 thread_local! {
@@ -72,8 +73,8 @@ pub(crate) fn gradients_of(
     backward(loss, &all, move |key, gradient| match key.checked_sub(count) {
         Some(key) => receive(key, gradient),
         None => {
-            let sum: &mut Option<Tensor<1>> = &mut shared.lock()[key];
-            *sum = sum.take().into_iter().chain([gradient]).reduce(Tensor::add);
+            let sum: &mut Option<_> = &mut shared.lock()[key];
+            *sum = plus(sum.take(), Some(gradient));
         }
     });
     std::mem::take(&mut *sums.lock())

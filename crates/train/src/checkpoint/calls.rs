@@ -59,8 +59,8 @@ impl Checkpoints {
         self.alone().reserve(trainer)
     }
 
-    /// Saves if the step that has just been taken is one of [`every`](Self::every), and says whether
-    /// it was. After the first step it [reserves](Self::reserve) the directory, and otherwise it
+    /// Saves if a step since the last call was one of [`every`](Self::every), and says whether
+    /// one was. After the first step it [reserves](Self::reserve) the directory, and otherwise it
     /// involves no other rank.
     ///
     /// # Errors

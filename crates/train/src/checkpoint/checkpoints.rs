@@ -36,6 +36,8 @@ use crate::replica::UserState;
 pub struct Checkpoints {
     pub(super) directory: PathBuf,
     pub(super) period: Option<u64>,
+    /// How many updates there were at the last call of `save_if_due`.
+    pub(super) last_seen: Option<u64>,
     pub(super) keep: Keep,
     pub(super) is_in_background: bool,
     pub(super) is_gathered: bool,
@@ -55,6 +57,7 @@ impl Checkpoints {
         Self {
             directory: directory.into(),
             period: None,
+            last_seen: None,
             keep: Keep { newest: None, best: 1 },
             is_in_background: false,
             is_gathered: false,
@@ -102,7 +105,7 @@ impl Checkpoints {
     }
 
     /// Lets [`resume`](Self::resume) go on with another kind of optimizer or schedule than was
-    /// saved. Such an optimizer starts with no state, and such a schedule at the checkpoint's step.
+    /// saved, or with other weights frozen than `change_model` had left. Such an optimizer starts with no state, and such a schedule at the checkpoint's step.
     #[must_use]
     pub fn allow_reset(self, is_on: bool) -> Self {
         Self { allows_reset: is_on, ..self }

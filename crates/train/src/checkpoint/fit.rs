@@ -68,6 +68,27 @@ fn check_field(manifest: &Manifest, field: &Field) -> CommResult<()> {
     )))
 }
 
+/// Checks that the weights `trained` now are those that `change_model` had left. A program that makes its change at
+/// some step would otherwise lose it by resuming after that step.
+pub(super) fn check_trained(
+    manifest: &Manifest,
+    fields: &[&Field],
+    trained: &BTreeSet<String>,
+) -> CommResult<()> {
+    let Some(saved) = &manifest.trained else { return Ok(()) };
+    let odd = fields
+        .iter()
+        .map(|field| &field.name)
+        .find(|it| saved.contains(*it) != trained.contains(*it));
+    odd.map_or(Ok(()), |name| {
+        let [then, now] = if saved.contains(name) { ["trained", "frozen"] } else { ["frozen", "trained"] };
+        Err(misfit(format_args!(
+            "`{name}` was {then} after `change_model`, and is now {now}. Make the same changes before \
+             resuming, or set `Checkpoints::allow_reset`"
+        )))
+    })
+}
+
 /// Checks that weights which `model` ties have the same `values`, since it would keep only one.
 pub(super) fn check_ties(
     model: &impl Module,

@@ -67,15 +67,24 @@ impl<'a> JointCheckpoints<'a> {
         let _line = crate::user_line::here().enter();
         let Checkpoints { period, is_in_background, ref state, .. } = *self.checkpoints;
         state.attach(trainer.user_state());
-        let is_due = trainer.has_just_updated()
-            && period.is_some_and(|period| trainer.updates().is_multiple_of(period));
+        let updates = trainer.updates();
+        // A loop may take several steps between its calls. A process that joins could not know of those.
+        let last_seen = self.checkpoints.last_seen.replace(updates);
+        let is_first_call = last_seen.is_none() && !self.others.is_empty();
+        let last_seen =
+            last_seen.filter(|_| trainer.group().min_ranks().is_none()).unwrap_or(updates);
+        let before = last_seen.min(updates.saturating_sub(trainer.has_just_updated().into()));
+        let is_due =
+            period.is_some_and(|period| updates.checked_div(period) > before.checked_div(period));
         if is_due {
             let saved = trainer.on_replicas(|group, replica| {
                 self.prepare(group, None)??;
                 self.checkpoints.try_save(group, replica, &mut self.others, None, is_in_background)
             });
             saved.map_err(|error| error.context(UNSAVED))?;
-        } else if trainer.has_just_updated() && trainer.updates() == trainer.lineage().start() + 1 {
+        } else if is_first_call
+            || (trainer.has_just_updated() && updates == trainer.lineage().start() + 1)
+        {
             self.reserve(trainer)?;
         }
         Ok(is_due)
@@ -138,6 +147,7 @@ impl<'a> JointCheckpoints<'a> {
         data: Option<DataOrder>,
     ) -> CommResult<Option<u64>> {
         let state = self.checkpoints.state.clone();
+        self.checkpoints.last_seen = None;
         if trainer.is_newcomer() {
             state.restore(trainer.user_state().get());
         }

@@ -95,7 +95,11 @@ impl Reading<'_> {
     ) -> CommResult<Loaded> {
         let Self { group, found, is_gathered, allows_reset } = *self;
         let fields = fields(replica.model());
-        fit::check_model(group, manifest, &Vec::from_iter(fields.iter().map(|field| &field.0)))?;
+        let described = Vec::from_iter(fields.iter().map(|field| &field.0));
+        fit::check_model(group, manifest, &described)?;
+        if !allows_reset {
+            agreed(group, fit::check_trained(manifest, &described, &replica.trained_names()))?;
+        }
         let fitting =
             data.map_or(Ok(()), |data| data.check_continues(manifest.data, manifest.position));
         let stepped = fitting.and_then(|()| continued(manifest, replica, allows_reset));
@@ -169,6 +173,7 @@ impl Loaded {
         progress.loss_scale =
             progress.loss_scale.map(|own| self.manifest.loss_scale.unwrap_or(own));
         progress.learning_rate = self.manifest.learning_rate;
+        progress.has_changed_model = self.manifest.trained.is_some();
         replica.forecast = self.forecast;
         position
     }
@@ -201,7 +206,12 @@ impl Loaded {
                 "the run resumes without the saved moving average, since `TrainerOptions::ema` is not set",
             );
         }
-        if numbers_of(schedule.to_record()).is_ok_and(|own| own != manifest.schedule) {
+        if let Some(rate) = manifest.learning_rate {
+            warn(format_args!(
+                "the run resumes with the learning rate {rate}, which was set in place of the \
+                 schedule's. `set_learning_rate(None)` returns to the schedule"
+            ));
+        } else if numbers_of(schedule.to_record()).is_ok_and(|own| own != manifest.schedule) {
             warn(format_args!(
                 "the schedule is not the one that was saved. The run resumes with this program's, \
                  as it stands after {} steps",

@@ -3,7 +3,7 @@
 //!
 //! A manifest names no file and gives no offset. Those follow from its id and the shards' headers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::io::Read;
 use std::iter::zip;
@@ -79,6 +79,9 @@ pub(super) struct Manifest {
     /// The one that the program has set in place of the schedule's.
     #[serde(default)]
     pub(super) learning_rate: Option<f64>,
+    /// The names of the trained weights, if the program has changed the model during training.
+    #[serde(default)]
+    pub(super) trained: Option<BTreeSet<String>>,
     #[serde(default)]
     pub(super) metric: Option<Metric>,
     pub(super) data: Option<DataOrder>,

@@ -4,13 +4,13 @@
 //! file of a checkpoint, and [`Pretrained`] fills a rank's part of a model from such files.
 
 mod background;
-mod best;
 mod calls;
 mod cbor;
 mod checkpoints;
 mod draft;
 mod export;
 mod fields;
+mod find;
 mod fit;
 mod folder;
 mod history;
@@ -41,9 +41,9 @@ use std::path::Path;
 
 use burnring_core::{CommError, ErrorKind};
 
-pub use best::best;
 pub use checkpoints::Checkpoints;
 pub use export::{export, export_ema};
+pub use find::{best, newest};
 pub use joint::JointCheckpoints;
 pub use metric::Metric;
 pub use pretrained::{Pretrained, Source};

@@ -1,6 +1,6 @@
 //! Copies the state of training to the host. Of each replicated region, one rank takes the copy.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use burn::Tensor;
 use burn::module::Module;
@@ -35,6 +35,7 @@ struct Index {
     tensors: Vec<(String, Entry)>,
     optimizer: BTreeMap<String, Numbers>,
     algorithms: BTreeMap<String, String>,
+    trained: BTreeSet<String>,
 }
 
 struct Held {
@@ -53,7 +54,7 @@ pub(super) fn take<M: Module>(
     if replica.progress.data_order.is_some_and(|data| data.stream.is_some()) {
         replica.shard_lengths.share(group)?;
     }
-    let mut index = Index::default();
+    let mut index = Index { trained: replica.trained_names(), ..Index::default() };
     let mut held = agreed(group, held_by(replica, &mut index))?;
     let forecast = agreed(group, cbor::encode(&replica.forecast).map_err(unrecordable))?;
     let SavedStates { holders, values } = replica.user_state.gather(group)?;
@@ -180,6 +181,7 @@ fn manifest_of<M: Module>(
         loss_unit: replica.progress.loss_unit,
         loss_scale: replica.progress.loss_scale,
         learning_rate: replica.progress.learning_rate,
+        trained: replica.progress.has_changed_model.then(BTreeSet::new),
         metric: None,
         data: replica.progress.data_order,
         shard_lengths: replica.shard_lengths.all(),
@@ -194,6 +196,9 @@ fn manifest_of<M: Module>(
     for index in indexes {
         manifest.optimizer.extend(index.optimizer);
         manifest.algorithms.extend(index.algorithms);
+        if let Some(trained) = &mut manifest.trained {
+            trained.extend(index.trained);
+        }
         for (name, mut own) in index.tensors {
             let parts = std::mem::take(&mut own.parts);
             let entry = manifest.tensors.entry(name.clone()).or_insert_with(|| own.clone());

@@ -23,18 +23,18 @@ const VALUE_SIMPLE_VALUE: u8 = 2;
 pub(super) struct EventFile(File);
 
 impl EventFile {
-    /// Starts a file that takes the place of whatever earlier ones have from `first_step` on.
-    pub(super) fn create(directory: &Path, first_step: u64) -> io::Result<Self> {
+    pub(super) fn create(directory: &Path) -> io::Result<Self> {
         fs::create_dir_all(directory)?;
         // TensorBoard reads the files in the order of their names.
         let name = format!("events.out.tfevents.{:.6}.{}", now().as_secs_f64(), Hex::random());
         let mut file = Self(File::create_new(directory.join(name))?);
         file.write(0, bytes(EVENT_FILE_VERSION, b"brain.Event:2"))?;
-        file.write(
-            first_step,
-            bytes(EVENT_SESSION_LOG, &integer(SESSION_LOG_STATUS, STATUS_START)),
-        )?;
         Ok(file)
+    }
+
+    /// Has this file take the place of whatever earlier ones have from `step` on.
+    pub(super) fn start_at(&mut self, step: u64) -> io::Result<()> {
+        self.write(step, bytes(EVENT_SESSION_LOG, &integer(SESSION_LOG_STATUS, STATUS_START)))
     }
 
     pub(super) fn write_scalars(&mut self, step: u64, scalars: &[(String, f64)]) -> io::Result<()> {

@@ -40,6 +40,10 @@ pub struct Logger {
     /// Any rank of an elastic job may become rank 0.
     is_rank_0: bool,
     updates: u64,
+    /// The first update that it has seen, or the first since this rank became rank 0. What an earlier run has
+    /// logged from there on is of steps that are taken again.
+    unwritten_start: Option<u64>,
+    has_started: bool,
     window: Window,
     memory: PeakMemory,
 }
@@ -69,6 +73,8 @@ impl Logger {
             file: None,
             is_rank_0: trainer.group().rank() == 0,
             updates: trainer.updates(),
+            unwritten_start: None,
+            has_started: false,
             window: Window::new(),
             memory: PeakMemory::new(trainer.replica().parameters.devices.clone()),
         }
@@ -110,6 +116,12 @@ impl Logger {
     /// Takes note of the `step` that `trainer` has just taken.
     pub fn log<M: Module>(&mut self, trainer: &Trainer<M>, step: &Step) {
         (self.is_rank_0, self.updates) = (trainer.group().rank() == 0, trainer.updates());
+        if self.is_rank_0
+            && step.skipped.is_none()
+            && !std::mem::replace(&mut self.has_started, true)
+        {
+            self.unwritten_start = Some(self.updates);
+        }
         self.window.add(step);
         if step.skipped.is_none() && (self.updates == 1 || self.updates.is_multiple_of(self.period))
         {
@@ -170,16 +182,15 @@ impl Logger {
         let Some(directory) = self.directory.as_deref().filter(|_| self.is_rank_0) else {
             return Ok(());
         };
-        let file = match &mut self.file {
-            Some(file) => Ok(file),
-            none => {
-                // What an earlier run has logged beyond this point is of steps that are taken again.
-                let first_step = self.updates + u64::from(scalars.is_empty());
-                EventFile::create(directory, first_step).map(|file| none.insert(file))
-            }
+        let mut write = || {
+            let file = match &mut self.file {
+                Some(file) => file,
+                none => none.insert(EventFile::create(directory)?),
+            };
+            self.unwritten_start.take().map_or(Ok(()), |step| file.start_at(step))?;
+            file.write_scalars(self.updates, scalars)
         };
-        file.and_then(|file| file.write_scalars(self.updates, scalars))
-            .map_err(|it| unwritable(directory, &it))
+        write().map_err(|error| unwritable(directory, &error))
     }
 }
 

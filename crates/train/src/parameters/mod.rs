@@ -11,7 +11,6 @@ use std::ops::Range;
 
 use burn::Tensor;
 use burn::backend::DispatchTensor;
-use burn::backend::TensorMetadata;
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::optim::GradientsParams;
 use burn::tensor::{DType, Device};
@@ -62,6 +61,8 @@ pub(crate) struct Slot {
     pub(crate) sent: DType,
     /// The type in which its value is kept between steps.
     pub(crate) stored: DType,
+    /// The type that the model has it in.
+    pub(crate) in_model: DType,
     pub(crate) device: Device,
     /// The position of the first field that holds the tensor.
     pub(crate) position: usize,
@@ -167,10 +168,9 @@ impl Parameters {
 
     /// Writes flat `values`, keyed by slot, to the first fields that hold them.
     pub(crate) fn set<M: Module>(&self, model: M, values: &[(usize, Tensor<1>)]) -> M {
-        let values = values.iter().map(|(slot, value)| (*slot, value));
-        self.replace(model, values, |old, value| {
-            TensorMeta::of(&old).on(rounded(value, old.dtype()))
-        })
+        let values =
+            values.iter().map(|(slot, value)| (*slot, rounded(value, self.slots[*slot].in_model)));
+        self.replace(model, values, |old, value| TensorMeta::of(&old).on(value))
     }
 
     /// Puts what `new` makes of each of `items`, keyed by slot, in the first field of that slot.

@@ -69,6 +69,7 @@ impl Survey {
             dtype,
             sent: dtype,
             stored: if role == Role::Weight { tensor.dtype() } else { dtype },
+            in_model: tensor.dtype(),
             device: tensor.device().without_autodiff(),
             position: self.parameters.slot_at.len(),
         });

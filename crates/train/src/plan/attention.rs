@@ -1,5 +1,3 @@
-use std::sync::atomic::Ordering;
-
 use burn::module::Module;
 use burn::nn::attention::MultiHeadAttention;
 use burn::tensor::{Bool, Tensor};
@@ -7,11 +5,13 @@ use burnring_core::CommResult;
 
 use super::Plan;
 use super::config::Axis;
+use super::transparent::Either::{Left as Whole, Right as Divided};
 use super::transparent::{Either, transparent};
+use crate::autograd::pass;
 use crate::parallel::{
     AttentionInput, ParallelAttention, RingAttention, attention_weights, by_head, by_token, invalid,
 };
-use crate::precision::autocast;
+use crate::precision::cast_for;
 use crate::unwinding::or_unwind;
 
 /// The score of a hidden key. It is finite, since not every GPU handles infinities.
@@ -45,8 +45,8 @@ impl Plan {
     /// If there are more `tensor` ranks than heads.
     pub fn attention(&self, whole: MultiHeadAttention) -> CommResult<Attention> {
         let module = match self.dividing(Axis::Tensor) {
-            Some(group) => Either::Divided(ParallelAttention::from_whole(whole, group)?),
-            None => Either::Whole(whole),
+            Some(group) => Divided(ParallelAttention::from_whole(whole, group)?),
+            None => Whole(whole),
         };
         Ok(Attention { module, core: self.attention_core() })
     }
@@ -70,7 +70,7 @@ impl Attention {
     #[track_caller]
     pub fn forward(&self, tokens: Tensor<3>) -> Tensor<3> {
         let _line = crate::user_line::here().enter();
-        or_unwind(self.attend(autocast(tokens), None))
+        or_unwind(self.attend(tokens, None))
     }
 
     /// Like [`forward`](Self::forward), and hides the tokens at which `padding`, `[batch, tokens]`, is true. `ring`
@@ -78,15 +78,19 @@ impl Attention {
     #[track_caller]
     pub fn forward_padded(&self, tokens: Tensor<3>, padding: Tensor<2, Bool>) -> Tensor<3> {
         let _line = crate::user_line::here().enter();
-        or_unwind(self.attend(autocast(tokens), Some(padding)))
+        or_unwind(self.attend(tokens, Some(padding)))
     }
 
     fn attend(&self, tokens: Tensor<3>, padding: Option<Tensor<2, Bool>>) -> CommResult<Tensor<3>> {
-        if let Some(ring) = self.core.ring()? {
+        let tokens = match &self.module {
+            Whole(whole) => cast_for(&whole.query.weight, tokens),
+            Divided(split) => cast_for(split.query.weight.param(), tokens),
+        };
+        if let Some(ring) = self.core.ring(tokens.is_autodiff())? {
             return match (&self.module, padding) {
                 (_, Some(_)) => Err(invalid("ring attention takes no padding mask")),
-                (Either::Whole(whole), None) => ring.attend(whole, tokens),
-                (Either::Divided(split), None) => split.forward_in_ring(&ring, tokens),
+                (Whole(whole), None) => ring.attend(whole, tokens),
+                (Divided(split), None) => split.forward_in_ring(&ring, tokens),
             };
         }
         let mask = self.core.mask(tokens.dims()[1], &tokens).map(Tensor::unsqueeze);
@@ -95,8 +99,8 @@ impl Attention {
             .fold(AttentionInput::self_attn(tokens.clone()), AttentionInput::mask_pad);
         let input = mask.into_iter().fold(input, AttentionInput::mask_attn);
         let whole = match &self.module {
-            Either::Whole(whole) => whole,
-            Either::Divided(split) => return split.forward(input),
+            Whole(whole) => whole,
+            Divided(split) => return split.forward(input),
         };
         let [query, key, value] = [&whole.query, &whole.key, &whole.value]
             .map(|it| by_head(it.forward(tokens.clone()), whole.d_k));
@@ -117,24 +121,17 @@ impl AttentionCore {
     #[track_caller]
     pub fn forward(&self, query: Tensor<4>, key: Tensor<4>, value: Tensor<4>) -> Tensor<4> {
         let _line = crate::user_line::here().enter();
-        let [query, key, value] = [query, key, value].map(autocast);
-        if let Some(ring) = or_unwind(self.ring()) {
+        if let Some(ring) = or_unwind(self.ring(query.is_autodiff())) {
             return or_unwind(ring.forward(query, key, value));
         }
         let masks = Vec::from_iter(self.mask(query.dims()[2], &query).map(Tensor::unsqueeze));
         attention_weights([query, key], masks, HIDDEN, false).matmul(value)
     }
 
-    fn ring(&self) -> CommResult<Option<RingAttention>> {
+    fn ring(&self, may_learn: bool) -> CommResult<Option<RingAttention>> {
         let Some(group) = self.plan.along(Axis::Ring) else { return Ok(None) };
-        // A later stage gets its tokens from the one before.
-        let is_later_stage = self.plan.pipeline().is_some_and(|it| !it.is_first());
-        match is_later_stage || self.plan.has_taken_own_tokens().load(Ordering::Relaxed) {
-            true => Ok(Some(RingAttention::new(group.clone()).causal(self.is_causal))),
-            false => Err(invalid(
-                "under `ring` a rank must have only its `Plan::own_tokens`, which was never called",
-            )),
-        }
+        self.plan.check_ring(may_learn && pass::is_in_forward())?;
+        Ok(Some(RingAttention::new(group.clone()).causal(self.is_causal)))
     }
 
     fn mask<const D: usize>(&self, len: usize, beside: &Tensor<D>) -> Option<Tensor<2, Bool>> {

@@ -3,6 +3,7 @@ use burnring_core::CommResult;
 
 use super::Plan;
 use super::config::Axis;
+use super::transparent::Either::{Left as Whole, Right as Divided};
 use super::transparent::{Either, transparent};
 use crate::parallel::invalid;
 use crate::sharding::{Inputs, Sharded, recompute};
@@ -48,8 +49,8 @@ impl Plan {
     fn held_if<M: Module>(&self, is_held: bool, module: M) -> CommResult<Block<M>> {
         let module = match self.dividing(Axis::Fsdp) {
             _ if !is_held => None,
-            Some(group) => Some(Either::Divided(Sharded::new(group, module)?)),
-            None => Some(Either::Whole(module)),
+            Some(group) => Some(Divided(Sharded::new(group, module)?)),
+            None => Some(Whole(module)),
         };
         // To recompute an end of the model saves no memory, unless that frees its weights.
         let recomputes = self.along(Axis::Fsdp).is_some() && self.config().recompute != Some(false);
@@ -63,7 +64,7 @@ impl<M: Module> Block<M> {
     #[must_use]
     pub fn recompute(self, is_on: bool) -> Self {
         let module = self.module.map(|module| match module {
-            Either::Divided(sharded) => Either::Divided(sharded.recompute(is_on)),
+            Divided(sharded) => Divided(sharded.recompute(is_on)),
             whole => whole,
         });
         Self { module, recomputes: is_on }
@@ -83,9 +84,9 @@ impl<M: Module> Block<M> {
         M: 'static,
     {
         or_unwind(match &self.module {
-            Some(Either::Whole(module)) if self.recomputes => recompute(module, inputs, run),
-            Some(Either::Whole(module)) => Ok(run(module, inputs)),
-            Some(Either::Divided(sharded)) => sharded.forward(inputs, run),
+            Some(Whole(module)) if self.recomputes => recompute(module, inputs, run),
+            Some(Whole(module)) => Ok(run(module, inputs)),
+            Some(Divided(sharded)) => sharded.forward(inputs, run),
             None => Err(invalid(format_args!(
                 "this stage does not hold the block at {}. Use a first or last block only in that closure \
                  of `Blocks::forward`, or a last one in the loss",

@@ -5,9 +5,10 @@ use burnring_core::CommResult;
 
 use super::Plan;
 use super::config::Axis;
+use super::transparent::Either::{Left as Whole, Right as Divided};
 use super::transparent::{Either, transparent};
 use crate::parallel::{Losses, ParallelEmbedding, all_gather, look_up};
-use crate::precision::autocast;
+use crate::precision::cast_for;
 use crate::unwinding::or_unwind;
 
 /// Burn's `Embedding`, whose words the `tensor` ranks of its [`Plan`] split.
@@ -26,8 +27,8 @@ impl Plan {
     /// If there are more `tensor` ranks than words.
     pub fn embedding(&self, whole: nn::Embedding) -> CommResult<Embedding> {
         let module = match self.dividing(Axis::Tensor) {
-            Some(group) => Either::Divided(ParallelEmbedding::from_whole(whole, group)?),
-            None => Either::Whole(whole),
+            Some(group) => Divided(ParallelEmbedding::from_whole(whole, group)?),
+            None => Whole(whole),
         };
         Ok(Embedding { module })
     }
@@ -38,8 +39,8 @@ impl Embedding {
     #[track_caller]
     pub fn forward(&self, tokens: Tensor<2, Int>) -> Tensor<3> {
         match &self.module {
-            Either::Whole(whole) => look_up(whole.weight.val(), tokens),
-            Either::Divided(split) => or_unwind(split.forward(tokens)),
+            Whole(whole) => look_up(whole.weight.val(), tokens),
+            Divided(split) => or_unwind(split.forward(tokens)),
         }
     }
 
@@ -47,9 +48,11 @@ impl Embedding {
     #[track_caller]
     pub fn logits<const D: usize>(&self, hidden: Tensor<D>) -> Tensor<D> {
         match &self.module {
-            Either::Whole(whole) => linear(autocast(hidden), whole.weight.val().transpose(), None),
-            Either::Divided(split) => {
-                let own = or_unwind(split.logits(autocast(hidden)));
+            Whole(whole) => {
+                linear(cast_for(&whole.weight, hidden), whole.weight.val().transpose(), None)
+            }
+            Divided(split) => {
+                let own = or_unwind(split.logits(cast_for(split.weight.param(), hidden)));
                 or_unwind(all_gather(&split.group, own, D - 1, Losses::Repeated))
             }
         }

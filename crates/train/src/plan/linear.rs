@@ -1,18 +1,20 @@
 use std::ops::Range;
 
+use burn::module::Param;
 use burn::{Tensor, nn};
 use burnring_core::CommResult;
 use burnring_group::ProcessGroup;
 
 use super::Plan;
 use super::config::Axis;
+use super::transparent::Either::{Left as Whole, Left as Columns, Right as Divided, Right as Rows};
 use super::transparent::{Either, transparent};
 use crate::parallel::{
     ColumnParallelLinear, Losses, Origin, RowParallelLinear, all_gather, invalid, own_share,
     shared_input,
 };
 use crate::placement::shape_of;
-use crate::precision::autocast;
+use crate::precision::cast_for;
 use crate::unwinding::or_unwind;
 
 /// Burn's `Linear`, which the `tensor` ranks of its [`Plan`] split.
@@ -53,21 +55,21 @@ impl Plan {
     /// whole heads, and the first `heads % ranks` get one more.
     pub fn columns_by_head(&self, whole: nn::Linear, heads: usize) -> CommResult<Linear> {
         let Some(group) = self.dividing(Axis::Tensor) else {
-            return Ok(Linear::of(Either::Whole(whole)));
+            return Ok(Linear::of(Whole(whole)));
         };
         let own = own_features(group, shape_of(&whole.weight)[1], heads)?;
         let columns = ColumnParallelLinear::cut(whole, own, Origin::Whole, group);
-        Ok(Linear::of(Either::Divided(Either::Whole(columns))))
+        Ok(Linear::of(Divided(Columns(columns))))
     }
 
     /// Like [`rows`](Self::rows), for the layer that mixes those heads.
     pub fn rows_by_head(&self, whole: nn::Linear, heads: usize) -> CommResult<Linear> {
         let Some(group) = self.dividing(Axis::Tensor) else {
-            return Ok(Linear::of(Either::Whole(whole)));
+            return Ok(Linear::of(Whole(whole)));
         };
         let own = own_features(group, shape_of(&whole.weight)[0], heads)?;
         let rows = RowParallelLinear::cut(whole, own, Origin::Whole, group);
-        Ok(Linear::of(Either::Divided(Either::Divided(rows))))
+        Ok(Linear::of(Divided(Rows(rows))))
     }
 
     /// Like [`columns`](Self::columns), but all ranks then get all outputs, as a loss needs the logits.
@@ -77,7 +79,7 @@ impl Plan {
 }
 
 impl Linear {
-    /// Maps the last dimension of `input`, which it [casts](crate::autocast) under mixed precision.
+    /// Maps the last dimension of `input`, which it casts to the type of its weights.
     #[track_caller]
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         let [output] = Self::forward_each([self], input);
@@ -92,11 +94,12 @@ impl Linear {
         input: Tensor<D>,
     ) -> [Tensor<D>; N] {
         let _line = crate::user_line::here().enter();
-        let (input, mut shared) = (autocast(input), None);
+        let cast = |layer: &&Self| cast_for(layer.weight(), input.clone());
+        let (input, mut shared) = (layers.first().map_or_else(|| input.clone(), cast), None);
         layers.map(|layer| match &layer.module {
-            Either::Whole(whole) => whole.forward(input.clone()),
-            Either::Divided(Either::Divided(rows)) => or_unwind(rows.forward(input.clone())),
-            Either::Divided(Either::Whole(columns)) => {
+            Whole(whole) => whole.forward(input.clone()),
+            Divided(Rows(rows)) => or_unwind(rows.forward(input.clone())),
+            Divided(Columns(columns)) => {
                 let shared =
                     shared.get_or_insert_with(|| shared_input(&columns.group, input.clone()));
                 let own = or_unwind(columns.project(shared.clone()));
@@ -106,6 +109,14 @@ impl Linear {
                 }
             }
         })
+    }
+
+    fn weight(&self) -> &Param<Tensor<2>> {
+        match &self.module {
+            Whole(whole) => &whole.weight,
+            Divided(Columns(columns)) => columns.weight.param(),
+            Divided(Rows(rows)) => rows.weight.param(),
+        }
     }
 
     fn of(module: Either<nn::Linear, Either<ColumnParallelLinear, RowParallelLinear>>) -> Self {

@@ -34,6 +34,7 @@ struct Ranks {
     /// By axis, whether the model has a part that it divides.
     is_used: [AtomicBool; 6],
     has_taken_own_tokens: AtomicBool,
+    has_trainer: AtomicBool,
 }
 
 impl PlanConfig {
@@ -67,7 +68,7 @@ impl PlanConfig {
         let pipeline =
             stages.map(|it| Interleaved::new(it, device, self.chunks.unwrap_or(1))).transpose()?;
         let (config, group) = (self.clone(), group.clone());
-        let (is_used, has_taken_own_tokens) = Default::default();
+        let (is_used, has_taken_own_tokens, has_trainer) = Default::default();
         Ok(Plan(Arc::new(Ranks {
             config,
             sizes,
@@ -78,15 +79,21 @@ impl PlanConfig {
             pipeline,
             is_used,
             has_taken_own_tokens,
+            has_trainer,
         })))
     }
 }
 
 impl Plan {
-    /// The ranks that have different samples, of which this is one. Give it to a sampler's `evaluation`, and add
-    /// up the scores over it. In an elastic job, use the trainer's [`group`](crate::Trainer::group) instead.
+    /// The ranks that have different samples, of which this is one. Give it to a sampler's `evaluation`.
+    /// In an elastic job, use the trainer's [`group`](crate::Trainer::group) instead.
     pub fn data_group(&self) -> &ProcessGroup {
         &self.0.data
+    }
+
+    /// The ranks that have different samples or tokens, of which this is one. Add up scores over it.
+    pub fn averaging_group(&self) -> &ProcessGroup {
+        &self.0.averaging
     }
 
     /// The mesh, with an axis for each entry that has several ranks, unless that is only `data`.
@@ -121,7 +128,8 @@ impl Plan {
     }
 
     /// Refuses a strategy that would silently do nothing, or the wrong thing.
-    pub(crate) fn check_used(&self) -> CommResult<()> {
+    pub(crate) fn begin_training(&self) -> CommResult<()> {
+        self.0.has_trainer.store(true, Ordering::Relaxed);
         let needs = [
             (Axis::Fsdp, "`block` or `blocks`"),
             (Axis::Tensor, "`columns`, `rows`, `attention` or `embedding`"),
@@ -151,10 +159,6 @@ impl Plan {
         &self.0.config
     }
 
-    pub(super) fn averaging_group(&self) -> &ProcessGroup {
-        &self.0.averaging
-    }
-
     /// The ranks along `axis`, if there are several.
     pub(super) fn along(&self, axis: Axis) -> Option<&ProcessGroup> {
         self.mesh().filter(|_| self.size(axis) > 1)?.group(axis.name_in_mesh()).ok()
@@ -166,8 +170,24 @@ impl Plan {
         self.along(axis)
     }
 
-    pub(super) fn has_taken_own_tokens(&self) -> &AtomicBool {
-        &self.0.has_taken_own_tokens
+    pub(super) fn note_own_tokens(&self) {
+        self.0.has_taken_own_tokens.store(true, Ordering::Relaxed);
+    }
+
+    /// Refuses a ring whose ranks would attend to tokens that are not those of one sequence.
+    pub(super) fn check_ring(&self, is_training: bool) -> CommResult<()> {
+        // A later stage gets its tokens from the one before.
+        let is_later_stage = self.pipeline().is_some_and(|it| !it.is_first());
+        if !is_later_stage && !self.0.has_taken_own_tokens.load(Ordering::Relaxed) {
+            return Err(invalid(
+                "under `ring` a rank must have only its `Plan::own_tokens`, which was never called",
+            ));
+        } else if is_training && !self.0.has_trainer.load(Ordering::Relaxed) {
+            return Err(invalid(
+                "under `ring` the ranks need the same batch. Make the trainer with `Trainer::with_plan`",
+            ));
+        }
+        Ok(())
     }
 
     fn size(&self, axis: Axis) -> usize {

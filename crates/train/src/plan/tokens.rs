@@ -1,7 +1,5 @@
 //! Divides a sequence among the `ring` ranks, each of which has every n-th token.
 
-use std::sync::atomic::Ordering;
-
 use burn::tensor::kind::Basic;
 use burn::tensor::{Int, Slice, Tensor};
 
@@ -20,7 +18,7 @@ impl Plan {
         dim: usize,
     ) -> Tensor<D, K> {
         let Some(group) = self.along(Axis::Ring) else { return tensor };
-        self.has_taken_own_tokens().store(true, Ordering::Relaxed);
+        self.note_own_tokens();
         let (len, ranks) = (tensor.dims()[dim], group.world_size());
         let own = (len >= ranks).then(|| Slice::new(group.rank() as isize, None, ranks as isize));
         let few = || {

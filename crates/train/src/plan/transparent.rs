@@ -6,28 +6,28 @@ use burn::module::{
 use burn::tensor::Device;
 
 #[derive(Clone, Debug)]
-pub(super) enum Either<W, D> {
-    Whole(W),
-    Divided(D),
+pub(super) enum Either<L, R> {
+    Left(L),
+    Right(R),
 }
 
 /// Evaluates `$work` on whichever module is there. With `same`, its result takes that module's place.
 macro_rules! either {
     ($either:expr, $module:ident => same $work:expr) => {
         match $either {
-            Either::Whole($module) => Either::Whole($work),
-            Either::Divided($module) => Either::Divided($work),
+            Either::Left($module) => Either::Left($work),
+            Either::Right($module) => Either::Right($work),
         }
     };
     ($either:expr, $module:ident => $work:expr) => {
         match $either {
-            Either::Whole($module) => $work,
-            Either::Divided($module) => $work,
+            Either::Left($module) => $work,
+            Either::Right($module) => $work,
         }
     };
 }
 
-impl<W: Module, D: Module> Module for Either<W, D> {
+impl<L: Module, R: Module> Module for Either<L, R> {
     fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
         either!(self, module => module.visit(visitor));
     }
@@ -61,13 +61,13 @@ impl<W: Module, D: Module> Module for Either<W, D> {
     }
 }
 
-impl<W: ModuleDisplay, D: ModuleDisplay> ModuleDisplayDefault for Either<W, D> {
+impl<L: ModuleDisplay, R: ModuleDisplay> ModuleDisplayDefault for Either<L, R> {
     fn content(&self, content: Content) -> Option<Content> {
         either!(self, module => module.content(content))
     }
 }
 
-impl<W: ModuleDisplay, D: ModuleDisplay> ModuleDisplay for Either<W, D> {}
+impl<L: ModuleDisplay, R: ModuleDisplay> ModuleDisplay for Either<L, R> {}
 
 /// Makes a struct the module that its field `module` is.
 macro_rules! transparent {

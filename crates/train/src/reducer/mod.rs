@@ -69,8 +69,6 @@ struct Round {
     losses: Vec<Weighted>,
     metrics: Vec<(String, Weighted)>,
     own_sums: Vec<(usize, Tensor<1>)>,
-    /// The rows that sharded blocks have summed themselves.
-    of_shards: Vec<(usize, Tensor<1>)>,
 }
 
 #[derive(Clone, Default)]
@@ -92,7 +90,6 @@ pub(crate) struct StepRequests {
 
 /// The sums over all ranks.
 pub(crate) struct Totals {
-    pub(crate) samples: f64,
     /// This rank's own mean losses, which are still on its device, and their numbers of samples.
     pub(crate) losses: Vec<Weighted>,
     pub(crate) metrics: Vec<(String, Weighted)>,
@@ -166,19 +163,10 @@ impl Reducer {
         }
     }
 
-    /// Takes this rank's `rows` of a sum that a sharded block has made, and the sum of the values of this
-    /// rank's own gradient, if it had one.
-    pub(crate) fn add_shard(
-        &mut self,
-        slot: usize,
-        rows: Option<Tensor<1>>,
-        own: Option<Tensor<1>>,
-    ) {
-        self.round.of_shards.extend(rows.map(|rows| (slot, rows)));
-        if let Some(own) = own {
-            self.note_use(slot);
-            self.round.own_sums.push((slot, own));
-        }
+    /// Takes the sum of the values of this rank's `own` gradient, which a sharded block has sent itself.
+    pub(crate) fn add_shard(&mut self, slot: usize, own: Tensor<1>) {
+        self.note_use(slot);
+        self.round.own_sums.push((slot, own));
     }
 
     /// Keeps `loss` for after the buckets have left.
@@ -217,21 +205,15 @@ impl Reducer {
 
         let means = vec![None; used.len()];
         let mut gradients =
-            Gradients { means, used: used.to_vec(), checks: Vec::new(), failure: None };
+            Gradients { samples, means, used: used.to_vec(), checks: Vec::new(), failure: None };
         let sums = [sums, late].map(|sums| gradients.unless_failed(sums)).into_iter().flatten();
-        let of_shards =
-            self.round.of_shards.drain(..).map(|(slot, sum)| (slot, sum * samples.recip()));
-        for (slot, sum) in sums.chain(of_shards).filter(|(slot, _)| used[*slot]) {
-            let mean = &mut gradients.means[slot];
-            *mean = mean.take().into_iter().chain([sum]).reduce(Tensor::add);
-        }
+        sums.for_each(|(slot, sum)| gradients.add(slot, sum));
         if used.contains(&true) {
             self.learn()?;
         }
         let mut own_sums = std::mem::take(&mut self.round.own_sums);
         own_sums.sort_by_key(|(slot, _)| self.round.slots[*slot].landed_at);
         Ok(Totals {
-            samples,
             losses: std::mem::take(&mut self.round.losses),
             metrics: std::mem::take(&mut self.round.metrics),
             own_sums,

@@ -1,14 +1,15 @@
 //! Carries the state of training over to a model that the program has changed.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use burn::module::Module;
 use burn::optim::OptimizerRecord;
 use burnring_core::CommResult;
 
-use super::Replica;
+use super::{Progress, Replica};
 use crate::TrainerOptions;
-use crate::parameters::Slot;
+use crate::parameters::{Role, Slot};
+use crate::placement::holdings;
 
 impl<M: Module> Replica<M> {
     /// A replica of `model` that has come as far as this one, and has no state for any weight yet.
@@ -18,12 +19,19 @@ impl<M: Module> Replica<M> {
             first_schedule: self.first_schedule.clone(),
             first_record: self.first_record.clone(),
             user_state: self.user_state.clone(),
-            progress: self.progress.clone(),
+            progress: Progress { has_changed_model: true, ..self.progress.clone() },
             shard_lengths: self.shard_lengths.clone(),
             owners: self.owners.clone(),
             shares_updates: self.shares_updates,
             ..Self::new(model, optimizer, self.schedule.clone(), options, false)
         }
+    }
+
+    /// The names of this rank's fields that hold a trained weight.
+    pub(crate) fn trained_names(&self) -> BTreeSet<String> {
+        let is_weight = |slot: usize| self.parameters.slots[slot].role == Role::Weight;
+        let fields = holdings(self.model()).into_iter().zip(&self.parameters.slot_at);
+        fields.filter(|(_, slot)| slot.is_some_and(is_weight)).map(|(it, _)| it.name).collect()
     }
 
     /// Takes the optimizer's state and the average of each weight that `earlier` trained too, in the same shape.

@@ -30,6 +30,8 @@ pub(crate) struct Progress {
     pub(crate) loss_scale: Option<LossScale>,
     /// The one that the program has set in place of the schedule's.
     pub(crate) learning_rate: Option<f64>,
+    /// Whether the program has changed the model since it began.
+    pub(crate) has_changed_model: bool,
     /// What the latest call for a step returns, also on a rank that did not finish it.
     pub(crate) last_step: Option<Step>,
     pub(crate) is_preempted: bool,

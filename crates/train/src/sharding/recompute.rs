@@ -127,7 +127,8 @@ fn as_one_operation<M: Module + 'static, I: Inputs, O: Inputs>(
     // One trained shard makes the operation tracked. The gradients of shards take another way.
     let parents_among_weights = if let Weights::Whole = weights { usize::MAX } else { 1 };
     parents.extend(own.iter().filter(|it| is_tracked(it)).take(parents_among_weights).cloned());
-    let device = bare(own.first().unwrap_or(&parents[0]).clone()).device();
+    let device =
+        bare(own.iter().find(|it| it.dtype().is_float()).unwrap_or(&parents[0]).clone()).device();
     let replay = Replay {
         // This copy has running statistics of its own, so that the model's are updated only once.
         module: module.valid(),

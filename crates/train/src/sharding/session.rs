@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::cmp::Reverse;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use burn::Tensor;
@@ -14,9 +14,9 @@ use parking_lot::Mutex;
 
 use super::sequence::{Half, Need, Plans, Sequence, vote};
 use super::shards::Block;
-use crate::flat::Weighted;
+use crate::flat::{Weighted, plus};
 use crate::outcome::apart;
-use crate::rows::{AllGather, FlatBuffer, ReduceScatter};
+use crate::rows::{AllGather, FlatBuffer, ReduceScatter, Segment};
 use crate::waits::timed;
 
 /// What the sharded blocks of one trainer have in common.
@@ -52,12 +52,12 @@ struct Run {
     failure: Option<CommError>,
 }
 
-/// By `ParamId`.
 #[derive(Default)]
 pub(crate) struct Sums {
-    /// This rank's rows of the weighted sum of all ranks' gradients.
-    pub(crate) rows: HashMap<u64, Tensor<1>>,
-    /// The sum of all values of this rank's own gradients.
+    /// By block, the `ParamId`s of its trained parts, and this rank's rows of the weighted sum of all ranks'
+    /// gradients.
+    pub(crate) rows: BTreeMap<usize, (Vec<u64>, Segment)>,
+    /// By `ParamId`, the sum of all values of this rank's own gradients.
     pub(crate) own: HashMap<u64, Tensor<1>>,
 }
 
@@ -270,6 +270,16 @@ impl State {
     fn gather(&mut self, need: Need, number: usize) -> CommResult<Vec<Tensor<1>>> {
         self.await_turn(need)?;
         let gather = self.start_gather(number);
+        let run = self.run();
+        if run
+            .sequence
+            .planned
+            .as_ref()
+            .is_some_and(|it| it.iter().all(|need| need.gathered().is_none()))
+        {
+            // All other gradients are there by the last block, so this is where memory peaks.
+            run.collect_sums()?;
+        }
         let weights = timed(|| gather.wait());
         // Only now, so that one block's rows are in transit at a time.
         self.prefetch(number);
@@ -320,7 +330,8 @@ impl State {
             (gradients.into_iter(), Vec::new(), Vec::new());
         for (id, rows) in run.blocks[number].trained() {
             let gradient = gradients.next().flatten().map(|gradient| gradient.cast(rows.dtype));
-            add(&mut run.sums.own, id, gradient.clone().map(Tensor::sum));
+            let own = plus(run.sums.own.remove(&id), gradient.clone().map(Tensor::sum));
+            run.sums.own.extend(own.map(|sum| (id, sum)));
             wholes.push(gradient.map(|tensor| Weighted { tensor, weight: run.weight }.value()));
             tensors.push(rows);
         }
@@ -339,18 +350,16 @@ impl State {
 impl Run {
     fn collect_sums(&mut self) -> CommResult<()> {
         let Some((number, sum)) = self.summing.take() else { return Ok(()) };
-        match apart(timed(|| sum.wait()))? {
-            Ok(parts) => {
-                let ids = self.blocks[number].trained().map(|(id, _)| id);
-                ids.zip(parts).for_each(|(id, part)| add(&mut self.sums.rows, id, part));
+        match apart(timed(|| sum.segment()))? {
+            Ok(sum) => {
+                let all = match self.sums.rows.remove(&number) {
+                    Some((ids, earlier)) => (ids, earlier.plus(sum)),
+                    None => (self.blocks[number].trained().map(|(id, _)| id).collect(), sum),
+                };
+                self.sums.rows.insert(number, all);
             }
             Err(cause) => _ = self.failure.get_or_insert(cause.into()),
         }
         Ok(())
     }
-}
-
-fn add(sums: &mut HashMap<u64, Tensor<1>>, id: u64, term: Option<Tensor<1>>) {
-    let sum = sums.remove(&id).into_iter().chain(term).reduce(Tensor::add);
-    sums.extend(sum.map(|sum| (id, sum)));
 }

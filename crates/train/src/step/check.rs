@@ -61,8 +61,10 @@ pub(super) fn check<M: Module>(state: &StepState<M>, totals: &mut Totals) -> Ste
         if non_finite > 0.0
             && let Some(cause) = NonFinite::blame(whole, own.non_finite, is_pipeline)?
         {
-            let skip = if loss.is_finite() { StepError::Overflowed } else { StepError::Skipped };
-            return Err(skip(cause));
+            return Err(match loss.is_finite() {
+                true => StepError::Overflowed(cause, totals.gradients.samples),
+                false => StepError::Skipped(cause),
+            });
         }
         if failed > 0.0 {
             agreed(whole, first_failure(std::mem::take(&mut totals.gradients.checks)))?;
@@ -79,7 +81,7 @@ pub(super) fn check<M: Module>(state: &StepState<M>, totals: &mut Totals) -> Ste
         let (loss, norm) = (loss / samples, needs.norm.then(|| squares.sqrt()));
         let metrics =
             parallelism.metric_names.means(whole, &own.metrics, &sums[own.terms.len()..])?;
-        Ok(Checked { loss, samples: totals.samples, norm, metrics })
+        Ok(Checked { loss, samples: totals.gradients.samples, norm, metrics })
     })
 }
 

@@ -18,7 +18,7 @@ use crate::strategy::Strategy;
 use crate::waits::timed;
 
 /// The [unit](Accumulator::unit) until a step has counted its samples.
-const FIRST_UNIT: f64 = 64.0;
+pub(super) const FIRST_UNIT: f64 = 64.0;
 
 /// What the passes leave, besides the gradients in the reducer.
 pub(super) struct Passes {

@@ -9,8 +9,10 @@ use burnring_ir::TensorError;
 
 use super::StepState;
 use super::check::Checked;
+use super::passes::FIRST_UNIT;
 use crate::Step;
 use crate::outcome::{StepError, StepResult, ends_group};
+use crate::parallelism::Parallelism;
 use crate::precision::LossScale;
 
 pub(super) fn record<M: Module>(
@@ -38,13 +40,17 @@ pub(super) fn record<M: Module>(
         Ok(Some(checked)) => Ok(Some(updated(state, checked, step))),
         Ok(None) => ended(state).map(|()| None),
         // It is how the scale is found, and so no fault.
-        Err(StepError::Overflowed(cause))
+        Err(StepError::Overflowed(cause, samples))
             if let Some(lower) = loss_scale.and_then(LossScale::after_overflow) =>
         {
-            state.replica.progress.loss_scale = Some(lower);
+            let (unit, progress) = (unit_for(samples, parallelism), &mut state.replica.progress);
+            // With too small a unit, as the first may be, the losses were scaled further than was meant.
+            if progress.loss_unit.replace(unit).unwrap_or(FIRST_UNIT) >= unit {
+                progress.loss_scale = Some(lower);
+            }
             Ok(Some(Step { skipped: Some(cause), ..step }))
         }
-        Err(StepError::Skipped(cause) | StepError::Overflowed(cause)) => {
+        Err(StepError::Skipped(cause) | StepError::Overflowed(cause, _)) => {
             skip(state, &cause).map(|()| Some(Step { skipped: Some(cause), ..step }))
         }
         Err(StepError::Failed(error)) => Err(error),
@@ -72,13 +78,16 @@ fn updated<M>(
 ) -> Step {
     state.parallelism.forward_collectives.lock().is_known = true;
     let progress = &mut state.replica.progress;
-    let per_rank = samples / state.parallelism.groups.averaging.world_size() as f64;
-    progress.loss_unit = Some(per_rank.log2().round().exp2());
+    progress.loss_unit = Some(unit_for(samples, state.parallelism));
     progress.losses.push(loss);
     progress.skipped_in_a_row = 0;
     progress.loss_scale = progress.loss_scale.map(LossScale::after_update);
     let learning_rate = state.replica.last_rate;
     Step { loss, samples: samples as u64, metrics, gradient_norm: norm, learning_rate, ..step }
+}
+
+fn unit_for<M>(samples: f64, parallelism: &Parallelism<M>) -> f64 {
+    (samples / parallelism.groups.averaging.world_size() as f64).log2().round().exp2()
 }
 
 fn ended<M: Module>(StepState { replica, parallelism, .. }: &mut StepState<M>) -> CommResult<()> {

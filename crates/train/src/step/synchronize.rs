@@ -28,7 +28,7 @@ pub(super) fn synchronize<M: Module>(
     let totals = reducer.finish(samples, (state.own_requests)());
     let mut totals = timed(|| across_mesh(&parallelism.groups, totals))?;
     state.requests = totals.requests;
-    if totals.samples == 0.0 {
+    if totals.gradients.samples == 0.0 {
         return Err(StepError::Skipped(TensorError::new("no rank's loss counts any samples")));
     }
     totals.gradients.checks = checks;
@@ -39,7 +39,9 @@ pub(super) fn synchronize<M: Module>(
 /// Gives all ranks a cause to skip or a request that only some groups of a mesh know of.
 fn across_mesh(groups: &MeshGroups, totals: StepResult<Totals>) -> StepResult<Totals> {
     let own = match &totals {
-        Ok(Totals { samples, requests, .. }) => Ok(vec![requests.stop.into(), *samples, -samples]),
+        Ok(Totals { gradients, requests, .. }) => {
+            Ok(vec![requests.stop.into(), gradients.samples, -gradients.samples])
+        }
         Err(StepError::Skipped(cause)) => Err(cause.clone()),
         Err(_) => return totals,
     };

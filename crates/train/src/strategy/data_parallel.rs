@@ -1,5 +1,6 @@
 //! The two ways in which gradients leave while backward runs.
 
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use burn::module::Module;
@@ -9,8 +10,10 @@ use parking_lot::Mutex;
 
 use super::hooks::{Passes, Strategy};
 use crate::autograd::GradientOrdering;
+use crate::gradients::Gradients;
 use crate::parameters::Parameters;
 use crate::reducer::Reducer;
+use crate::rows::Segment;
 use crate::sharding::Session;
 
 /// Whole weights: their gradients land layer by layer, and the reducer sends them in buckets.
@@ -24,8 +27,10 @@ impl<M: Module> Strategy<M> for GradientOrdering {
 pub(crate) struct FullySharded {
     session: Session,
     reducer: Arc<Mutex<Reducer>>,
-    /// The `ParamId` of each slot.
-    ids: Vec<u64>,
+    /// The slot of each `ParamId`.
+    slots: HashMap<u64, usize>,
+    /// From the passes until the step's samples are counted.
+    rows: Mutex<Vec<(Vec<u64>, Segment)>>,
 }
 
 impl FullySharded {
@@ -34,8 +39,8 @@ impl FullySharded {
         reducer: Arc<Mutex<Reducer>>,
         parameters: &Parameters,
     ) -> Self {
-        let ids = parameters.slots.iter().map(|slot| parameters.ids[slot.position]).collect();
-        Self { session, reducer, ids }
+        let slots = parameters.slots.iter().map(|slot| parameters.ids[slot.position]).zip(0..);
+        Self { session, reducer, slots: slots.collect(), rows: Mutex::default() }
     }
 }
 
@@ -45,9 +50,21 @@ impl<M: Module> Strategy<M> for FullySharded {
     }
 
     fn passes(&self, model: &M, inner: Passes<M>) -> CommResult<()> {
-        let mut sums = self.session.step(model, || inner(model))?;
-        for (slot, id) in self.ids.iter().enumerate().rev() {
-            self.reducer.lock().add_shard(slot, sums.rows.remove(id), sums.own.remove(id));
+        self.rows.lock().clear();
+        let sums = self.session.step(model, || inner(model))?;
+        let own = sums.own.into_iter().filter_map(|(id, sum)| Some((*self.slots.get(&id)?, sum)));
+        for (slot, sum) in BTreeMap::from_iter(own).into_iter().rev() {
+            self.reducer.lock().add_shard(slot, sum);
+        }
+        self.rows.lock().extend(sums.rows.into_values());
+        Ok(())
+    }
+
+    fn reduce(&self, _: &Parameters, gradients: &mut Gradients) -> CommResult<()> {
+        for (ids, segment) in self.rows.lock().drain(..) {
+            let parts = ids.iter().zip(segment.into_parts(gradients.samples.recip()));
+            let parts = parts.filter_map(|(id, part)| Some((*self.slots.get(id)?, part?)));
+            parts.for_each(|(slot, part)| gradients.add(slot, part));
         }
         Ok(())
     }

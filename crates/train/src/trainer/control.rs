@@ -71,7 +71,8 @@ impl<M: Module> Trainer<M> {
     /// replace a layer. Every rank must call it.
     ///
     /// A weight that is trained before and after keeps its optimizer's state and its moving average, and any
-    /// other starts anew. The model takes rank 0's values, as at the start.
+    /// other starts anew. The model takes rank 0's values, as at the start. A later run must make the same
+    /// changes before it [resumes](crate::checkpoint::newest()).
     ///
     /// ```no_run
     /// # use burn::module::{Lora, Module};

@@ -196,7 +196,8 @@ impl<M: Module> Trainer<M> {
         })
     }
 
-    /// Gives `work` the model's `valid()` copy, in the [precision](TrainerOptions::precision) of the steps. With [sharded](crate::sharding::Sharded) blocks
+    /// Gives `work` the model's `valid()` copy, in the [precision](TrainerOptions::precision) of the steps.
+    /// With [sharded](crate::sharding::Sharded) blocks
     /// every rank must call it, and ranks may then evaluate unequal numbers of batches: one that has
     /// finished lends its shards until all have. So add up the ranks' scores after it, not in it.
     ///

@@ -95,13 +95,13 @@ fn tensorboard_reads_the_curves_of_a_run_that_was_resumed_from_before_its_end() 
             let (mut trainer, mut batches) =
                 (trainer(&group, Net::new(0), sgd()), numbers(24, 6).training(1).steps(steps));
             let mut checkpoints = Checkpoints::new(&saved).every(4);
-            checkpoints.resume(&mut trainer, &mut batches).unwrap();
             let mut logger = Logger::new(&mut trainer)
                 .every(2)
                 .unit("tokens")
                 .quiet(true)
                 .tensorboard(&logs)
                 .unwrap();
+            checkpoints.resume(&mut trainer, &mut batches).unwrap();
             let forward = |net: &Net, own| {
                 loss_of_numbers(net, own)
                     .with_metric("näme\n", constant(ranks as f64))

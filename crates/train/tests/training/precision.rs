@@ -1,15 +1,16 @@
 //! Mixed precision.
 
-use burn::module::{Lora, Param};
-use burn::nn::{BatchNormConfig, Embedding};
+use burn::module::{Lora, Param, RunningState};
+use burn::nn::{BatchNorm, BatchNormConfig, Embedding};
 use burn::prelude::*;
 use burn::tensor::DType;
 use burnring_group::ProcessGroup;
 use burnring_ir::Handle;
 use burnring_testkit::{on_processes, on_threads};
 use burnring_train::checkpoint::Checkpoints;
+use burnring_train::parallel::{Losses, all_reduce};
 use burnring_train::plan::Block;
-use burnring_train::{Loss, Precision, Step, Trainer, TrainerOptions, autocast};
+use burnring_train::{Loss, Precision, Step, Trainer, TrainerOptions, autocast, in_f32};
 
 use crate::fixture::*;
 use crate::planned::PLANS;
@@ -149,6 +150,60 @@ fn an_overflow_on_one_rank_halves_the_scale_on_all_and_a_resumed_run_keeps_that(
         checkpoints.save(&mut trainer).unwrap();
         checkpoints.resume_without_batches(&mut resumed).unwrap();
         assert_eq!(push(&mut resumed, 1, gradient).loss_scale, Some(16_384.0));
+    });
+}
+
+#[test]
+fn the_first_steps_do_not_lower_the_scale_for_the_size_of_their_batches() {
+    on_threads(3, |group| {
+        let mut trainer = ones(&group, "ddp", DType::F32, mixed(Precision::F16));
+        let loss = |weights: &Weights, ()| {
+            let own = weights.forward((), |weights, ()| weights.val()).cast(DType::F32);
+            all_reduce(&group, own, Losses::Summed).map(|all| Loss::mean(all.sum() / 16.0, 1 << 16))
+        };
+        let steps =
+            [(); 2].map(|()| trainer.step_on([Handle::Existing(())], loss).unwrap().unwrap());
+        assert_eq!(
+            steps.map(|it| (it.skipped.is_some(), it.loss_scale.unwrap())),
+            [(true, 65_536.0), (false, 65_536.0)]
+        );
+    });
+}
+
+#[test]
+fn a_planned_layer_computes_in_the_type_of_its_own_weights() {
+    on_threads(1, |group| {
+        let [student, teacher] =
+            [0, 1].map(|seed| init(&group, "ddp").columns(layer(seed)).unwrap());
+        let mut trainer =
+            Trainer::with_options(&group, student, sgd(), RATE, mixed(Precision::Bf16)).unwrap();
+        assert_eq!(trainer.frozen_model().forward(rows(0..2)).dtype(), DType::BF16);
+        step(&mut trainer, [()], |student, ()| {
+            let narrow = student.forward(rows(0..2));
+            let again =
+                in_f32(student, narrow.clone(), |layer, input| layer.forward(autocast(input)));
+            assert_eq!(
+                [narrow.dtype(), teacher.forward(narrow).dtype()],
+                [DType::BF16, DType::F32]
+            );
+            again.flatten(0, 1)
+        });
+    });
+}
+
+#[test]
+fn statistics_that_a_layer_has_widened_return_to_the_models_type() {
+    on_threads(1, |group| {
+        let mut norm = BatchNormConfig::new(WIDTH).init(&device());
+        norm.running_mean = RunningState::new(Tensor::zeros([WIDTH], (&device(), DType::BF16)));
+        let mut trainer = trainer(&group, norm, sgd());
+        step(&mut trainer, [()], |norm, ()| {
+            in_f32(norm, rows(0..4).cast(DType::BF16), BatchNorm::forward).sin().flatten(0, 1)
+        });
+        assert_eq!(
+            (trainer.updates(), trainer.model().running_mean.value().dtype()),
+            (1, DType::BF16)
+        );
     });
 }
 

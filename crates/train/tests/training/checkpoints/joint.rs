@@ -127,6 +127,20 @@ fn a_gan_that_is_sharded_saved_and_resumed_follows_one_process() {
 }
 
 #[test]
+fn a_save_is_due_also_if_its_step_lay_between_two_calls() {
+    let directory = tempfile::tempdir().unwrap();
+    on_threads(3, |group| {
+        let mut gan = Gan::new(&group, "ddp", Precision::F32);
+        let mut checkpoints = Checkpoints::new(directory.path()).every(5);
+        let are_saved = [(); 6].map(|()| {
+            gan.rounds(1);
+            checkpoints.with(&mut gan.generator).save_if_due(&mut gan.critic).unwrap()
+        });
+        assert_eq!(are_saved, [false, false, true, false, true, false]);
+    });
+}
+
+#[test]
 fn a_call_that_would_lose_a_trainer_or_its_place_in_the_data_is_refused() {
     let directory = tempfile::tempdir().unwrap();
     on_threads(3, |group| {
@@ -180,6 +194,7 @@ const VERSION_2: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/checkpoint-v
 fn in_f16_after_two_rounds(group: &ProcessGroup, plan: &str) -> Gan {
     let mut gan = Gan::new(group, plan, Precision::F16);
     gan.critic.set_learning_rate(0.01).unwrap();
+    gan.critic.change_model(|critic| critic).unwrap();
     gan.rounds(2);
     gan
 }

@@ -3,7 +3,7 @@ use burn::optim::{AdamConfig, ModuleOptimizer, MuonConfig};
 use burnring_group::ProcessGroup;
 use burnring_testkit::{on_processes, on_threads};
 use burnring_train::TrainerOptions;
-use burnring_train::checkpoint::Checkpoints;
+use burnring_train::checkpoint::{Checkpoints, newest};
 
 use crate::fixture::*;
 use crate::planned::model::{Model, Run, history};
@@ -94,6 +94,30 @@ fn an_adapter_is_added_as_in_one_process_and_resumed() {
         checkpoints.resume_without_batches(&mut second.trainer).unwrap();
         steps.extend(second.steps(1));
         assert_close(&history(&steps), &expected, 2e-5);
+    });
+}
+
+#[test]
+fn a_resumed_run_must_make_the_change_again() {
+    let directory = tempfile::tempdir().unwrap();
+    let freeze = |model: Model| model.freeze_group(ParamGroup::from_predicate("layers.3"));
+    assert_eq!(newest(&directory).unwrap(), None);
+    on_threads(3, |group| {
+        let [mut first, mut second] =
+            ["pipeline", "fsdp"].map(|it| Run::new(&group, it, TrainerOptions::default()));
+        let mut checkpoints = Checkpoints::new(directory.path());
+        first.trainer.change_model(freeze).unwrap();
+        first.steps(2);
+        checkpoints.save(&mut first.trainer).unwrap();
+
+        assert_says(
+            checkpoints.resume_without_batches(&mut second.trainer),
+            &["`layers.3.", "was frozen after `change_model`"],
+        );
+        assert_eq!(newest(&directory).unwrap(), Some(2));
+        second.trainer.change_model(freeze).unwrap();
+        checkpoints.resume_without_batches(&mut second.trainer).unwrap();
+        assert_close(&history(&second.steps(2)), &history(&first.steps(2)), 1e-5);
     });
 }
 

@@ -52,6 +52,19 @@ fn a_ring_refuses_a_model_that_has_kept_all_tokens() {
 }
 
 #[test]
+fn a_ring_refuses_a_trainer_that_would_give_its_ranks_different_batches() {
+    on_threads(3, |group| {
+        let mut trainer = trainer(&group, Model::new(&init(&group, "ring")).unwrap(), sgd());
+        let step = trainer.step_planned_on(
+            [Handle::Existing(text(&[group.rank()]))],
+            Model::forward,
+            Model::loss,
+        );
+        assert_says(step, &["`Trainer::with_plan`"]);
+    });
+}
+
+#[test]
 fn a_pipeline_says_what_a_forward_must_do() {
     let batch = || [Handle::Existing(text(&[0]))];
     let errors = |step: fn(&mut Trainer<Model>, [Handle<Text>; 1]) -> String| {

@@ -1,10 +1,26 @@
+//! Looks for a checkpoint in a directory, with no trainer.
+
 use std::path::{Path, PathBuf};
 
 use burnring_core::CommResult;
 
-use super::folder::steps;
+use super::folder::{Folder, steps};
 use super::history::Checkpoint;
+use super::manifest::{LOSSES, Manifest};
 use super::metric::Metric;
+
+/// How many updates came before the checkpoint that [`resume`](super::Checkpoints::resume) would take from
+/// `directory`, if there is one. It tells a program which of its [changes](crate::Trainer::change_model) to make
+/// first, and involves no other rank.
+///
+/// # Errors
+///
+/// If the checkpoint's manifest cannot be read.
+pub fn newest(directory: impl AsRef<Path>) -> CommResult<Option<u64>> {
+    let Some((_, folder)) = Folder::newest(directory.as_ref())? else { return Ok(None) };
+    let losses = Manifest::read(&folder.manifest())?.tensors.remove(LOSSES);
+    Ok(losses.map(|losses| losses.shape.iter().product::<usize>() as u64))
+}
 
 /// The folder and the metric of the best checkpoint in `directory`, if any was
 /// [saved with one](super::Checkpoints::save_with_metric). It involves no other rank.
