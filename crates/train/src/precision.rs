@@ -126,7 +126,7 @@ impl Precision {
                 if self.0 != Precision::F32 && std::thread::panicking() {
                     warn(format_args!(
                         "the model computes in {}. If Burn has met two types in one operation, \
-                         pass the float that is no parameter through `autocast`",
+                         pass the float that is no parameter through `autocast`, or run its layer with `in_f32`",
                         self.0
                     ));
                 }

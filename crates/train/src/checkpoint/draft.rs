@@ -55,7 +55,7 @@ impl Draft {
                 return Err("the save was given up".into());
             }
             let bytes_of = |index: usize| Ok(shard[index].1.as_bytes());
-            write_as(&path, (&draft, file), |file| write(file, &tensors, bytes_of))
+            write_as(&path, (&draft, file), |file| write(file, &tensors, None, bytes_of))
         });
         written.or_else(|error| {
             let _ = (fs::remove_file(&draft), fs::remove_dir(&folder.0));

@@ -71,5 +71,5 @@ fn write_model(checkpoint: &Path, path: &Path, is_averaged: bool) -> CommResult<
         })
     };
     let draft = path.with_added_extension(format!("{}.draft", Hex::random()));
-    write_whole(path, &draft, |file| write(file, &tensors, bytes_of))
+    write_whole(path, &draft, |file| write(file, &tensors, None, bytes_of))
 }

@@ -1,7 +1,8 @@
 //! Checkpoints that load at any world size and under any strategy.
 //!
 //! [`Checkpoints`] saves and resumes a [`Trainer`](crate::Trainer), [`export`] makes one safetensors
-//! file of a checkpoint, and [`Pretrained`] fills a rank's part of a model from such files.
+//! file of a checkpoint, and [`Pretrained`] fills a rank's part of a model from such files. [`Export`] is the
+//! inverse of that.
 
 mod background;
 mod calls;
@@ -25,6 +26,7 @@ mod metric;
 mod notation;
 mod other;
 mod pretrained;
+mod publish;
 mod reserve;
 mod room;
 mod runs;
@@ -47,6 +49,7 @@ pub use find::{best, newest};
 pub use joint::JointCheckpoints;
 pub use metric::Metric;
 pub use pretrained::{Pretrained, Source};
+pub use publish::Export;
 
 /// The way out when the optimizer or the schedule is of another kind than the checkpoint's.
 const RESET_ADVICE: &str =

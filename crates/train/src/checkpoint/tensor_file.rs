@@ -2,6 +2,7 @@
 //! header, but would want the whole file in memory.
 
 use std::cmp::Reverse;
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
@@ -123,6 +124,7 @@ pub(super) fn stored_type(dtype: DType) -> Option<Dtype> {
 pub(super) fn write<B: AsRef<[u8]>>(
     file: &mut dyn Write,
     tensors: &[(&str, Dtype, Vec<usize>)],
+    notes: Option<HashMap<String, String>>,
     mut bytes_of: impl FnMut(usize) -> CommResult<B>,
 ) -> Result<(), WriteError> {
     // Wider values come first, so that a reader that maps the file finds all aligned.
@@ -135,7 +137,7 @@ pub(super) fn write<B: AsRef<[u8]>>(
         infos.push((name.to_owned(), TensorInfo { dtype, shape, data_offsets: (start, end) }));
         start = end;
     }
-    let mut header = serde_json::to_vec(&Metadata::new(None, infos)?)?;
+    let mut header = serde_json::to_vec(&Metadata::new(notes, infos)?)?;
     header.resize(header.len().next_multiple_of(8), b' ');
     file.write_all(&(header.len() as u64).to_le_bytes())?;
     file.write_all(&header)?;

@@ -14,6 +14,8 @@ use super::shuffle::Shuffle;
 use super::stream::{ShardLengths, StreamLoader, StreamPart};
 use crate::agreement::Fact;
 
+const NO_SAMPLES: &str = "it has no samples to train on";
+
 /// The batches of one training run, and how far it has come. [`Trainer::step`](crate::Trainer::step)
 /// takes them, and divides each among the ranks that it has at that moment.
 pub struct Batches<B> {
@@ -139,6 +141,14 @@ impl<B: Send + 'static> Batches<B> {
         }
     }
 
+    /// For when no rank has found a batch, which is how a stream turns out to be empty.
+    pub(crate) fn check_end(&self) -> CommResult<()> {
+        match self.position == 0 && !self.is_exhausted() {
+            true => Err(refusal(NO_SAMPLES)),
+            false => Ok(()),
+        }
+    }
+
     pub(crate) fn is_exhausted(&self) -> bool {
         self.position >= self.end()
     }
@@ -154,7 +164,7 @@ impl<B: Send + 'static> Batches<B> {
         self.places = self.deal.divide(group, order.chain(extent).collect())?;
         self.stream().map_or(Ok(()), |stream| stream.lengths().share(group))?;
         match (self.deal.len, self.batches_per_step) {
-            (0, _) => Err(refusal("it has no samples to train on")),
+            (0, _) => Err(refusal(NO_SAMPLES)),
             (_, 0) => Err(refusal("a step accumulates 0 batches, but it needs at least 1")),
             _ => Ok(()),
         }

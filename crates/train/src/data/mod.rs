@@ -17,5 +17,5 @@ pub use batches::Batches;
 pub(crate) use data_order::DataOrder;
 pub use dataset_shard::DatasetShard;
 pub use sampler::DistributedSampler;
-pub(crate) use stream::ShardLengths;
+pub(crate) use stream::{READING_A_SHARD, ShardLengths};
 pub use stream_sampler::StreamSampler;

@@ -43,7 +43,7 @@ impl<B: Send + 'static> StreamSampler<B> {
     /// Has `batcher` put this rank's share of every `global_batch` samples on `device`. It involves no other rank.
     ///
     /// `open` gets a number below `shards`, and must give the same samples in the same order every time and on
-    /// every rank. An error of it or among those skips the steps that need that sample.
+    /// every rank. An error of it ends training, and one among the samples skips a step.
     pub fn new<I, E, S>(
         shards: usize,
         open: impl Fn(usize) -> Result<S, E> + Send + Sync + 'static,

@@ -236,7 +236,7 @@ fn unwritable(directory: &Path, error: &std::io::Error) -> CommError {
 /// About four significant digits.
 fn brief(value: f64) -> String {
     match value.abs() {
-        0.0 | 100.0..1e9 => format!("{value:.0}"),
+        size @ ..1e9 if size >= 100.0 || size.fract() == 0.0 => format!("{value:.0}"),
         0.1..100.0 => format!("{value:.3}"),
         _ => format!("{value:.3e}"),
     }

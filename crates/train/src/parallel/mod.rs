@@ -38,3 +38,4 @@ pub use differentiate::differentiate;
 pub use embedding::ParallelEmbedding;
 pub use linear::{ColumnParallelLinear, RowParallelLinear};
 pub use ring::RingAttention;
+pub(crate) use ring::attend_in_tiles;

@@ -1,6 +1,6 @@
 use burn::module::Module;
 use burn::nn::attention::MultiHeadAttention;
-use burn::tensor::{Bool, Tensor};
+use burn::tensor::{Bool, Int, Tensor};
 use burnring_core::CommResult;
 
 use super::Plan;
@@ -9,13 +9,11 @@ use super::transparent::Either::{Left as Whole, Right as Divided};
 use super::transparent::{Either, transparent};
 use crate::autograd::pass;
 use crate::parallel::{
-    AttentionInput, ParallelAttention, RingAttention, attention_weights, by_head, by_token, invalid,
+    AttentionInput, ParallelAttention, RingAttention, attend_in_tiles, attention_weights, by_head,
+    by_token, invalid,
 };
 use crate::precision::cast_for;
 use crate::unwinding::or_unwind;
-
-/// The score of a hidden key. It is finite, since not every GPU handles infinities.
-const HIDDEN: f64 = f32::MIN as f64 / 2.0;
 
 /// Self-attention with the weights of Burn's `MultiHeadAttention`. The `tensor` ranks of its [`Plan`] split the
 /// heads, and the `ring` ranks the [tokens](Plan::own_tokens). The softmax is in at least `f32`.
@@ -28,7 +26,7 @@ pub struct Attention {
 transparent!(Attention);
 
 /// `softmax(query · keyᵀ / √width) · value` over the tokens of all `ring` ranks, for an attention layer of your own.
-/// It has no weights.
+/// It has no weights. It works on tiles in at least `f32`, and keeps no scores for backward.
 #[derive(Module, Debug)]
 #[doc(alias = "scaled_dot_product_attention")]
 pub struct AttentionCore {
@@ -93,7 +91,11 @@ impl Attention {
                 (Divided(split), None) => split.forward_in_ring(&ring, tokens),
             };
         }
-        let mask = self.core.mask(tokens.dims()[1], &tokens).map(Tensor::unsqueeze);
+        let len = tokens.dims()[1];
+        let mask = self
+            .core
+            .is_causal
+            .then(|| Tensor::<2, Bool>::tril_mask([len, len], 0, &tokens.device()).unsqueeze());
         let input = padding
             .into_iter()
             .fold(AttentionInput::self_attn(tokens.clone()), AttentionInput::mask_pad);
@@ -117,15 +119,41 @@ impl AttentionCore {
         Self { is_causal, ..self }
     }
 
-    /// Each tensor is `[batch, own heads, own tokens, width]`, and so is the result.
+    /// Each tensor is `[batch, own heads, own tokens, width]`, and so is the result. Keys and values may have fewer
+    /// heads, each for a run of the queries' heads, as in grouped-query attention.
     #[track_caller]
     pub fn forward(&self, query: Tensor<4>, key: Tensor<4>, value: Tensor<4>) -> Tensor<4> {
+        or_unwind(self.attend([query, key, value], None))
+    }
+
+    /// Like [`forward`](Self::forward), where each token sees no key before its position in `starts`,
+    /// `[batch, own tokens]`. That keeps packed documents apart, and gives a sliding window. Positions are those in
+    /// the whole sequence, and a token must see itself.
+    #[track_caller]
+    pub fn forward_from(
+        &self,
+        query: Tensor<4>,
+        key: Tensor<4>,
+        value: Tensor<4>,
+        starts: Tensor<2, Int>,
+    ) -> Tensor<4> {
+        or_unwind(self.attend([query, key, value], Some(starts)))
+    }
+
+    #[track_caller]
+    fn attend(
+        &self,
+        inputs: [Tensor<4>; 3],
+        starts: Option<Tensor<2, Int>>,
+    ) -> CommResult<Tensor<4>> {
         let _line = crate::user_line::here().enter();
-        if let Some(ring) = or_unwind(self.ring(query.is_autodiff())) {
-            return or_unwind(ring.forward(query, key, value));
+        let [query, key, value] = inputs;
+        let heads = query.dims()[1];
+        let inputs = [query, for_each_head(key, heads), for_each_head(value, heads)];
+        match self.ring(inputs[0].is_autodiff())? {
+            Some(ring) => ring.run(Ok(inputs), starts),
+            None => attend_in_tiles(inputs, self.is_causal, starts),
         }
-        let masks = Vec::from_iter(self.mask(query.dims()[2], &query).map(Tensor::unsqueeze));
-        attention_weights([query, key], masks, HIDDEN, false).matmul(value)
     }
 
     fn ring(&self, may_learn: bool) -> CommResult<Option<RingAttention>> {
@@ -133,8 +161,13 @@ impl AttentionCore {
         self.plan.check_ring(may_learn && pass::is_in_forward())?;
         Ok(Some(RingAttention::new(group.clone()).causal(self.is_causal)))
     }
+}
 
-    fn mask<const D: usize>(&self, len: usize, beside: &Tensor<D>) -> Option<Tensor<2, Bool>> {
-        self.is_causal.then(|| Tensor::tril_mask([len, len], 0, &beside.device()))
+/// Repeats each head of `shared` so that there are `heads`, if they divide those.
+fn for_each_head(shared: Tensor<4>, heads: usize) -> Tensor<4> {
+    let [batch, own, tokens, width] = shared.dims();
+    if own >= heads || !heads.is_multiple_of(own) {
+        return shared;
     }
+    shared.unsqueeze_dim::<5>(2).expand([batch, own, heads / own, tokens, width]).flatten(1, 2)
 }

@@ -6,7 +6,7 @@ use super::config::Axis;
 use super::transparent::Either::{Left as Whole, Right as Divided};
 use super::transparent::{Either, transparent};
 use crate::parallel::invalid;
-use crate::sharding::{Inputs, Sharded, recompute};
+use crate::sharding::{self, Inputs, Sharded};
 use crate::unwinding::or_unwind;
 
 /// A part of a model that its [`Plan`] may [shard](Sharded), [recompute](crate::sharding::recompute()) or leave to
@@ -84,7 +84,7 @@ impl<M: Module> Block<M> {
         M: 'static,
     {
         or_unwind(match &self.module {
-            Some(Whole(module)) if self.recomputes => recompute(module, inputs, run),
+            Some(Whole(module)) if self.recomputes => sharding::recompute(module, inputs, run),
             Some(Whole(module)) => Ok(run(module, inputs)),
             Some(Divided(sharded)) => sharded.forward(inputs, run),
             None => Err(invalid(format_args!(
@@ -94,4 +94,14 @@ impl<M: Module> Block<M> {
             ))),
         })
     }
+}
+
+/// [`sharding::recompute()`] for a forward that returns plain tensors, such as of a piece of a block.
+#[track_caller]
+pub fn recompute<M: Module + 'static, I: Inputs, O: Inputs>(
+    module: &M,
+    inputs: I,
+    run: impl Fn(&M, I) -> O + Send + 'static,
+) -> O {
+    or_unwind(sharding::recompute(module, inputs, run))
 }

@@ -58,6 +58,28 @@ impl Axis {
 }
 
 impl PlanConfig {
+    /// How many of a job's `ranks` lie along the `entry` of this name.
+    ///
+    /// # Errors
+    ///
+    /// If the plan does not fit that many ranks.
+    pub fn ranks_along(&self, entry: &str, ranks: usize) -> CommResult<usize> {
+        let mut sizes = Axis::ALL.into_iter().zip(self.sizes(ranks)?);
+        let size = sizes.find_map(|(axis, size)| (axis.name() == entry).then_some(size));
+        size.ok_or_else(|| invalid(format_args!("a plan has no entry `{entry}`")))
+    }
+
+    /// What the plan says of `recompute`, if anything.
+    pub fn recompute(&self) -> Option<bool> {
+        self.recompute
+    }
+
+    /// Sets `micro_batches` to at least 1, unless the plan has it already.
+    #[must_use]
+    pub fn or_micro_batches(self, count: usize) -> Self {
+        Self { micro_batches: self.micro_batches.or(Some(count.max(1))), ..self }
+    }
+
     /// The number of ranks along each of [`Axis::ALL`].
     pub(super) fn sizes(&self, ranks: usize) -> CommResult<[usize; 6]> {
         let given = self.axes.iter().filter_map(|(_, size)| *size).fold(1, usize::saturating_mul);
@@ -102,7 +124,7 @@ impl PlanConfig {
                     |axis: &Axis| axis.name() == name || (*axis, name) == (Axis::Data, "ddp");
                 let axis = Axis::ALL.into_iter().find(is_meant).ok_or_else(|| {
                     format!(
-                        "`{name}` is none of ddp, zero, fsdp, tensor, pipeline, ring, recompute, \
+                        "`{name}` is none of data, ddp, zero, fsdp, tensor, pipeline, ring, recompute, \
                          micro_batches and chunks"
                     )
                 })?;

@@ -72,6 +72,19 @@ impl Plan {
         Ok(Linear::of(Divided(Rows(rows))))
     }
 
+    /// A layer that every rank holds whole, for where the same field may be a split one.
+    pub fn replicated(&self, whole: nn::Linear) -> Linear {
+        Linear::of(Whole(whole))
+    }
+
+    /// Returns a weight that all `tensor` ranks hold whole, for use on their own shares, as by a norm of each head.
+    /// Backward sums its gradients.
+    pub fn fan_out<const D: usize>(&self, weight: Tensor<D>) -> Tensor<D> {
+        self.along(Axis::Tensor)
+            .into_iter()
+            .fold(weight, |weight, group| shared_input(group, weight))
+    }
+
     /// Like [`columns`](Self::columns), but all ranks then get all outputs, as a loss needs the logits.
     pub fn output_layer(&self, whole: nn::Linear) -> CommResult<Linear> {
         Ok(Linear { is_gathered: true, ..self.columns(whole)? })

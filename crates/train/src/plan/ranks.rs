@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use burn::module::{Module, ModuleVisitor};
 use burn::tensor::Device;
 use burnring_core::{CommResult, ReduceOp};
 use burnring_group::{Mesh, ProcessGroup};
@@ -128,7 +129,7 @@ impl Plan {
     }
 
     /// Refuses a strategy that would silently do nothing, or the wrong thing.
-    pub(crate) fn begin_training(&self) -> CommResult<()> {
+    pub(crate) fn begin_training(&self, model: &impl Module) -> CommResult<()> {
         self.0.has_trainer.store(true, Ordering::Relaxed);
         let needs = [
             (Axis::Fsdp, "`block` or `blocks`"),
@@ -140,10 +141,16 @@ impl Plan {
             self.size(axis) > 1 && !self.0.is_used[axis as usize].load(Ordering::Relaxed)
         };
         // Any stage may be left with no layer, and so only the whole mesh can tell.
-        let idle = Vec::from_iter(needs.iter().map(|(axis, _)| u8::from(is_idle(*axis))));
-        let idle = self
+        let mut idle = Vec::from_iter(needs.iter().map(|(axis, _)| u8::from(is_idle(*axis))));
+        idle.push(u8::from(self.size(Axis::Ring) == 1 || !has_burns_rotary(model)));
+        let mut idle = self
             .mesh()
             .map_or(Ok(idle.clone()), |it| it.whole().all_reduce(idle, ReduceOp::Min))?;
+        if idle.pop() == Some(0) {
+            return Err(invalid(
+                "under `ring` Burn's `RotaryEncoding` has the wrong positions. Pass it through `Plan::rotary`",
+            ));
+        }
         needs.iter().zip(idle).find(|(_, is_idle)| *is_idle > 0).map_or(
             Ok(()),
             |((axis, makers), _)| {
@@ -199,4 +206,19 @@ impl fmt::Debug for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Plan({})", self.0.config)
     }
+}
+
+/// Whether `model` has Burn's own `RotaryEncoding`, which takes a rank's tokens to be those at 0, 1, 2 and so on.
+fn has_burns_rotary(model: &impl Module) -> bool {
+    struct Find(bool);
+
+    impl ModuleVisitor for Find {
+        fn enter_module(&mut self, _name: &str, container_type: &str) {
+            self.0 |= container_type == "Struct:RotaryEncoding";
+        }
+    }
+
+    let mut found = Find(false);
+    model.visit(&mut found);
+    found.0
 }

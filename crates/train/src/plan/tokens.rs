@@ -17,8 +17,17 @@ impl Plan {
         tensor: Tensor<D, K>,
         dim: usize,
     ) -> Tensor<D, K> {
-        let Some(group) = self.along(Axis::Ring) else { return tensor };
         self.note_own_tokens();
+        self.every_nth(tensor, dim)
+    }
+
+    #[track_caller]
+    pub(super) fn every_nth<const D: usize, K: Basic>(
+        &self,
+        tensor: Tensor<D, K>,
+        dim: usize,
+    ) -> Tensor<D, K> {
+        let Some(group) = self.along(Axis::Ring) else { return tensor };
         let (len, ranks) = (tensor.dims()[dim], group.world_size());
         let own = (len >= ranks).then(|| Slice::new(group.rank() as isize, None, ranks as isize));
         let few = || {

@@ -11,6 +11,7 @@ use super::StepState;
 use super::check::Checked;
 use super::passes::FIRST_UNIT;
 use crate::Step;
+use crate::data::READING_A_SHARD;
 use crate::outcome::{StepError, StepResult, ends_group};
 use crate::parallelism::Parallelism;
 use crate::precision::LossScale;
@@ -105,6 +106,9 @@ fn skip<M: Module>(state: &mut StepState<M>, cause: &TensorError) -> CommResult<
         let error = CommError::from(failure).context("this rank's device has failed for good");
         state.parallelism.abort(&error);
         return Err(error);
+    }
+    if cause.operation() == Some(READING_A_SHARD) {
+        return Err(cause.clone().into());
     }
     let (progress, allowed) = (&mut state.replica.progress, state.options.max_skipped_steps);
     progress.skipped_in_a_row += 1;

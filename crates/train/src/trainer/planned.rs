@@ -31,7 +31,7 @@ impl<M: Module> Trainer<M> {
         let _line = crate::user_line::here().enter();
         let ranks = (plan.group(), plan.mesh(), Some(plan));
         let options = TrainerOptions { zero: options.zero.or(plan.zero()), ..options };
-        plan.begin_training()
+        plan.begin_training(&model)
             .and_then(|()| Self::start(ranks, model, optimizer.into(), schedule.into(), options))
             .map_err(|error| error.context(UNSTARTED))
     }

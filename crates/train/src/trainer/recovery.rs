@@ -67,6 +67,9 @@ impl<M: Module> Trainer<M> {
             let own = (!trainer.is_preempted()).then(|| batches.own_part(micro_batches));
             trainer.attempt(own.into_iter().flatten().map(|it| it.map(&mut prepare)), &mut schedule)
         })?;
+        if step.is_none() && !self.is_preempted() {
+            batches.check_end()?;
+        }
         Ok(step.inspect(|step| batches.position = step.number))
     }
 

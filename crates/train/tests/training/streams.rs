@@ -112,7 +112,19 @@ fn a_run_of_steps_has_full_batches_and_accumulates_them() {
 
         assert!(single.len() == 30 && single.iter().all(|step| step.len() == 6));
         assert!(single.chunks(2).map(sorted).eq(double.chunks(1).map(sorted)));
-        assert!(run(&group, stream(&[0; 4], 6).training(3).steps(30)).is_empty());
+    });
+}
+
+#[test]
+fn a_stream_with_no_sample_is_refused() {
+    on_threads(3, |group| {
+        let empty = || stream(&[0; 4], 6).training(3);
+        for mut batches in [empty(), empty().steps(30)] {
+            assert_says(
+                trainer(&group, Net::new(0), sgd()).step(&mut batches, loss_of_numbers),
+                &["no samples"],
+            );
+        }
     });
 }
 
@@ -211,7 +223,9 @@ fn a_shard_that_cannot_be_opened_ends_training_with_its_cause() {
         let (mut trainer, mut batches) =
             (trainer(&group, Net::new(0), sgd()), watched(&LENGTHS, 6, fail).training(3));
         let steps = std::iter::from_fn(|| trainer.step(&mut batches, loss_of_numbers).transpose());
-        assert_says(steps.take(1000).collect::<CommResult<Vec<_>>>(), &["shard 3: no such file"]);
+        let steps =
+            steps.take(1000).inspect(|step| assert!(step.iter().all(|it| it.skipped.is_none())));
+        assert_says(steps.collect::<CommResult<Vec<_>>>(), &["shard 3: no such file"]);
     });
 }
 

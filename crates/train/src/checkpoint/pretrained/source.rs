@@ -1,12 +1,13 @@
 use crate::placement::Region;
 
-/// Where a parameter lies in [`Pretrained`](super::Pretrained) weights.
+/// Where a parameter lies in [`Pretrained`](super::Pretrained) weights, or is to lie in an
+/// [`Export`](crate::checkpoint::Export).
 #[derive(Clone, Debug)]
 pub struct Source {
-    pub(super) name: Option<String>,
+    pub(in crate::checkpoint) name: Option<String>,
     /// A dimension, an index and a count.
-    pub(super) parts: Vec<[usize; 3]>,
-    pub(super) is_transposed: bool,
+    pub(in crate::checkpoint) parts: Vec<[usize; 3]>,
+    pub(in crate::checkpoint) is_transposed: bool,
 }
 
 impl Source {
@@ -36,7 +37,7 @@ impl Source {
     }
 
     /// The whole parameter's region in a stored tensor of this `shape`.
-    pub(super) fn within(&self, shape: &[usize]) -> Option<Region> {
+    pub(in crate::checkpoint) fn within(&self, shape: &[usize]) -> Option<Region> {
         let all = (!self.is_transposed || shape.len() == 2).then(|| Region::all(shape))?;
         self.parts.iter().try_fold(all, |region, &[dim, index, count]| {
             let fits = index < count && region.shape.get(dim)?.is_multiple_of(count);

@@ -10,4 +10,5 @@ mod reader;
 
 pub(crate) use lengths::ShardLengths;
 pub(super) use loader::{Batcher, StreamLoader, StreamPart};
+pub(crate) use reader::READING_A_SHARD;
 pub(super) use reader::{Open, Sample, Samples, Shards};

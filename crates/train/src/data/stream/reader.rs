@@ -8,6 +8,9 @@ use burnring_ir::TensorError;
 use super::ShardLengths;
 use crate::data::shuffle::{Shuffle, hash};
 
+/// The operation of an error that is about a whole shard. No reader gets past such a shard.
+pub(crate) const READING_A_SHARD: &str = "reading a stream";
+
 /// Only the program's own closures know its type.
 pub(crate) type Sample = Box<dyn Any + Send>;
 pub(crate) type Samples = Box<dyn Iterator<Item = Result<Sample, TensorError>> + Send>;
@@ -62,10 +65,13 @@ impl Reader {
                 }
                 (self.passed, self.open) = (self.passed + len, None);
                 self.turn += self.shards.readers as u64;
-            } else if let Some(sample) = self.read(shard, offset).transpose() {
-                return Some(
-                    sample.map_err(|cause| TensorError::new(format!("shard {shard}: {cause}"))),
-                );
+            } else {
+                let named = |cause| TensorError::new(format!("shard {shard}: {cause}"));
+                match self.read(shard, offset) {
+                    Ok(None) => {}
+                    Ok(Some(sample)) => return Some(sample.map_err(named)),
+                    Err(cause) => return Some(Err(named(cause).in_operation(READING_A_SHARD))),
+                }
             }
         }
     }
@@ -78,8 +84,12 @@ impl Reader {
         self.epochs.is_none_or(|epochs| epoch < epochs).then_some(shard[0])
     }
 
-    /// Returns `None` if `shard` ends before `offset`, and then its length is known.
-    fn read(&mut self, shard: usize, offset: u64) -> Result<Option<Sample>, TensorError> {
+    /// Returns `None` if `shard` ends before `offset`, and then its length is known. The outer error is the shard's.
+    fn read(
+        &mut self,
+        shard: usize,
+        offset: u64,
+    ) -> Result<Option<Result<Sample, TensorError>>, TensorError> {
         let mut open = match self.open.take() {
             Some(open) => open,
             None => OpenShard { rest: (self.shards.open)(shard)?, read: 0, window: Vec::new() },
@@ -107,6 +117,6 @@ impl Reader {
             }
         }
         let sample = self.open.insert(open).window.get_mut((offset - start) as usize);
-        sample.map(|it| it.take().expect("no number is asked for twice")).transpose()
+        Ok(sample.map(|it| it.take().expect("no number is asked for twice")))
     }
 }

@@ -4,6 +4,7 @@
 //! forward and again in backward, where the block's gradient follows one step behind. A rank holds
 //! every n-th token, so that a causal mask hides about half of every block from every rank.
 
+mod alone;
 mod neighbours;
 mod rotation;
 mod signature;
@@ -11,15 +12,16 @@ mod tiles;
 
 use std::sync::Arc;
 
-use burn::Tensor;
 use burn::module::Module;
 use burn::nn::attention::MultiHeadAttention;
+use burn::tensor::{Int, Tensor};
 use burnring_core::{CommError, CommResult};
 use burnring_group::Communicator;
 
 use super::heads::{NOT_FOR_RING, by_head, by_token, drops_out};
 use super::invalid;
 use crate::autograd::{self, pass};
+pub(crate) use alone::attend_in_tiles;
 use neighbours::Ring;
 use rotation::Rotation;
 use signature::Signature;
@@ -53,7 +55,7 @@ impl RingAttention {
     /// Attention in which every query sees every key. Nothing else may use the ring of
     /// `communicator` while forward or backward runs.
     pub fn new(communicator: impl Communicator + 'static) -> Self {
-        Self { ring: Ring(Arc::new(communicator)), is_causal: false, tile: 256 }
+        Self { ring: Ring(Arc::new(communicator)), is_causal: false, tile: tiles::DEFAULT_TILE }
     }
 
     /// Whether a query sees only the keys at and before its position. The ranks must then hold the
@@ -91,7 +93,7 @@ impl RingAttention {
         value: Tensor<4>,
     ) -> CommResult<Tensor<4>> {
         let _line = crate::user_line::here().enter();
-        self.run(Ok([query, key, value]))
+        self.run(Ok([query, key, value]), None)
     }
 
     /// Self-attention with the weights of `layer`, on `[batch, own tokens, d_model]`.
@@ -111,12 +113,18 @@ impl RingAttention {
             Ok([&layer.query, &layer.key, &layer.value]
                 .map(|projection| by_head(projection.forward(tokens.clone()), layer.d_k)))
         };
-        Ok(layer.output.forward(by_token(self.run(inputs)?)))
+        Ok(layer.output.forward(by_token(self.run(inputs, None)?)))
     }
 
-    fn run(&self, inputs: Result<[Tensor<4>; 3], String>) -> CommResult<Tensor<4>> {
+    /// `starts` has for each of this rank's queries the position of the first key that it sees.
+    pub(crate) fn run(
+        &self,
+        inputs: Result<[Tensor<4>; 3], String>,
+        starts: Option<Tensor<2, Int>>,
+    ) -> CommResult<Tensor<4>> {
         let explain = |error: CommError| error.context("ring attention");
         let (inputs, rotation) = self.open(inputs).map_err(explain)?;
+        let rotation = Rotation { starts: starts.map(Tensor::without_autodiff), ..rotation };
         let attended = rotation.forward().map_err(explain)?;
         let output = attended.output.clone().cast(inputs[0].dtype());
         let (ring, zeros) = (self.ring.clone(), autograd::zeros_for(&output));
@@ -152,6 +160,6 @@ impl RingAttention {
         let inputs = inputs.map_err(invalid)?;
         let [query, key, value] = inputs.clone().map(Tensor::without_autodiff);
         let (ring, own) = (self.ring.clone(), Tensor::cat(vec![key, value], 3));
-        Ok((inputs, Rotation { ring, is_causal, tile, query, own, key_counts }))
+        Ok((inputs, Rotation { ring, is_causal, tile, query, own, key_counts, starts: None }))
     }
 }

@@ -1,6 +1,6 @@
 //! Moves the blocks round the ring, each while the one before is being worked on.
 
-use burn::Tensor;
+use burn::tensor::{Int, Tensor};
 use burnring_core::CommResult;
 use burnring_ir::TensorError;
 
@@ -18,6 +18,7 @@ pub(super) struct Rotation {
     /// This rank's keys and values, side by side.
     pub(super) own: Tensor<4>,
     pub(super) key_counts: Vec<usize>,
+    pub(super) starts: Option<Tensor<2, Int>>,
 }
 
 impl Rotation {
@@ -84,7 +85,14 @@ impl Rotation {
             true if self.ring.source(step) <= self.ring.rank() => Sight::UpToOwnIndex,
             true => Sight::BelowOwnIndex,
         };
-        let block = |both| Block::new(widened(both), self.query.dims()[3], self.tile, sight);
+        let block = |both| {
+            let places = (self.ring.source(step), self.ring.size());
+            Block::new(widened(both), self.query.dims()[3], self.tile, sight).starting_at(
+                self.starts.as_ref(),
+                self.tile,
+                places,
+            )
+        };
         Ok(self.checked(step, message)?.map(block))
     }
 

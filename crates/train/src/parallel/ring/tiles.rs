@@ -1,11 +1,14 @@
 //! The arithmetic of attention, one tile of queries and keys at a time, as in FlashAttention.
 //!
-//! Each query keeps its largest score so far, and exponentials are taken relative to that. Its
-//! first tile always has a key that it sees, so a tile that it sees nothing of adds exact zeros.
+//! Each query keeps its largest score so far, and exponentials are taken relative to that. So once it
+//! has met a key that it sees, as it must, a tile that it sees nothing of has added exact zeros.
 
 use std::iter::zip;
 
-use burn::tensor::{Bool, Tensor};
+use burn::tensor::{Bool, Int, Tensor};
+
+/// How many queries meet how many keys at once.
+pub(super) const DEFAULT_TILE: usize = 256;
 
 /// The score of a hidden key. It is finite, since not every GPU handles infinities.
 const HIDDEN: f32 = f32::MIN / 2.0;
@@ -23,20 +26,48 @@ pub(super) struct Block {
     keys: Vec<Tensor<4>>,
     values: Vec<Tensor<4>>,
     sight: Sight,
+    /// The position of each key, and of the first that each query sees, if that is not 0.
+    limits: Option<[Vec<Tensor<4, Int>>; 2]>,
 }
 
 impl Block {
     /// `both` has the keys, of `width`, and then the values along its last dimension.
     pub(super) fn new(both: Tensor<4>, width: usize, tile: usize, sight: Sight) -> Self {
         let keys = both.clone().slice_dim(3, ..width).split(tile, 2);
-        Self { keys, values: both.slice_dim(3, width..).split(tile, 2), sight }
+        Self { keys, values: both.slice_dim(3, width..).split(tile, 2), sight, limits: None }
+    }
+
+    /// Hides the keys before each query's place in `starts`, `[batch, queries]`. The keys are every `step`-th of the
+    /// sequence, from `first` on.
+    pub(super) fn starting_at(
+        self,
+        starts: Option<&Tensor<2, Int>>,
+        tile: usize,
+        (first, step): (usize, usize),
+    ) -> Self {
+        let limits = starts.map(|starts| {
+            let count: usize = self.keys.iter().map(|keys| keys.dims()[2]).sum();
+            let keys =
+                Tensor::<1, Int>::arange(0..count as i64, (&starts.device(), starts.dtype()))
+                    * step as i64
+                    + first as i64;
+            [
+                keys.unsqueeze::<4>().split(tile, 3),
+                starts.clone().unsqueeze_dims::<4>(&[1, 3]).split(tile, 2),
+            ]
+        });
+        Self { limits, ..self }
     }
 
     /// The index and the scores of each tile of keys that tile `row` of the queries has to look at.
     fn scores(&self, query: &Tensor<4>, row: usize) -> impl Iterator<Item = (usize, Tensor<4>)> {
         let columns = if self.sight == Sight::All { self.keys.len() } else { row + 1 };
         self.keys.iter().take(columns).enumerate().map(move |(column, key)| {
-            let scores = query.clone().matmul(key.clone().transpose());
+            let mut scores = query.clone().matmul(key.clone().transpose());
+            if let Some([keys, starts]) = &self.limits {
+                scores = scores
+                    .mask_fill((keys[column].clone() - starts[row].clone()).lower_elem(0), HIDDEN);
+            }
             if self.sight == Sight::All || column < row {
                 return (column, scores);
             }

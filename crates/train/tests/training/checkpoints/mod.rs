@@ -15,6 +15,7 @@ mod joint;
 mod misfits;
 mod ownership;
 mod pretrained;
+mod publishing;
 mod resuming;
 mod run;
 mod same_bits;
