@@ -18,8 +18,6 @@ pub(crate) enum Example {
     Router,
     /// Train a convolutional network on Fashion-MNIST with Burn's Learner, on several processes
     FashionMnist(Flags),
-    /// Generate text with distilgpt2 split over several processes, and fine-tune it under FSDP
-    Gpt2(Flags),
 }
 
 #[derive(clap::Args)]
@@ -37,7 +35,6 @@ pub(crate) fn run(example: &Example) -> Result<ExitCode> {
             Command::new(program)
         }
         Example::FashionMnist(flags) => on_ranks("burnring-fashion-mnist", flags)?,
-        Example::Gpt2(flags) => on_ranks("burnring-gpt2", flags)?,
     };
     let status = command.status();
     status

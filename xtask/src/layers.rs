@@ -31,7 +31,9 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("backends", &["ir", "comm/core", "comm/group", "router", "backends"]),
     ("train", &["ir", "comm/core", "comm/control", "comm/group"]),
     ("testkit", &["ir", "comm", "router"]),
-    ("cli", &["ir", "comm", "probe", "router", "gateway", "backends"]),
+    // It gets only what users have.
+    ("finetune", &["burnring"]),
+    ("cli", &["ir", "comm", "probe", "router", "gateway", "backends", "finetune"]),
     ("burnring", &["ir", "comm", "probe", "router", "gateway", "backends", "train", "testkit"]),
 ];
 

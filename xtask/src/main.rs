@@ -13,6 +13,7 @@ mod check_features;
 mod check_install;
 mod circles;
 mod compare_autocast;
+mod compare_finetune;
 mod demo;
 mod example;
 mod features;
@@ -64,6 +65,8 @@ enum Task {
     BenchMemory(bench_memory::Options),
     /// Train in bf16 here and under PyTorch's autocast, and compare the losses
     CompareAutocast(compare_autocast::Options),
+    /// Fine-tune here and with transformers and peft, and compare tokens, logits, losses and speed
+    CompareFinetune(compare_finetune::Options),
     /// Time all-reduce through burnring against calling MPI and Gloo directly
     BenchLibraries(bench_libraries::Options),
     /// Train under random kills, stops, joins and partitions, and time the recovery
@@ -93,6 +96,7 @@ fn main() -> ExitCode {
         #[cfg(target_os = "linux")]
         Task::BenchMemory(options) => bench_memory::run(&options),
         Task::CompareAutocast(options) => compare_autocast::run(&options),
+        Task::CompareFinetune(options) => compare_finetune::run(&options),
         Task::BenchLibraries(options) => bench_libraries::run(&options),
         Task::Hosts(options) => hosts::run(&options),
     };

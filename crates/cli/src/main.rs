@@ -3,6 +3,7 @@
 mod bench;
 mod console;
 mod doctor;
+mod finetune;
 mod own_ranks;
 mod run;
 mod serve;
@@ -21,6 +22,8 @@ use console::say;
 enum Command {
     /// Start a program as the ranks of one job
     Run(Box<run::Options>),
+    /// Fine-tune a language model from Hugging Face
+    Finetune(Box<finetune::Options>),
     /// Time collectives, and check their results
     Bench(bench::Options),
     /// Show what this machine offers, and test the connection between every pair of ranks
@@ -34,6 +37,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Command::try_parse() {
         Ok(Command::Run(options)) => run::run(*options),
+        Ok(Command::Finetune(options)) => finetune::run(*options),
         Ok(Command::Bench(options)) => bench::run(&options),
         Ok(Command::Doctor(options)) => doctor::run(&options),
         Ok(Command::Trace(options)) => trace::run(options),

@@ -6,6 +6,7 @@ mod bench;
 mod cleanup;
 mod doctor;
 mod elastic;
+mod finetune;
 mod freezes;
 mod hosts;
 mod launchers;

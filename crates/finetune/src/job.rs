@@ -1,0 +1,196 @@
+//! All that is checked and decided before a weight is read.
+
+use std::fs::{self, File};
+use std::io::{BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use burn::tensor::{DType, Device};
+use burnring::device::{self, Kind};
+use burnring::plan::PlanConfig;
+use burnring::train::Precision;
+use burnring::{ProcessGroup, checkpoint};
+
+use crate::data::{Data, Summary, Tokenizer};
+use crate::hub;
+use crate::llama::Config;
+use crate::ranks::{on_every_rank, patiently};
+use crate::settings::{Flags, Settings};
+use crate::sizing::{Needs, Work, memory_of};
+
+const DEFAULT_SEQ_LEN: usize = 1024;
+
+pub(crate) struct Job {
+    pub settings: Settings,
+    /// That of the model on this host.
+    pub folder: PathBuf,
+    pub config: Config,
+    pub tokenizer: Tokenizer,
+    pub data: Data,
+    pub device: Device,
+    pub precision: Precision,
+    pub plan: PlanConfig,
+    pub steps: u64,
+}
+
+impl Job {
+    pub(crate) fn prepare(group: &ProcessGroup, flags: Flags) -> Result<Self> {
+        let settings =
+            on_every_rank(group, flags.settle().and_then(|it| check_out(&it).map(|()| it)))?;
+        ensure!(
+            group.min_ranks().is_none(),
+            "finetune is not elastic. Leave out --min-ranks: the same command goes on from its checkpoint"
+        );
+        let device = settings
+            .device
+            .iter()
+            .fold(device::Options::new(), |it, kinds| it.kinds(kinds.clone()))
+            .pick(group);
+        let device = on_every_rank(group, device.map_err(Into::into))?;
+
+        // The weights come last, once nothing else can fail.
+        let folder = fetch(group, &settings.model, false)?;
+        let loaded = patiently(group, true, || {
+            let config = Config::read(&folder)?;
+            let seq_len = settings.seq_len.unwrap_or(DEFAULT_SEQ_LEN.min(config.max_len));
+            ensure!(
+                seq_len <= config.max_len,
+                "--seq-len is {seq_len}, and the model takes at most {}",
+                config.max_len
+            );
+            let tokenizer = Tokenizer::read(&folder, config.words)?;
+            let data = Data::load(&settings.data, &tokenizer, seq_len, settings.held_out)?;
+            Ok((config, seq_len, tokenizer, data))
+        });
+        let (config, seq_len, tokenizer, data) = loaded?.expect("every rank is chosen");
+
+        let has_bf16 =
+            device::describe(&device).kind != Some(Kind::Cpu) && device.supports_dtype(DType::BF16);
+        let all = group.all_gather_object(&(
+            has_bf16,
+            memory_of(group, &device)?,
+            data.summary.digest.clone(),
+        ))?;
+        let odd = all.iter().position(|(.., digest)| *digest != all[0].2);
+        ensure!(
+            odd.is_none(),
+            "rank {} has other data or another tokenizer than rank 0",
+            odd.unwrap_or(0)
+        );
+        let precision = settings.precision.unwrap_or(if all.iter().all(|it| it.0) {
+            Precision::Bf16
+        } else {
+            Precision::F32
+        });
+        let work = Work {
+            config: &config,
+            settings: &settings,
+            seq_len,
+            precision,
+            ranks: group.world_size(),
+        };
+        let (plan, needs) = work.plan(all.iter().filter_map(|it| it.1).min())?;
+        let steps = settings.steps.unwrap_or(
+            settings.epochs.saturating_mul(data.training.len().div_ceil(settings.batch) as u64),
+        );
+        let shown = (group.rank() == 0).then(|| {
+            describe(&work, &data, (&plan, &needs), &device, steps);
+            settings.save_tokens.as_deref().map_or(Ok(()), |path| save_tokens(path, &data))
+        });
+        on_every_rank(group, shown.unwrap_or(Ok(())))?;
+
+        let folder = if settings.dry_run || settings.from_scratch {
+            folder
+        } else {
+            fetch(group, &settings.model, true)?
+        };
+        Ok(Self { settings, folder, config, tokenizer, data, device, precision, plan, steps })
+    }
+
+    pub(crate) fn checkpoints(&self) -> PathBuf {
+        checkpoints_in(&self.settings.out)
+    }
+}
+
+fn checkpoints_in(out: &Path) -> PathBuf {
+    out.join("checkpoints")
+}
+
+/// Refuses to write over a model that this command did not make.
+fn check_out(Settings { out, dry_run, lora, merge, .. }: &Settings) -> Result<()> {
+    let has_model =
+        ["config.json", "adapter_config.json", "model.safetensors", "model.safetensors.index.json"]
+            .iter()
+            .any(|name| out.join(name).exists());
+    ensure!(
+        *dry_run || !has_model || checkpoint::newest(checkpoints_in(out))?.is_some(),
+        "{} holds a model already. Name another folder with --out",
+        out.display()
+    );
+    // `transformers` would add the adapter to it a second time.
+    ensure!(
+        *dry_run || lora.is_none() || *merge || !out.join("config.json").exists(),
+        "{} holds a whole model. Add --merge, or name another folder with --out",
+        out.display()
+    );
+    Ok(())
+}
+
+/// One rank of each host downloads, and tells the others where to.
+fn fetch(group: &ProcessGroup, model: &str, with_weights: bool) -> Result<PathBuf> {
+    let own = patiently(group, group.local_rank() == 0, || hub::folder_of(model, with_weights))?;
+    let mut all = group.all_gather_object(&own)?.into_iter().enumerate();
+    let here = all.find_map(|(rank, folder)| {
+        folder.filter(|_| group.host_of(rank) == group.host_of(group.rank()))
+    });
+    here.context("no rank of this host is its first")
+}
+
+fn describe(
+    work: &Work,
+    data: &Data,
+    (plan, needs): (&PlanConfig, &Needs),
+    device: &Device,
+    steps: u64,
+) {
+    let Work { settings, seq_len, precision, ranks, .. } = work;
+    let Summary { examples, held_out, truncated, dropped, tokens, counted_tokens, .. } =
+        data.summary;
+    let [all, trained] =
+        [work.parameters(), work.trained_parameters()].map(|count| count as f64 / 1e6);
+    let chosen = if settings.parallel.is_some() { "" } else { ", the fastest that fits" };
+    eprintln!(
+        "model      {}: {all:.1} million parameters, and {trained:.1} million to train",
+        settings.model.escape_debug()
+    );
+    eprintln!(
+        "data       {examples} examples, {held_out} of them held out. {tokens} tokens, of which the loss counts {counted_tokens}"
+    );
+    if truncated > 0 {
+        eprintln!(
+            "           {truncated} conversations are cut at {seq_len} tokens, and {dropped} of them lose all answers. See --seq-len"
+        );
+    }
+    eprintln!(
+        "steps      {steps}, each on {} of {} sequences of up to {seq_len} tokens",
+        settings.batch,
+        data.training.len()
+    );
+    eprintln!(
+        "plan       {plan}{chosen}: {ranks} ranks in {precision}, the first on {}",
+        device::describe(device)
+    );
+    eprintln!("each rank  {needs}");
+}
+
+fn save_tokens(path: &Path, data: &Data) -> Result<()> {
+    let write = || -> Result<()> {
+        path.parent().map(fs::create_dir_all).transpose()?;
+        let mut file = BufWriter::new(File::create(path)?);
+        data.training
+            .iter()
+            .try_for_each(|sequence| writeln!(file, "{}", serde_json::json!(sequence)))?;
+        Ok(file.flush()?)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}

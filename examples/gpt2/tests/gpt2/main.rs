@@ -1,5 +1,0 @@
-//! Runs the example on real processes, with a tiny random GPT-2 and a hub on loopback.
-
-mod downloads;
-mod modes;
-mod support;
