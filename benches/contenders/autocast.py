@@ -26,7 +26,7 @@ def logits(weights: dict[str, Tensor], size: dict[str, int], inputs: Tensor) -> 
     for layer in (f"blocks.{index}" for index in range(size["layers"])):
         normed = norm(f"{layer}.norms.0", hidden)
         query, key, value = (
-            linear(f"{layer}.attention.{name}", normed).unflatten(2, (size["heads"], -1))
+            torch.unflatten(linear(f"{layer}.attention.{name}", normed), 2, (size["heads"], -1))
             for name in ("query", "key", "value")
         )
         context = functional.scaled_dot_product_attention(
@@ -47,7 +47,7 @@ def train(run: dict[str, Any], is_mixed: bool) -> Tensor:
     optimizer = torch.optim.AdamW(weights.values(), **run["adamw"])
     history = []
     for batch in run["batches"]:
-        inputs, targets = torch.tensor(batch).unflatten(1, (-1, run["tokens"]))
+        inputs, targets = torch.unflatten(torch.tensor(batch), 1, (-1, run["tokens"]))
         with torch.autocast("cpu", torch.bfloat16, enabled=is_mixed):
             output = logits(weights, run["size"], inputs)
             loss = functional.cross_entropy(output.flatten(0, 1), targets.flatten())

@@ -1,4 +1,4 @@
-//! The step of `cargo xtask lint` for the Python of the benchmarks and the examples.
+//! The step of `cargo xtask lint` for the Python of the benchmarks.
 
 use std::path::Path;
 use std::process::Command;
@@ -13,14 +13,13 @@ pub(crate) fn lint() -> Result<()> {
         return Ok(());
     }
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-    let folders = ["benches", "examples"].map(|folder| root.join(folder));
     for words in ["format --check", "check"] {
-        run(Command::new("ruff").args(words.split(' ')).arg("--no-cache").args(&folders))?;
+        run(Command::new("ruff").args(words.split(' ')).arg("--no-cache").arg(&root))?;
     }
 
     let target = std::env::var_os("CARGO_TARGET_DIR").map_or(root.join("target"), Into::into);
     let mut mypy = Command::new("mypy");
-    mypy.arg("--strict").arg("--cache-dir").arg(target.join("mypy")).args(&folders);
+    mypy.arg("--strict").arg("--cache-dir").arg(target.join("mypy")).arg(root.join("benches"));
     match std::env::var_os("BURNRING_TEST_TORCHRUN") {
         // The Python beside it has PyTorch's types.
         Some(torchrun) => {

@@ -45,7 +45,10 @@ fn write_model(job: &Job, export: Export, lora: Option<Lora>) -> Result<()> {
         .into_iter()
         .filter(|name| out.join(name).exists())
     {
-        fs::remove_file(out.join(name)).with_context(|| format!("cannot remove {name}"))?;
+        let aside = out.join("adapter");
+        let moved =
+            fs::create_dir_all(&aside).and_then(|()| fs::rename(out.join(name), aside.join(name)));
+        moved.with_context(|| format!("cannot move {name} to {}", aside.display()))?;
     }
     let mut config = read_json(&job.folder, DESCRIPTIONS[0])?;
     let name = match dtype {

@@ -117,19 +117,24 @@ fn checkpoints_in(out: &Path) -> PathBuf {
 }
 
 /// Refuses to write over a model that this command did not make.
-fn check_out(Settings { out, dry_run, lora, merge, .. }: &Settings) -> Result<()> {
+fn check_out(Settings { out, lora, merge, .. }: &Settings) -> Result<()> {
+    // A dry run may have none.
+    if !out.exists() {
+        return Ok(());
+    }
+    ensure!(out.is_dir(), "--out {} is no folder", out.display());
     let has_model =
         ["config.json", "adapter_config.json", "model.safetensors", "model.safetensors.index.json"]
             .iter()
             .any(|name| out.join(name).exists());
     ensure!(
-        *dry_run || !has_model || checkpoint::newest(checkpoints_in(out))?.is_some(),
+        !has_model || checkpoint::newest(checkpoints_in(out))?.is_some(),
         "{} holds a model already. Name another folder with --out",
         out.display()
     );
     // `transformers` would add the adapter to it a second time.
     ensure!(
-        *dry_run || lora.is_none() || *merge || !out.join("config.json").exists(),
+        lora.is_none() || *merge || !out.join("config.json").exists(),
         "{} holds a whole model. Add --merge, or name another folder with --out",
         out.display()
     );
@@ -176,6 +181,11 @@ fn describe(
         settings.batch,
         data.training.len()
     );
+    if data.training.len() < settings.batch {
+        eprintln!(
+            "           A step repeats sequences. For more and smaller steps, lower --seq-len or --batch"
+        );
+    }
     eprintln!(
         "plan       {plan}{chosen}: {ranks} ranks in {precision}, the first on {}",
         device::describe(device)

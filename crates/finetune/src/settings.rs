@@ -11,12 +11,14 @@ use burnring::train::Precision;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+const LORA_RANK: &str = "16";
+
 /// The flags of `burnring finetune`.
 #[derive(clap::Args, Serialize, Deserialize)]
 #[command(allow_negative_numbers = true)]
 #[serde(rename_all = "kebab-case", deny_unknown_fields)]
 pub struct Flags {
-    /// A TOML file with any of these settings, under the flags' names. Flags win over it
+    /// A TOML file with any of these settings but -n, under the flags' names. Flags win over it
     #[arg(long, value_name = "FILE")]
     #[serde(skip)]
     config: Option<PathBuf>,
@@ -34,7 +36,7 @@ pub struct Flags {
     out: Option<PathBuf>,
 
     /// Train only adapters, of this rank [default: all weights, and 16 with no number]
-    #[arg(long, value_name = "RANK", num_args = 0..=1, default_missing_value = "16")]
+    #[arg(long, value_name = "RANK", num_args = 0..=1, default_missing_value = LORA_RANK)]
     lora: Option<usize>,
 
     /// The adapters count this much, over their rank [default: twice the rank]
@@ -170,11 +172,15 @@ impl Lora {
 impl Flags {
     pub(crate) fn settle(self) -> Result<Settings> {
         // JSON, through which they are merged with a file, would lose these.
-        let numbers = [self.lr, self.lora_alpha, self.held_out, self.weight_decay.map(f64::from)];
-        ensure!(
-            numbers.into_iter().flatten().all(f64::is_finite),
-            "a number among the flags is not finite"
-        );
+        let decay = self.weight_decay.map(f64::from);
+        for (name, number) in [
+            ("lr", self.lr),
+            ("lora-alpha", self.lora_alpha),
+            ("held-out", self.held_out),
+            ("weight-decay", decay),
+        ] {
+            ensure!(number.is_none_or(f64::is_finite), "--{name} is not finite");
+        }
         match self.config.clone() {
             Some(path) => {
                 self.over(&path).with_context(|| format!("cannot use {}", path.display()))?
@@ -190,6 +196,11 @@ impl Flags {
         let mut all = serde_json::Map::new();
         for (name, value) in table {
             let (name, value) = (name.replace('_', "-"), serde_json::to_value(value)?);
+            let value = match (&*name, value) {
+                ("lora", Value::Bool(true)) => LORA_RANK.parse()?,
+                ("lora", Value::Bool(false)) => continue,
+                (_, value) => value,
+            };
             // One at a time, so that an error has the setting's name.
             let alone = Value::from_iter([(name.clone(), value.clone())]);
             ensure!(!value.is_null(), "`{name}` is not finite");
@@ -237,10 +248,8 @@ impl Flags {
             );
         }
         ensure!(self.save_every != Some(0), "--save-every must be at least 1");
-        ensure!(
-            [self.lr, self.lora_alpha].into_iter().flatten().all(|it| it > 0.0),
-            "--lr and --lora-alpha must be above 0"
-        );
+        ensure!(self.lr.is_none_or(|it| it > 0.0), "--lr must be above 0");
+        ensure!(self.lora_alpha.is_none_or(|it| it > 0.0), "--lora-alpha must be above 0");
         ensure!(self.weight_decay.is_none_or(|it| it >= 0.0), "--weight-decay must be at least 0");
         ensure!(
             self.held_out.is_none_or(|it| (0.0..=0.5).contains(&it)),

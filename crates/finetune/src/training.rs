@@ -13,7 +13,7 @@ use burnring::ProcessGroup;
 use burnring::checkpoint::{Checkpoints, Pretrained, Source};
 use burnring::plan::Plan;
 use burnring::train::{
-    DistributedSampler, Logger, Loss, PREEMPTED_EXIT_CODE, Trainer, TrainerOptions,
+    DistributedSampler, Logger, Loss, PREEMPTED_EXIT_CODE, Precision, Trainer, TrainerOptions,
 };
 use serde_json::json;
 
@@ -106,10 +106,7 @@ pub(crate) fn train(group: &ProcessGroup, job: &Job) -> Result<ExitCode> {
         return Ok(PREEMPTED_EXIT_CODE.into());
     }
 
-    ensure!(
-        job.steps == 0 || trainer.updates() > 0,
-        "every step was skipped, so the model has learnt nothing"
-    );
+    check_skipped(group, job, trainer.updates())?;
     let record = json!({
         "plan": job.plan.to_string(),
         "precision": job.precision.to_string(),
@@ -125,6 +122,22 @@ pub(crate) fn train(group: &ProcessGroup, job: &Job) -> Result<ExitCode> {
         eprintln!("saved to {}", settings.out.display());
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// A run that has diverged skips its steps, and may end before the trainer gives up.
+fn check_skipped(group: &ProcessGroup, job: &Job, updates: u64) -> Result<()> {
+    let (steps, skipped) = (job.steps, job.steps - updates);
+    // `f16` skips steps to find the scale of the loss.
+    let allowed =
+        if job.precision == Precision::F16 { steps.saturating_sub(1) } else { steps / 10 };
+    ensure!(
+        skipped <= allowed,
+        "{skipped} of {steps} steps were skipped. If values were NaN or infinite, lower --lr"
+    );
+    if skipped > 0 && group.rank() == 0 {
+        eprintln!("warning: {skipped} of {steps} steps were skipped");
+    }
+    Ok(())
 }
 
 /// Each rank reads only its share of the weights.

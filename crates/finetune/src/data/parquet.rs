@@ -1,6 +1,7 @@
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use parquet::basic::Compression;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::schema::types::Type;
 use serde_json::Value;
@@ -8,6 +9,12 @@ use serde_json::Value;
 /// Each row as a JSON object. Other `columns` are not read, and so may have any type.
 pub(super) fn rows(path: &Path, columns: &[&str]) -> Result<Vec<Value>> {
     let file = SerializedFileReader::try_from(path)?;
+    for column in file.metadata().row_groups().iter().flat_map(|it| it.columns()) {
+        let kind = column.compression();
+        let is_known =
+            matches!(kind, Compression::UNCOMPRESSED | Compression::SNAPPY | Compression::ZSTD(_));
+        ensure!(is_known, "the compression {kind} is not implemented, only Snappy and Zstandard");
+    }
     let schema = file.metadata().file_metadata().schema();
     let wanted = schema.get_fields().iter().filter(|it| columns.contains(&it.name()));
     let wanted = Type::group_type_builder(schema.name()).with_fields(wanted.cloned().collect());

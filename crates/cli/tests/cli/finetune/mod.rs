@@ -45,6 +45,7 @@ fn a_merged_adapter_is_the_model_that_was_trained_under_any_plan() {
         );
 
         assert_close(&folder.train(plan, &format!("{flags} --merge")), &tuned);
+        assert!(folder.path(plan).join("adapter/adapter_model.safetensors").exists());
         folder.assert_refused(&format!("{flags} --out @{plan}"), "Add --merge");
         let loaded = folder.train(
             &format!("{plan}-again"),
@@ -99,6 +100,16 @@ fn the_padding_token_changes_gradients_and_not_the_first_loss() {
     folder.put("base/config.json", config);
     let plain = folder.train("plain", flags);
     assert!(padded[0] == plain[0] && (padded[1] - plain[1]).abs() > 1e-4, "{padded:?}, {plain:?}");
+}
+
+#[test]
+fn a_run_that_diverges_writes_no_model() {
+    let folder = Folder::pretrained();
+    folder.assert_refused(
+        "--model @base --data @chats.jsonl --steps 3 --lr 1e20 --out @out -n 3",
+        "steps were skipped",
+    );
+    assert!(!folder.path("out/model.safetensors").exists());
 }
 
 #[test]
@@ -182,7 +193,10 @@ fn files_as_people_save_them_give_the_same_tokens() {
     }
     folder.put(
         "run.toml",
-        format!("\u{feff}data = {:?}\r\nseq_len = 20\r\n", folder.path("chats.jsonl")),
+        format!(
+            "\u{feff}data = {:?}\r\nseq_len = 20\r\nlora = true\r\n",
+            folder.path("chats.jsonl")
+        ),
     );
     assert_eq!(folder.tokens("--config @run.toml"), expected);
     assert_ne!(folder.tokens("--config @run.toml --seq-len 30"), expected);
