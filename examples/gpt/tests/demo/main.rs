@@ -92,9 +92,9 @@ fn gpus_follow_the_cpus_and_wait_for_their_devices_twice_in_a_step() {
     let (_, rest) = gpus.stderr.split_once("parameters: ").unwrap();
     let parameters: u64 = rest.split(',').next().unwrap().parse().unwrap();
     let (per_step, on_cpus) = (gpus.summary().per_step, cpus.per_step);
-    // Each gradient goes down and comes up once. The loss, the norm and the sum that shows a NaN only
-    // go down.
-    assert_eq!(per_step.host_bytes, 2 * 4 * parameters + 3 * 4);
+    // Each gradient goes down and comes up once. The loss, the accuracy, the norm and the sum that
+    // shows a NaN only go down.
+    assert_eq!(per_step.host_bytes, 2 * 4 * parameters + 4 * 4);
     assert!((1..=2).contains(&per_step.blocking_reads), "{per_step:?}");
     assert_eq!(
         (on_cpus.host_bytes, on_cpus.blocking_reads, on_cpus.rounds),

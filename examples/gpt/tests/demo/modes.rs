@@ -110,7 +110,7 @@ fn a_pipeline_that_a_signal_stops_resumes_where_it_was() {
 fn flags_that_do_not_combine_get_one_line_in_total() {
     let folder = tempfile::tempdir().unwrap();
     for (flags, expected) in [
-        ("--parallel moe", "`moe` is none of ddp, zero, fsdp, tensor, pipeline, ring"),
+        ("--parallel moe", "`moe` is none of data, ddp, zero, fsdp, tensor, pipeline, ring"),
         ("--resume", "--resume needs --checkpoint DIR"),
         ("--parallel ring --shares 1,2", "with --parallel ring every rank works on all of it"),
         ("--parallel pipeline --bf16-gradients", "which --parallel pipeline does not do"),
