@@ -1,5 +1,7 @@
 //! Burn's own `all_reduce` and `ddp` strategy.
 
+use std::sync::Barrier;
+
 use burn::data::dataloader::DataLoaderBuilder;
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::InMemDataset;
@@ -168,8 +170,12 @@ impl TrainStep for Net {
     type Output = RegressionOutput;
 
     fn step(&self, inputs: Tensor<2>) -> TrainOutput<RegressionOutput> {
+        // Burn's `ddp` hangs if one device begins its next backward before another has left this one.
+        static END_OF_BACKWARD: Barrier = Barrier::new(3);
         let output = self.forward(inputs);
-        TrainOutput::new(self, output.loss.backward(), output)
+        let gradients = output.loss.backward();
+        END_OF_BACKWARD.wait();
+        TrainOutput::new(self, gradients, output)
     }
 }
 
