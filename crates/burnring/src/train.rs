@@ -43,6 +43,6 @@
 //! ```
 
 pub use burnring_train::{
-    Batches, DatasetShard, DistributedSampler, Logger, Loss, PREEMPTED_EXIT_CODE, Precision, Step,
-    StreamSampler, Trainer, TrainerOptions, Update, autocast, in_f32,
+    Batches, DatasetShard, Diloco, DistributedSampler, Logger, Loss, PREEMPTED_EXIT_CODE,
+    Precision, Step, StreamSampler, Trainer, TrainerOptions, Update, autocast, in_f32,
 };

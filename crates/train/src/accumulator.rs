@@ -22,7 +22,7 @@ pub(crate) struct Accumulator<'a> {
     pub(crate) unit: f64,
     pub(crate) loss_scale: Option<f64>,
     pub(crate) is_last_batch: bool,
-    pub(crate) is_elastic: bool,
+    pub(crate) outlives_groups: bool,
     pub(crate) shares_layers: bool,
     /// Where the last forward pass made collectives, and so where other ranks may wait in the next.
     pub(crate) forward_groups: &'a mut Vec<ProcessGroup>,
@@ -46,7 +46,7 @@ impl Accumulator<'_> {
         let mut pass = Pass::default();
         let loss = pass.try_forward(|| try_forward(forward).flatten().map_err(release))?;
         *self.forward_groups = pass.groups().to_vec();
-        if pass.communicated() && self.is_elastic {
+        if pass.communicated() && self.outlives_groups {
             let message = "the model communicates in forward, with ranks that an elastic job may lose. \
                            Run without --min-ranks";
             return Err(CommError::new(ErrorKind::InvalidCall, message));

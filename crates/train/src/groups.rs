@@ -8,6 +8,7 @@ use burnring_ir::{Handle, TensorError};
 const AXES: [&str; 5] = ["data", "shard", "sequence", "tensor", "pipeline"];
 
 /// An optional group is absent where it would have one rank.
+#[derive(Clone)]
 pub(crate) struct MeshGroups {
     pub(crate) whole: ProcessGroup,
     /// The ranks whose gradients are averaged.
@@ -71,6 +72,24 @@ impl MeshGroups {
             pipeline: several(&["pipeline"])?,
             whole,
         })
+    }
+
+    /// The groups within this rank's replica, and the ranks that have its place in each replica. These groups
+    /// are of `mesh`, unless they are flat.
+    pub(crate) fn divide_into_replicas(
+        &self,
+        mesh: Option<&Mesh>,
+    ) -> CommResult<(Self, ProcessGroup)> {
+        let Some(mesh) = mesh else {
+            let alone = self.whole.subgroup(&[self.whole.rank()])?;
+            return Ok((Self::flat(alone), self.whole.duplicate()?));
+        };
+        let sizes = mesh.axes().map(|(name, group)| (name, group.world_size()));
+        let inner = Vec::from_iter(sizes.filter(|(name, _)| *name != "data"));
+        let replica = along(mesh, &self.whole, &Vec::from_iter(inner.iter().map(|it| it.0)))?;
+        let within =
+            Self { of_layers: self.of_layers.clone(), ..Self::of(&replica.mesh(&inner)?)? };
+        Ok((within, along(mesh, &self.whole, &["data"])?))
     }
 
     /// Whether there are ranks whose gradients are not averaged with this one's.

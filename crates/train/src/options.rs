@@ -3,6 +3,7 @@ use std::time::Duration;
 use burnring_core::{CommError, CommResult, ErrorKind};
 
 use crate::agreement::Fact;
+use crate::diloco::Diloco;
 use crate::precision::Precision;
 use crate::sharding::Zero;
 
@@ -20,6 +21,7 @@ pub struct TrainerOptions {
     pub(crate) repeated_layers: bool,
     pub(crate) precision: Precision,
     pub(crate) ema: Option<f64>,
+    pub(crate) diloco: Option<Diloco>,
 }
 
 impl Default for TrainerOptions {
@@ -35,6 +37,7 @@ impl Default for TrainerOptions {
             repeated_layers: false,
             precision: Precision::F32,
             ema: None,
+            diloco: None,
         }
     }
 }
@@ -103,7 +106,7 @@ impl TrainerOptions {
     }
 
     /// Divides the optimizer's state and the gradients among the ranks. The result stays the same up
-    /// to rounding. It needs a job that is not elastic.
+    /// to rounding.
     ///
     /// ```
     /// # use burnring_train::{TrainerOptions, sharding::Zero};
@@ -146,6 +149,13 @@ impl TrainerOptions {
         self
     }
 
+    /// Lets the replicas along the data axis train apart, and synchronise only now and then. See [`Diloco`].
+    #[must_use]
+    pub fn diloco(mut self, diloco: impl Into<Option<Diloco>>) -> Self {
+        self.diloco = diloco.into();
+        self
+    }
+
     pub(crate) fn facts(&self) -> Vec<Fact> {
         let shown = |value: Option<String>| value.unwrap_or_else(|| "not set".to_owned());
         vec![
@@ -157,6 +167,7 @@ impl TrainerOptions {
             Fact::new("zero", shown(self.zero.map(|stage| format!("{stage:?}")))),
             Fact::new("repeated_layers", self.repeated_layers),
             Fact::new("precision", self.precision),
+            Fact::new("diloco", shown(self.diloco.map(|diloco| format!("{diloco:?}")))),
             Fact::new("ema", shown(self.ema.map(|decay| decay.to_string()))),
         ]
     }
@@ -169,7 +180,7 @@ impl TrainerOptions {
             (_, Some(decay)) if !(0.0..1.0).contains(&decay) => {
                 format!("the decay of ema is {decay}, but it must be at least 0 and below 1")
             }
-            _ => return Ok(()),
+            _ => return self.diloco.as_ref().map_or(Ok(()), Diloco::check),
         };
         Err(CommError::new(ErrorKind::InvalidCall, problem))
     }

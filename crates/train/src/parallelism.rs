@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use burn::module::Module;
 use burnring_core::{CommError, CommResult, ErrorKind};
-use burnring_group::ProcessGroup;
+use burnring_group::{Mesh, ProcessGroup};
 use parking_lot::Mutex;
 
 use crate::TrainerOptions;
 use crate::autograd::GradientOrdering;
 use crate::copies::{Copies, equalized};
+use crate::diloco::OuterLoop;
 use crate::groups::MeshGroups;
 use crate::metrics::MetricNames;
 use crate::outcome::agreed;
@@ -17,7 +18,7 @@ use crate::parameters::{Role, Split};
 use crate::pipeline::{check_repeats, tied_holdings};
 use crate::placement::{check_parts, holdings};
 use crate::reducer::Reducer;
-use crate::replica::{Forecast, Replica};
+use crate::replica::{Forecast, Origin, Replica};
 use crate::sharding::Session;
 use crate::strategy::{
     DeviceKinds, FullySharded, MixedPrecision, Owners, SharedUpdates, Strategies, Strategy,
@@ -26,7 +27,12 @@ use crate::strategy::{
 
 /// All that a trainer keeps for one set of ranks.
 pub(crate) struct Parallelism<M> {
+    /// Those of the ranks that take each step together.
     pub(crate) groups: MeshGroups,
+    /// Those of all ranks that train. They are the same, unless there is an outer loop.
+    pub(crate) all: MeshGroups,
+    /// Under DiLoCo. The lock only keeps the trainer `Sync`.
+    pub(crate) outer: Option<Mutex<OuterLoop>>,
     pub(crate) strategies: Strategies<M>,
     /// Shared with the hook inside backward.
     pub(crate) reducer: Arc<Mutex<Reducer>>,
@@ -55,6 +61,31 @@ impl<M: Module> Parallelism<M> {
     /// Also gives all copies of `replica` one state. Every rank must call it, with the same `options`, and
     /// with the same model as the ranks that it averages with.
     pub(crate) fn new(
+        all: MeshGroups,
+        mesh: Option<&Mesh>,
+        replica: &mut Replica<M>,
+        options: &TrainerOptions,
+    ) -> CommResult<Self> {
+        let Some(diloco) = options.diloco else { return Self::of_step(all, replica, options) };
+        let ((within, across), is_start) =
+            (all.divide_into_replicas(mesh)?, replica.origin != Origin::Job);
+        let of_replica = agreed(&all.whole, Self::of_step(within, replica, options))?;
+        if is_start {
+            replica.copy_from(&across, 0, true)?;
+        }
+        if is_start && replica.parameters.is_split() {
+            let model = equalized(&across, replica.model(), &holdings(replica.model()))?;
+            replica.replace_model(|_| model);
+        }
+        let outer = agreed(
+            &all.whole,
+            OuterLoop::new(diloco, (&of_replica.groups.whole, across), replica),
+        )?;
+        Ok(Self { all, outer: Some(Mutex::new(outer)), ..of_replica })
+    }
+
+    /// That of ranks which take each step together.
+    fn of_step(
         groups: MeshGroups,
         replica: &mut Replica<M>,
         options: &TrainerOptions,
@@ -107,6 +138,8 @@ impl<M: Module> Parallelism<M> {
         let strategies = strategies.into_iter().flatten().collect();
         let (forward_collectives, metric_names) = Default::default();
         Ok(Self {
+            all: groups.clone(),
+            outer: None,
             groups,
             strategies,
             reducer,
@@ -133,6 +166,7 @@ impl<M: Module> Parallelism<M> {
         Forecast { buckets, spacing, plans }: Forecast,
         model: &M,
     ) -> CommResult<()> {
+        self.outer.iter().for_each(|outer| outer.lock().restart());
         self.ordering.set_spacing(spacing);
         self.reducer.lock().resume(buckets)?;
         self.session.as_ref().map_or(Ok(()), |session| session.resume(plans, model))
@@ -184,6 +218,9 @@ fn check_model<M: Module>(groups: &MeshGroups, replica: &Replica<M>) -> CommResu
         if has_state { Err(CommError::new(ErrorKind::InvalidCall, message)) } else { Ok(()) }
     });
     agreed(&groups.whole, own)?;
+    if replica.origin == Origin::Job {
+        return Ok(());
+    }
     agreed(&groups.whole, check_parts(replica.model(), &groups.averaging, groups.tensor.as_ref()))
 }
 
@@ -194,19 +231,23 @@ fn equalize<M: Module>(
     replica: &mut Replica<M>,
     options: &TrainerOptions,
 ) -> CommResult<()> {
-    let whole = &groups.whole;
+    // A model that is rebuilt gets its values later.
+    let (whole, has_own_values) = (&groups.whole, replica.origin != Origin::Job);
     replica.catch_up(&groups.averaging)?;
     let holdings = match &groups.pipeline {
         Some(stages) => agreed(whole, tied_holdings(stages, replica.model(), &replica.parameters))?,
         None => holdings(replica.model()),
     };
-    if let Some(stages) = groups.pipeline.as_ref().filter(|_| !options.repeated_layers) {
+    if let Some(stages) =
+        groups.pipeline.as_ref().filter(|_| has_own_values && !options.repeated_layers)
+    {
         agreed(whole, check_repeats(stages, replica.model(), &holdings))?;
     }
     for (stepped, slot) in replica.parameters.stepped.iter_mut().zip(&replica.parameters.slots) {
         stepped.name.clone_from(&holdings[slot.position].name);
     }
-    for axis in [&groups.replicas, &groups.tensor, &groups.pipeline].into_iter().flatten() {
+    let axes = [&groups.replicas, &groups.tensor, &groups.pipeline].into_iter().flatten();
+    for axis in axes.filter(|_| has_own_values) {
         let model = agreed(whole, equalized(axis, replica.model(), &holdings))?;
         replica.replace_model(|_| model);
     }

@@ -35,6 +35,10 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "FILE")]
     pub data: Option<PathBuf>,
 
+    /// File whose loss to report at the end
+    #[arg(long, value_name = "FILE")]
+    held_out: Option<PathBuf>,
+
     /// Transformer layers
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = within(1..=24))]
     pub layers: usize,
@@ -63,6 +67,14 @@ pub(crate) struct Flags {
     /// Send gradients as bf16, for a slow link
     #[arg(long)]
     pub bf16_gradients: bool,
+
+    /// Let replicas train apart and synchronise once in this many steps (DiLoCo), for a very slow link
+    #[arg(long, value_name = "H", value_parser = within(1..=100_000_000))]
+    pub sync_every: Option<usize>,
+
+    /// Bits for each weight that --sync-every sends: 4, 8 or 32
+    #[arg(long, value_name = "N", default_value_t = 8, requires = "sync_every")]
+    pub sync_bits: u8,
 
     /// Bytes of text to generate at the end
     #[arg(long, value_name = "N", default_value_t = 240, value_parser = within(0..=100_000))]
@@ -166,7 +178,8 @@ impl<T> PerRank<T> {
 
 /// What the command line asks for.
 pub(crate) enum Request {
-    Train(Box<Flags>, Text),
+    /// With the text to learn from, and any that is held out.
+    Train(Box<Flags>, Text, Option<Text>),
     Help(clap::Error),
 }
 
@@ -184,7 +197,8 @@ impl Request {
         };
         flags.check()?;
         let text = Text::load(flags.data.as_deref())?;
-        Ok(Self::Train(Box::new(flags), text))
+        let held_out = flags.held_out.as_deref().map(|path| Text::load(Some(path))).transpose()?;
+        Ok(Self::Train(Box::new(flags), text, held_out))
     }
 }
 

@@ -28,8 +28,11 @@ use burn::lr_scheduler::sequential::SequentialLrSchedulerConfig;
 use burn::optim::AdamWConfig;
 use burn::prelude::*;
 use burnring::checkpoint::Checkpoints;
-use burnring::train::{DistributedSampler, Logger, PREEMPTED_EXIT_CODE, Trainer, TrainerOptions};
-use burnring::{CommError, ErrorKind, ProcessGroup, device};
+use burnring::plan::Plan;
+use burnring::train::{
+    Diloco, DistributedSampler, Logger, PREEMPTED_EXIT_CODE, Trainer, TrainerOptions,
+};
+use burnring::{CommError, CommResult, ErrorKind, ProcessGroup, ReduceOp, device};
 
 use crate::data::{Batch, Text, TextBatcher};
 use crate::flags::{DEFAULT_STEPS, Flags, Request};
@@ -40,18 +43,35 @@ use crate::writer::Writer;
 /// How long a rank may take from SIGTERM or SIGUSR1 to its exit.
 const GRACE: Duration = Duration::from_secs(30);
 
-fn train(group: &ProcessGroup, flags: &Flags, text: Text) -> Result<ExitCode> {
+fn train(
+    group: &ProcessGroup,
+    flags: &Flags,
+    text: Text,
+    held_out: Option<Text>,
+) -> Result<ExitCode> {
     let (device, share) = on_every_rank(group, place(group, flags))?;
-    let plan = flags.parallel.init(group, &device).map_err(shared)?;
-    flags.check_fits(&plan)?;
-    let model = Gpt::new(&plan, flags.layers, flags.width, flags.seed, &device);
-    let model = on_every_rank(group, model.map_err(shared))?;
+    let Flags { layers, width, seed, .. } = *flags;
+    let model = move |plan: &Plan, device: &Device| Gpt::new(plan, layers, width, seed, device);
     let writer = Writer::new(text.opening(), flags, &device);
 
     let sampler = DistributedSampler::new(text, TextBatcher, &device, flags.batch).share(share);
+    let held_out = held_out.map(|text| {
+        DistributedSampler::new(text, TextBatcher, &device.clone().without_autodiff(), flags.batch)
+    });
     let mut batches = sampler.training(flags.seed).steps(flags.steps as u64);
     let optimizer = AdamWConfig::new().with_beta_2(0.99).init();
-    let mut trainer = Trainer::with_plan(&plan, model, optimizer, schedule()?, options(flags))?;
+    let trainer = Trainer::build(
+        group,
+        &flags.parallel,
+        &device,
+        model,
+        optimizer,
+        schedule()?,
+        options(flags),
+    );
+    let is_refusal = |error: &CommError| error.kind() == ErrorKind::InvalidCall;
+    let mut trainer = trainer.map_err(|it| if is_refusal(&it) { shared(it) } else { it.into() })?;
+    flags.check_fits(plan_of(&trainer))?;
 
     let mut checkpoints = flags.checkpoint.as_ref().map(|folder| checkpoints(folder, flags));
     if let Some(checkpoints) = &mut checkpoints {
@@ -76,15 +96,41 @@ fn train(group: &ProcessGroup, flags: &Flags, text: Text) -> Result<ExitCode> {
 
     // If rank 0 is lost before it is done here, the next rank takes its place.
     trainer.together(|trainer| {
-        let summary = report.summarize(trainer)?;
+        let held_out_loss =
+            held_out.as_ref().map(|sampler| mean_loss(trainer, sampler)).transpose()?;
+        let summary = report.summarize(trainer, held_out_loss)?;
         let is_main = trainer.group().rank() == 0;
-        let sample = match !trainer.is_preempted() && (is_main || plan.mesh().is_some()) {
+        let sample = match !trainer.is_preempted() && (is_main || plan_of(trainer).mesh().is_some())
+        {
             true => trainer.evaluate(|model| Ok(writer.write(model)))?,
             false => Vec::new(),
         };
         if is_main { conclude(trainer, &summary, &sample, flags) } else { Ok(()) }
     })?;
     Ok(if trainer.is_preempted() { PREEMPTED_EXIT_CODE.into() } else { ExitCode::SUCCESS })
+}
+
+fn plan_of(trainer: &Trainer<Gpt>) -> &Plan {
+    trainer.plan().expect("it was built with one")
+}
+
+/// The loss of all of a text. Every rank must call it.
+fn mean_loss(trainer: &Trainer<Gpt>, sampler: &DistributedSampler<Batch>) -> CommResult<f64> {
+    let (plan, mut sums) = (plan_of(trainer), vec![0.0; 2]);
+    // A plan with no mesh is not made anew when ranks come or go.
+    let [data, averaging] = match plan.mesh() {
+        Some(_) => [plan.data_group(), plan.averaging_group()],
+        None => [trainer.group(); 2],
+    };
+    let batches = sampler.evaluation(data)?;
+    trainer.evaluate(|model| {
+        for batch in batches {
+            let batch = batch.map_err(|error| CommError::new(ErrorKind::Storage, error))?;
+            sums.iter_mut().zip(model.score(batch)).for_each(|(sum, term)| *sum += term);
+        }
+        Ok(())
+    })?;
+    averaging.all_reduce(sums, ReduceOp::Sum).map(|sums| sums[0] / sums[1])
 }
 
 /// Warms up, decays and then stays low. It ignores `--steps`, so that a run which is resumed with
@@ -99,7 +145,8 @@ fn schedule() -> Result<ModuleLrScheduler> {
 
 fn options(flags: &Flags) -> TrainerOptions {
     let options = TrainerOptions::default().clip_norm(1.0).stop_on_signal(GRACE);
-    options.bf16_gradients(flags.bf16_gradients).precision(flags.precision)
+    let diloco = flags.sync_every.map(|period| Diloco::every(period as u64).bits(flags.sync_bits));
+    options.bf16_gradients(flags.bf16_gradients).precision(flags.precision).diloco(diloco)
 }
 
 fn checkpoints(folder: &Path, flags: &Flags) -> Checkpoints {
@@ -126,13 +173,10 @@ fn place(group: &ProcessGroup, flags: &Flags) -> Result<(Device, u32)> {
 }
 
 /// Saves the weights and prints the results.
-fn conclude(
-    trainer: &Trainer<impl Module>,
-    summary: &Summary,
-    sample: &[u8],
-    flags: &Flags,
-) -> Result<()> {
+fn conclude(trainer: &Trainer<Gpt>, summary: &Summary, sample: &[u8], flags: &Flags) -> Result<()> {
     if let Some(path) = &flags.save {
+        // The plan may have changed with the ranks.
+        flags.check_fits(plan_of(trainer))?;
         let model = trainer.model().valid();
         model.save_file(path).with_context(|| format!("cannot save to {path:?}"))?;
     }
@@ -175,7 +219,7 @@ fn main() -> ExitCode {
 
 fn run(group: &ProcessGroup, request: Result<Request>) -> Result<ExitCode> {
     match on_every_rank(group, request)? {
-        Request::Train(flags, text) => train(group, &flags, text),
+        Request::Train(flags, text, held_out) => train(group, &flags, text, held_out),
         Request::Help(help) if group.rank() == 0 => Ok(help.print().map(|()| ExitCode::SUCCESS)?),
         Request::Help(_) => Ok(ExitCode::SUCCESS),
     }

@@ -5,6 +5,7 @@ use burn::nn::loss::CrossEntropyLossConfig;
 use burn::nn::transformer::{TransformerEncoderConfig, TransformerEncoderLayer};
 use burn::nn::{self, EmbeddingConfig, LayerNorm, LayerNormConfig};
 use burn::prelude::*;
+use burn::tensor::FloatDType;
 use burn::tensor::activation::gelu;
 use burnring::CommResult;
 use burnring::plan::{Attention, Block, Blocks, Embedding, Linear, Plan};
@@ -82,19 +83,29 @@ impl Gpt {
 
     /// The mean cross-entropy of the next byte, and how often that is the likeliest.
     pub(crate) fn loss(&self, batch: Batch, logits: Tensor<3>) -> Loss {
-        let (logits, targets) =
-            (logits.flatten::<2>(0, 1), self.plan.own_tokens(batch.targets, 1).flatten::<1>(0, 1));
-        let ([count], cross_entropy) =
-            (targets.dims(), CrossEntropyLossConfig::new().init(&logits.device()));
-        let are_right = logits.clone().argmax(1).squeeze_dim(1).equal(targets.clone());
-        Loss::mean(cross_entropy.forward(logits, targets), count)
-            .with_metric("accuracy", are_right.float())
+        let targets = self.plan.own_tokens(batch.targets, 1);
+        let are_right = logits.clone().argmax(2).squeeze_dim(2).equal(targets.clone());
+        let (mean, count) = cross_entropy(logits, targets);
+        Loss::mean(mean, count).with_metric("accuracy", are_right.flatten(0, 1).float())
+    }
+
+    /// The sum of that cross-entropy over this rank's bytes of `batch`, and their number.
+    pub(crate) fn score(&self, Batch { inputs, targets }: Batch) -> [f64; 2] {
+        let logits = self.forward(inputs).cast(FloatDType::F32);
+        let (mean, count) = cross_entropy(logits, self.plan.own_tokens(targets, 1));
+        [mean.into_scalar::<f64>() * count as f64, count as f64]
     }
 
     /// The logits of the byte after the last of `[1, len]`.
     pub(crate) fn next_logits(&self, bytes: Tensor<2, Int>) -> Vec<f32> {
         self.plan.all_tokens(self.forward(bytes), 1).slice(s![0, -1]).into_data().iter().collect()
     }
+}
+
+fn cross_entropy(logits: Tensor<3>, targets: Tensor<2, Int>) -> (Tensor<1>, usize) {
+    let (count, loss) =
+        (targets.shape().num_elements(), CrossEntropyLossConfig::new().init(&logits.device()));
+    (loss.forward(logits.flatten(0, 1), targets.flatten(0, 1)), count)
 }
 
 /// Burn's `TransformerEncoderLayer` with its norms first, under the same names.

@@ -12,6 +12,7 @@ use burnring::{CommResult, Counters, ReduceOp};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
+use crate::data::CONTEXT;
 use crate::flags::Flags;
 use crate::model::Gpt;
 
@@ -24,6 +25,7 @@ pub(crate) struct Report {
     ranks: usize,
     steps: u64,
     started: Instant,
+    tokens_per_step: u64,
     tokens: u64,
     waited: Duration,
     counters: Vec<Counters>,
@@ -42,6 +44,7 @@ impl Report {
             ranks: 0,
             steps: flags.steps as u64,
             started: Instant::now(),
+            tokens_per_step: (flags.batch * CONTEXT) as u64,
             tokens: 0,
             waited: Duration::ZERO,
             counters: Vec::new(),
@@ -51,7 +54,8 @@ impl Report {
     pub(crate) fn record(&mut self, trainer: &Trainer<impl Module>, step: &Step) {
         let group = trainer.group();
         self.counters.push(step.counters);
-        self.tokens += step.samples;
+        // Under DiLoCo a step counts only its own replica's samples.
+        self.tokens += step.skipped.as_ref().map_or(self.tokens_per_step, |_| 0);
         self.waited += step.waited;
         if group.rank() != 0 {
             return;
@@ -85,7 +89,11 @@ impl Report {
     }
 
     /// Collects the figures of all ranks, so every rank must call it.
-    pub(crate) fn summarize(&self, trainer: &Trainer<impl Module>) -> CommResult<Summary> {
+    pub(crate) fn summarize(
+        &self,
+        trainer: &Trainer<impl Module>,
+        held_out_loss: Option<f64>,
+    ) -> CommResult<Summary> {
         self.bar.iter().for_each(ProgressBar::finish_and_clear);
         let (group, digest) = (trainer.group(), format!("{:016x}", trainer.weight_digest()?));
         let mut devices = group.all_gather_object(&self.device.to_string())?;
@@ -97,6 +105,7 @@ impl Report {
             devices: devices.join("; ") + sharing,
             backend: group.backend_name().to_owned(),
             losses: trainer.losses().to_vec(),
+            held_out_loss,
             tokens_per_second: self.speed(),
             per_step: PerStep {
                 host_bytes: self.median(|step| step.host_bytes),
@@ -130,10 +139,10 @@ impl Report {
 #[derive(Serialize)]
 pub(crate) struct Summary {
     losses: Vec<f64>,
+    held_out_loss: Option<f64>,
     tokens_per_second: f64,
     weight_digests: Vec<String>,
     per_step: PerStep,
-    #[serde(skip)]
     waiting: f64,
     #[serde(skip)]
     devices: String,
@@ -166,6 +175,7 @@ impl Summary {
             format!("waiting         {:.1}% of the time, on communication", 100.0 * self.waiting),
             format!("weight digests  {}", self.weight_digests.join(" ")),
         ];
+        lines.extend(self.held_out_loss.map(|loss| format!("held-out loss   {loss:.3}")));
         if json {
             lines.push(serde_json::to_string(self)?);
         }

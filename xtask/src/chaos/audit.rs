@@ -2,9 +2,10 @@
 //!
 //! A process may finish a step and be lost before any other does. The survivors then take that step
 //! again, and rightly differ. So a step counts once its process has finished the next, or has ended
-//! with the job.
+//! with the job. A job that has gone back to a checkpoint takes steps again too, but in a later layout.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::SystemTime;
 
 use anyhow::{Result, bail, ensure};
 
@@ -15,23 +16,45 @@ const LOSS_TOLERANCE: f64 = 1e-3;
 
 #[derive(Default)]
 pub(super) struct Audit {
-    /// By number, with the first process that reported it.
-    steps: BTreeMap<u64, (usize, Step)>,
+    /// By number, in the latest layout that took it.
+    steps: BTreeMap<u64, Step>,
+    /// By layout and number, the first report and the weights of each part.
+    reports: HashMap<(u64, u64), (usize, Step, HashMap<usize, u64>)>,
+    /// By layout, the times of its first and its last step.
+    spans: BTreeMap<u64, (SystemTime, SystemTime)>,
+    /// The layouts that began at a checkpoint.
+    pub rewinds: BTreeSet<u64>,
 }
 
 impl Audit {
-    /// Takes in that process `name` went from one step to the `next`.
+    /// Takes in that process `name` went from one step to the `next`. Only a new layout may have been without it,
+    /// or have gone back.
     pub(super) fn follow(&mut self, name: usize, step: Step, next: Step) -> Result<()> {
         let (from, to) = (step.number, next.number);
-        ensure!(to == from + 1, "lost or repeated step: process {name} went from {from} to {to}");
+        ensure!(
+            to == from + 1 || next.layout > step.layout,
+            "lost or repeated step: process {name} went from {from} to {to}"
+        );
+        self.rewinds.extend((to <= from).then_some(next.layout));
         self.count(name, step)
     }
 
     pub(super) fn count(&mut self, name: usize, step: Step) -> Result<()> {
-        let (other, known) = *self.steps.entry(step.number).or_insert((name, step));
+        let span = self.spans.entry(step.layout).or_insert((step.at, step.at));
+        *span = (span.0.min(step.at), span.1.max(step.at));
+        let spans = self.spans.values();
+        let do_overlap =
+            spans.clone().zip(spans.skip(1)).any(|(earlier, later)| earlier.1 > later.0);
+        let latest = self.steps.entry(step.number).or_insert(step);
+        *latest = std::cmp::max_by_key(step, *latest, |it| it.layout);
+
+        let (other, known, weights) =
+            self.reports.entry((step.layout, step.number)).or_insert((name, step, HashMap::new()));
         let problem = match step {
-            Step { roll, .. } if roll != known.roll => "two groups trained at once",
-            Step { weights, .. } if weights != known.weights => "the weights differ",
+            Step { roll, .. } if roll != known.roll || do_overlap => "two groups trained at once",
+            _ if *weights.entry(step.part).or_insert(step.weights) != step.weights => {
+                "the weights differ"
+            }
             Step { loss, .. } if loss != known.loss => "the losses differ",
             _ => return Ok(()),
         };
@@ -46,7 +69,7 @@ impl Audit {
     pub(super) fn compare(&self, undisturbed: &Self) -> Result<f64> {
         let mut largest = 0f64;
         for number in 1..=self.last_step().max(undisturbed.last_step()) {
-            let [Some((_, step)), Some((_, expected))] =
+            let [Some(step), Some(expected)] =
                 [self, undisturbed].map(|audit| audit.steps.get(&number))
             else {
                 bail!("lost step: no process took step {number}");
@@ -66,17 +89,30 @@ impl Audit {
 
 #[cfg(test)]
 mod tests {
-    use std::time::SystemTime;
+    use std::time::Duration;
 
     use super::*;
 
     fn step(number: u64) -> Step {
-        let (at, loss) = (SystemTime::UNIX_EPOCH, Some(0.5));
-        Step { at, number, rank: 0, ranks: 2, loss, weights: number, samples: number, roll: 7 }
+        let (at, loss) = (SystemTime::UNIX_EPOCH + Duration::from_secs(number), Some(0.5));
+        Step {
+            at,
+            number,
+            rank: 0,
+            ranks: 2,
+            layout: 0,
+            part: 0,
+            loss,
+            weights: number,
+            samples: number,
+            roll: 7,
+        }
     }
 
     fn audit(steps: impl IntoIterator<Item = Step>) -> Audit {
-        Audit { steps: steps.into_iter().map(|step| (step.number, (0, step))).collect() }
+        let mut audit = Audit::default();
+        steps.into_iter().for_each(|step| audit.count(0, step).unwrap());
+        audit
     }
 
     #[test]
@@ -90,6 +126,7 @@ mod tests {
             (Step { weights: 0, ..step(1) }, step(2), "the weights differ"),
             (Step { loss: None, ..step(1) }, step(2), "the losses differ"),
             (Step { roll: 0, ..step(1) }, step(2), "two groups"),
+            (Step { layout: 1, ..step(1) }, Step { layout: 1, ..step(2) }, "two groups"),
         ] {
             assert!(follow(step, next).unwrap_err().to_string().starts_with(expected));
         }

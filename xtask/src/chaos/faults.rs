@@ -10,13 +10,15 @@ use rustix::process::Signal;
 use xtask::Hosts;
 
 use super::job::{Job, Stage};
-use super::protocol::{Sabotage, Task};
+use super::mode::Mode;
+use super::protocol::{Failure, Sabotage, Task};
 use super::{HEARTBEAT_TIMEOUT, Options};
 
 const MIN_RANKS: usize = 3;
 /// With this many at the start of a fault, two can be lost and leave a majority.
 const RANKS: usize = 5;
-const MAX_RANKS: usize = 7;
+/// How many more there may be.
+const EXTRA_RANKS: usize = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Fault {
@@ -50,6 +52,8 @@ enum Fate {
 
 struct Storm<'a> {
     job: Job<'a>,
+    /// How many the job has at least before each fault.
+    ranks: usize,
     hosts: Option<&'a Hosts>,
     random: StdRng,
     sabotage: Option<Sabotage>,
@@ -65,8 +69,10 @@ pub(super) fn run(stage: Stage, options: &Options, seed: u64) -> Result<()> {
     let seconds = options.seconds.unwrap_or(if options.faults.is_some() { u64::MAX } else { 60 });
     println!("seed {seed}, heartbeat timeout {HEARTBEAT_TIMEOUT:?}");
 
+    let ranks = RANKS.max(2 * stage.mode.size + 1);
     let mut storm = Storm {
-        job: Job::start(stage, hosts.as_ref(), (RANKS, Some(MIN_RANKS)), Task::Train)?,
+        job: Job::start(stage, hosts.as_ref(), (ranks, Some(MIN_RANKS)), Task::Train)?,
+        ranks,
         hosts: hosts.as_ref(),
         random: StdRng::seed_from_u64(seed),
         sabotage: options.sabotage,
@@ -91,11 +97,17 @@ pub(super) fn run(stage: Stage, options: &Options, seed: u64) -> Result<()> {
     storm.stop().context("stopping the job with SIGTERM")?;
 
     let (steps, processes) = (storm.job.audit.last_step(), storm.job.processes.len());
-    let difference = storm.job.audit.compare(&replay(stage, steps)?.audit)?;
+    let difference = storm
+        .job
+        .audit
+        .compare(&replay(Stage { mode: &Mode::data_parallel(), ..stage }, steps)?.audit)?;
     println!("\n{faults} faults in {took:.0?}, {processes} processes, {steps} steps: {counts:?}");
     println!(
         "No hang, one group at a time, equal weights, and no step or sample lost or repeated."
     );
+    if stage.mode.is_rebuilt() {
+        println!("The job went back to a checkpoint {} times.", storm.job.audit.rewinds.len());
+    }
     println!("Losses are within {difference:.1e} of an undisturbed process's, relatively.\n");
     Ok(())
 }
@@ -114,7 +126,7 @@ fn replay(stage: Stage, steps: u64) -> Result<Job> {
 impl Storm<'_> {
     /// Makes one fault, sees the job through it, and replaces the processes that it has cost.
     fn strike(&mut self, fault: Fault) -> Result<()> {
-        let members = self.members();
+        let (members, rewinds) = (self.members(), self.job.audit.rewinds.len());
         let victim = self.pick(&members);
         match fault {
             Fault::Kill => self.kill(victim)?,
@@ -132,7 +144,7 @@ impl Storm<'_> {
                 self.kill(victim)?;
             }
             Fault::Join => {
-                if members.len() == MAX_RANKS {
+                if members.len() == self.ranks + EXTRA_RANKS {
                     self.kill(victim)?;
                 }
                 self.join(None)?;
@@ -153,7 +165,13 @@ impl Storm<'_> {
             }
         }
         self.await_calm()?;
-        while self.members().len() < RANKS {
+        let may_cost_more = matches!(fault, Fault::KillDuringRecovery | Fault::LongPartition);
+        let has_rewound = self.job.audit.rewinds.len() > rewinds;
+        ensure!(
+            !has_rewound || may_cost_more || !self.job.mode.has_replicas,
+            "it cost steps, though a replica was left"
+        );
+        while self.members().len() < self.ranks {
             self.join(None)?;
         }
         self.await_calm()
@@ -185,6 +203,10 @@ impl Storm<'_> {
         let (hosts, members) = (self.hosts.context("there is only one host")?, self.members());
         let (inside, outside): (Vec<usize>, Vec<usize>) =
             members.iter().partition(|&&name| self.job.processes[name].host == host);
+        if inside.len() == outside.len() && self.job.mode.size > 1 {
+            // The job's lowest rank would decide, and a spare does not tell its own.
+            return self.partition((host + 1) % hosts.count(), outlasts_timeout);
+        }
         let weight = |side: &Vec<usize>| (side.len(), side.contains(&members[0]));
         let losers = std::cmp::min_by_key(inside, outside, weight);
 
@@ -205,17 +227,25 @@ impl Storm<'_> {
 
     /// Ends the job by agreement, which leaves all its processes with the same last step.
     fn stop(&mut self) -> Result<()> {
-        let members = self.members();
-        let chosen = self.pick(&members);
+        let mut members = self.members();
+        let (chosen, training) = (self.pick(&members), self.job.mode.training(members.len()));
         self.job.signal(chosen, Signal::TERM)?;
         self.job.wait_for_exits()?;
-        let last = |job: &Job, name: usize| job.processes[name].last_step;
+        let was_spare =
+            |it: &Failure| it.kind == "TooFewRanks" && it.message.ends_with("was a spare");
+        members.retain(|&name| !self.job.processes[name].failure.as_ref().is_some_and(was_spare));
+        ensure!(
+            members.len() == training,
+            "{} of {training} processes trained to the end",
+            members.len()
+        );
+        let (last, first) = (|job: &Job, name: usize| job.processes[name].last_step, members[0]);
         for name in members {
             let is_preempted = self.job.processes[name].exit.and_then(|it| it.code()) == Some(75);
             ensure!(is_preempted, "{}", self.job.describe(name));
-            let (step, chosen) =
-                last(&self.job, name).zip(last(&self.job, chosen)).context("no step")?;
-            ensure!(step.number == chosen.number, "the processes stopped at different steps");
+            let (step, first) =
+                last(&self.job, name).zip(last(&self.job, first)).context("no step")?;
+            ensure!(step.number == first.number, "the processes stopped at different steps");
             self.job.audit.count(name, step)?;
         }
         Ok(())

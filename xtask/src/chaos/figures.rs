@@ -23,14 +23,23 @@ pub(super) fn report(stage: Stage) -> Result<()> {
         (0..count).map(trial).collect::<Result<Vec<_>>>()
     };
     println!("{:<44}{:>7}{:>10}{:>10}{:>10}", "", "trials", "median", "worst", "target");
+    let ranks = stage.mode.training(RANKS + 1).max(2 * stage.mode.size);
+    let times = trials(20, &|trial| until_training(stage, ranks, trial % ranks))?;
+    show(
+        &format!("{} of {ranks} ranks train again after a kill", stage.mode.training(ranks - 1)),
+        times,
+        second,
+    );
+    if stage.mode.is_rebuilt() {
+        // The other figures do not depend on the plan.
+        return Ok(());
+    }
     let times = trials(20, &|trial| until_named(stage, trial % RANKS, Signal::KILL))?;
     show("a kill is reported on every rank", times, quick);
     show("a mismatch is reported on every rank", mismatches(stage, 24)?, quick);
     let times = trials(8, &|trial| until_named(stage, trial % RANKS, Signal::STOP))?;
     let what = format!("a freeze is, with a heartbeat timeout of {HEARTBEAT_TIMEOUT:?}");
     show(&what, times, HEARTBEAT_TIMEOUT + second);
-    let times = trials(20, &|trial| until_training(stage, trial % (RANKS + 1)))?;
-    show(&format!("{RANKS} ranks train again after a kill"), times, second);
 
     // Processes inherit the cores of the thread that starts them.
     let busy = std::thread::scope(|scope| scope.spawn(|| toil(stage)).join());
@@ -76,8 +85,8 @@ fn until_named(stage: Stage, victim: usize, signal: Signal) -> Result<Duration> 
 }
 
 /// Up to the survivors' second step, since the first may be a copy of one from before the kill.
-fn until_training(stage: Stage, victim: usize) -> Result<Duration> {
-    let (mut job, others, struck) = strike(stage, (RANKS + 1, Some(RANKS)), victim, Signal::KILL)?;
+fn until_training(stage: Stage, ranks: usize, victim: usize) -> Result<Duration> {
+    let (mut job, others, struck) = strike(stage, (ranks, Some(1)), victim, Signal::KILL)?;
     job.wait("the survivors to train", |job| Ok(job.is_training(&others, 2, struck)))?;
     let last = others.iter().filter_map(|&rank| job.processes[rank].streak.1).max();
     Ok(last.context("no rank survived")?.duration_since(struck)?)

@@ -15,6 +15,7 @@ use xtask::Hosts;
 
 use super::HEARTBEAT_TIMEOUT;
 use super::audit::Audit;
+use super::mode::Mode;
 use super::protocol::{Event, Failure, Orders, Sabotage, Step, Task};
 
 /// A wait for longer than this is a hang.
@@ -24,11 +25,13 @@ const PATIENCE: Duration = Duration::from_secs(30);
 pub(super) struct Stage<'a> {
     pub trainee: &'a Path,
     pub logs: &'a Path,
+    pub mode: &'a Mode,
 }
 
 pub(super) struct Job<'a> {
     trainee: &'a Path,
     logs: PathBuf,
+    pub mode: &'a Mode,
     hosts: Option<&'a Hosts>,
     port: u16,
     task: Task,
@@ -44,6 +47,7 @@ pub(super) struct Job<'a> {
 pub(super) struct Process {
     child: Child,
     pub host: usize,
+    has_joined: bool,
     pub last_step: Option<Step>,
     /// How many steps it has reported since its group last changed in size, and when the second.
     pub streak: (u64, Option<SystemTime>),
@@ -64,6 +68,7 @@ impl<'a> Job<'a> {
         let (teller, news) = mpsc::channel();
         let mut job = Self {
             trainee: stage.trainee,
+            mode: stage.mode,
             logs: tempfile::Builder::new().prefix("job-").tempdir_in(stage.logs)?.keep(),
             port: TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port(),
             processes: Vec::new(),
@@ -107,12 +112,17 @@ impl<'a> Job<'a> {
         Ok(())
     }
 
-    /// Whether exactly `names` have taken `steps` steps as one group, the last after `since`.
+    /// Whether exactly `names` are the job, and as many as the plan has room for have taken `steps` steps as one
+    /// group, the last after `since`.
     pub(super) fn is_training(&self, names: &[usize], steps: u64, since: SystemTime) -> bool {
-        names.iter().map(|&name| &self.processes[name]).all(|process| {
-            let is_current = |step: Step| step.ranks == names.len() && step.at > since;
+        let (mut processes, ranks) =
+            (names.iter().map(|&name| &self.processes[name]), self.mode.training(names.len()));
+        let trains = |process: &&Process| {
+            let is_current = |step: Step| step.ranks == ranks && step.at > since;
             process.last_step.is_some_and(is_current) && process.streak.0 >= steps
-        })
+        };
+        processes.clone().filter(trains).count() >= ranks
+            && processes.all(|process| process.has_joined)
     }
 
     /// Takes in reports until `is_done`. It is a hang if that is not soon.
@@ -164,6 +174,7 @@ impl<'a> Job<'a> {
             return Ok(());
         };
         match serde_json::from_str(&line).with_context(|| format!("process {name} said {line}"))? {
+            Event::Joined => process.has_joined = true,
             Event::Step(step) => {
                 let previous = process.last_step.replace(step);
                 process.streak = match process.streak {
@@ -192,7 +203,15 @@ impl<'a> Job<'a> {
             Some(hosts) => (hosts.command(host, self.trainee), Hosts::address(master)),
             None => (Command::new(self.trainee), Ipv4Addr::LOCALHOST),
         };
-        command.arg(serde_json::to_string(&Orders { name, task: self.task, sabotage })?);
+        let (plan, checkpoints) =
+            (self.mode.plan.clone(), self.mode.is_rebuilt().then(|| self.logs.join("checkpoints")));
+        command.arg(serde_json::to_string(&Orders {
+            name,
+            task: self.task,
+            plan,
+            checkpoints,
+            sabotage,
+        })?);
         command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
         command.env("MASTER_ADDR", master.to_string()).env("MASTER_PORT", self.port.to_string());
         command.env("BURNRING_TOKEN", &self.logs).env("BURNRING_TRACE_DIR", &self.logs);
@@ -210,8 +229,17 @@ impl<'a> Job<'a> {
             let lines = output.lines().map_while(Result::ok).map(Some);
             lines.chain([None]).try_for_each(|line| teller.send((name, line)))
         });
-        let (last_step, streak, mismatches, failure, exit) = Default::default();
-        self.processes.push(Process { child, host, last_step, streak, mismatches, failure, exit });
+        let (has_joined, last_step, streak, mismatches, failure, exit) = Default::default();
+        self.processes.push(Process {
+            child,
+            host,
+            has_joined,
+            last_step,
+            streak,
+            mismatches,
+            failure,
+            exit,
+        });
         Ok(name)
     }
 }

@@ -4,6 +4,7 @@ mod audit;
 mod faults;
 mod figures;
 mod job;
+mod mode;
 mod protocol;
 
 use std::process::ExitCode;
@@ -12,6 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use crate::cargo;
+use mode::Mode;
 use protocol::Sabotage;
 
 /// Short, so that a freeze or a partition takes little time.
@@ -19,6 +21,10 @@ const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
+    /// The plan: ddp, zero, or a list such as fsdp=2 or tensor=2,pipeline=2, whose replicas take the ranks that are left
+    #[arg(long, value_name = "MODE", default_value = "ddp")]
+    parallel: Mode,
+
     /// Make faults for this long [default: 60, unless --faults is given]
     #[arg(long, value_name = "N")]
     seconds: Option<u64>,
@@ -45,7 +51,7 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
     let packages = ["burnring-gpt", "burnring-cli", "xtask-trainee"];
     let [trainee] = cargo::build(&packages, ["xtask-trainee"])?;
     let logs = tempfile::Builder::new().prefix("burnring-chaos-").tempdir()?;
-    let stage = job::Stage { trainee: &trainee, logs: logs.path() };
+    let stage = job::Stage { trainee: &trainee, logs: logs.path(), mode: &options.parallel };
 
     let seed = options.seed.unwrap_or_else(|| rand::random::<u32>().into());
     let outcome = match options.faults {

@@ -4,14 +4,22 @@ mod model;
 mod protocol;
 
 use std::process::ExitCode;
+use std::sync::Mutex;
 use std::time::{Duration, Instant, SystemTime};
 
 use burn::tensor::Device;
+use burnring::checkpoint::Checkpoints;
+use burnring::plan::{Plan, PlanConfig};
 use burnring::train::{DistributedSampler, PREEMPTED_EXIT_CODE, Trainer, TrainerOptions};
-use burnring::{CommResult, ErrorKind, ProcessGroup, ReduceOp};
+use burnring::{CommResult, ErrorKind, Mesh, ProcessGroup, ReduceOp};
 
 use model::{BATCH, BATCHES_PER_STEP, Indices, Model};
 use protocol::{Event, Failure, Orders, Sabotage, Step, Task};
+
+const STEPS_BETWEEN_SAVES: u64 = 50;
+
+/// The [`Step::layout`], and what this process enters in the books.
+static BUILT: Mutex<(u64, f64)> = Mutex::new((0, 0.0));
 
 fn main() -> ExitCode {
     let orders = std::env::args().nth(1).and_then(|text| serde_json::from_str(&text).ok());
@@ -39,41 +47,67 @@ fn main() -> ExitCode {
     })
 }
 
-fn train(group: &ProcessGroup, Orders { name, task, sabotage }: Orders) -> CommResult<ExitCode> {
-    let device = Device::flex().autodiff();
-    device.seed(name as u64);
-    let model = Model::new(&device);
+fn train(
+    group: &ProcessGroup,
+    Orders { name, task, plan, checkpoints, sabotage }: Orders,
+) -> CommResult<ExitCode> {
+    tell(&Event::Joined);
+    let (device, is_rebuilt) = (Device::flex().autodiff(), checkpoints.is_some());
+    let built = || BUILT.lock().expect("no thread panics with it");
+    let build = move |plan: &Plan, device: &Device| {
+        let (mut layout, mut signature) = (built().0, (name as f64 + 1.0).sin());
+        if is_rebuilt {
+            layout = plan.group().all_reduce(vec![layout], ReduceOp::Max)?[0] + 1;
+            // Ranks that share a batch must have one loss.
+            signature = plan.group().all_reduce(vec![signature], ReduceOp::Sum)?[0];
+        }
+        *built() = (layout, signature);
+        Model::new(plan, device)
+    };
     // The trainer would refuse a newcomer whose optimizer differed by more than rounding.
     let momentum = if sabotage == Some(Sabotage::Weights) { 0.900_000_3 } else { 0.9 };
-    let (optimizer, schedule) = model.optimizer(momentum);
+    let (optimizer, schedule) = Model::optimizer(momentum);
     let data = Indices { shift: usize::from(sabotage == Some(Sabotage::Samples)) };
     let steps = if let Task::Replay(steps) | Task::Toil(steps) = task { steps } else { u64::MAX };
     let sampler = DistributedSampler::new(data, data, &device, BATCH);
     let mut batches = sampler.training(1).accumulate(BATCHES_PER_STEP).steps(steps);
     let options = TrainerOptions::default().bucket_bytes(1).stop_on_signal(Duration::from_secs(20));
-    let mut trainer = Trainer::with_options(group, model, optimizer, schedule, options)?;
+    let plan = plan.parse::<PlanConfig>()?;
+    let mut trainer = Trainer::build(group, &plan, &device, build, optimizer, schedule, options)?;
+    let mut checkpoints =
+        checkpoints.map(|it| Checkpoints::new(it).every(STEPS_BETWEEN_SAVES).keep(2));
+    if let (Some(checkpoints), false) = (&mut checkpoints, trainer.is_newcomer()) {
+        checkpoints.save(&mut trainer)?;
+    }
 
-    let forward = |model: &Model, samples: Vec<usize>| {
+    let forward = |model: &Model, samples: &Vec<usize>| {
         let start = Instant::now();
         match task {
             _ if sabotage == Some(Sabotage::Hang) => std::thread::sleep(Duration::MAX),
             Task::Toil(_) => while start.elapsed() < Duration::from_millis(600) {},
             _ => {}
         }
-        model.loss(&samples, (name as f64 + 1.0).sin())
+        model.forward(samples)
     };
-    while let Some(step) = trainer.step(&mut batches, forward)? {
+    let loss =
+        |model: &Model, samples: Vec<usize>, outputs| model.loss(&samples, outputs, built().1);
+    while let Some(step) = trainer.step_planned(&mut batches, forward, loss)? {
+        let axes = trainer.plan().and_then(Plan::mesh).into_iter().flat_map(Mesh::axes);
+        let dividing = axes.filter(|(name, _)| *name != "data");
         let (samples, roll) = trainer.model().read_books();
         tell(&Event::Step(Step {
             at: SystemTime::now(),
             number: step.number,
             rank: trainer.group().rank(),
             ranks: trainer.group().world_size(),
+            layout: built().0,
+            part: dividing.fold(0, |part, (_, axis)| part * axis.world_size() + axis.rank()),
             loss: step.skipped.is_none().then_some(step.loss),
             weights: trainer.weight_digest()?,
             samples,
             roll,
         }));
+        checkpoints.as_mut().map(|it| it.save_if_due(&mut trainer)).transpose()?;
     }
     Ok(if trainer.is_preempted() { PREEMPTED_EXIT_CODE.into() } else { ExitCode::SUCCESS })
 }

@@ -1,22 +1,25 @@
 //! What the harness and its processes tell each other. xtask compiles this file too, through a link.
 
+use std::path::PathBuf;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
 /// A process's one argument, as JSON.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Orders {
     /// No other process of the job has had it.
     pub name: usize,
     pub task: Task,
+    pub plan: String,
+    /// Where to save, in a job that may lose a part of its state.
+    pub checkpoints: Option<PathBuf>,
     pub sabotage: Option<Sabotage>,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Task {
     /// Train until a signal comes.
-    #[default]
     Train,
     /// Train as fast as can be, up to this step.
     Replay(u64),
@@ -42,8 +45,14 @@ pub(crate) enum Sabotage {
 /// One line of a process's standard output, as JSON.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Event {
+    /// It is a rank of the job, though perhaps a spare.
+    Joined,
     Step(Step),
-    Mismatch { round: u64, called: SystemTime, returned: SystemTime },
+    Mismatch {
+        round: u64,
+        called: SystemTime,
+        returned: SystemTime,
+    },
     Failed(Failure),
 }
 
@@ -53,6 +62,10 @@ pub(crate) struct Step {
     pub number: u64,
     pub rank: usize,
     pub ranks: usize,
+    /// How often the job has built its model anew.
+    pub layout: u64,
+    /// Ranks with the same one hold the same weights.
+    pub part: usize,
     /// None if it was skipped.
     pub loss: Option<f64>,
     pub weights: u64,

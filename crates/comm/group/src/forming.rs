@@ -83,8 +83,7 @@ impl ProcessGroup {
         let mut flags =
             [routes.any(|route| route.cost != LinkCost::MEMORY), card_path.is_none()].map(u8::from);
 
-        let passing =
-            Scope::new(node.clone(), hash(&(scope.id, "forming")), members.clone(), *rank);
+        let passing = scope.child(hash(&(scope.id, "forming")), members.clone(), *rank);
         let (result, _) = Member::provisional(passing).call(site, |operation| {
             operation.timeout = Some(node.settings.connect_timeout);
             let any = Reduction::new(DType::U8, ReduceOp::Max)?;

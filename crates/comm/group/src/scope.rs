@@ -29,11 +29,28 @@ pub(crate) struct Scope {
     hold: Arc<StoreHold>,
     /// The group that this one works for. The two fail together, and name ranks as that one does.
     parent: Option<Arc<Scope>>,
+    /// A group whose end is also this one's, and that of all that are made from this one.
+    root: Option<Arc<Scope>>,
 }
 
 impl Scope {
     pub(crate) fn new(node: Arc<Node>, id: u64, members: Arc<[Rank]>, rank: Rank) -> Arc<Self> {
-        Self::with_parent(node, id, members, rank, None)
+        Self::related(node, id, members, rank, (None, None))
+    }
+
+    /// That of a group which is made from this one.
+    pub(crate) fn child(&self, id: u64, members: Arc<[Rank]>, rank: Rank) -> Arc<Self> {
+        Self::related(self.node.clone(), id, members, rank, (None, self.root.clone()))
+    }
+
+    /// Like [`child`](Self::child), for a group that ends when this one does.
+    pub(crate) fn dependent(
+        self: &Arc<Self>,
+        id: u64,
+        members: Arc<[Rank]>,
+        rank: Rank,
+    ) -> Arc<Self> {
+        Self::related(self.node.clone(), id, members, rank, (None, Some(self.clone())))
     }
 
     /// That of two `ranks`, of which this is one, for the messages from the first to the second.
@@ -41,19 +58,19 @@ impl Scope {
         let (node, id) = (self.node.clone(), hash(&(self.id, "pair", ranks)));
         let (members, rank) =
             (ranks.map(|rank| self.members[rank]), (self.rank == ranks[1]).into());
-        Self::with_parent(node, id, members.into(), rank, Some(self.clone()))
+        Self::related(node, id, members.into(), rank, (Some(self.clone()), None))
     }
 
-    fn with_parent(
+    fn related(
         node: Arc<Node>,
         id: u64,
         members: Arc<[Rank]>,
         rank: Rank,
-        parent: Option<Arc<Self>>,
+        (parent, root): (Option<Arc<Self>>, Option<Arc<Self>>),
     ) -> Arc<Self> {
         let health = node.monitor.health(id);
         let hold = Arc::new(node.job.hold_store(format!("group {id:x}")));
-        Arc::new(Self { node, id, members, rank, health, hold, parent })
+        Arc::new(Self { node, id, members, rank, health, hold, parent, root })
     }
 
     /// This rank's number, as errors give it.
@@ -192,7 +209,8 @@ impl Witness for Scope {
     }
 
     fn failure(&self) -> Option<Failure> {
-        let inherited = || Some(Failure { from: 0, cause: self.parent.as_ref()?.cause()? });
+        let ancestor = self.parent.as_ref().or(self.root.as_ref());
+        let inherited = || Some(Failure { from: 0, cause: ancestor?.cause()? });
         self.node.monitor.troubled().then(|| inherited().or(self.health.failure.lock().clone()))?
     }
 

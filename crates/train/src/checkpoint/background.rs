@@ -11,8 +11,9 @@ use burnring_core::{CommError, CommResult, ErrorKind, Rank, warn};
 use burnring_group::ProcessGroup;
 
 use super::draft::{Draft, tidy};
-use super::snapshot::Shard;
 use crate::outcome::verdict;
+use crate::replica::UnderWay;
+use crate::state_dict::snapshot::Shard;
 
 const MIN_PAUSE: Duration = Duration::from_millis(5);
 const MAX_PAUSE: Duration = Duration::from_secs(1);
@@ -34,12 +35,14 @@ impl Background {
         group: &ProcessGroup,
         draft: Draft,
         shards: Vec<(usize, Shard)>,
+        under_way: UnderWay,
     ) -> CommResult<Self> {
         let ((reporter, report), (deadline, deadlines)) = (mpsc::channel(), mpsc::channel());
         let (writers, patience_at_exit) = (group.job_ranks().to_vec(), group.timeout());
         // With this handle, a rank does not leave the job before its shard is written.
         let group = group.clone();
         let work = move || {
+            let _under_way = under_way;
             let written = shards.into_iter().try_for_each(|(at, shard)| draft.write(at, &shard));
             if written.is_err() {
                 // This also tells rank 0 not to wait.

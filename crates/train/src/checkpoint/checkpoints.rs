@@ -10,9 +10,9 @@ use super::background::Background;
 use super::draft::Keep;
 use super::history::Listing;
 use super::lock::Lock;
-use super::user_state;
 use crate::agreement::{Fact, agree};
 use crate::replica::UserState;
+use crate::state_dict::user_state;
 
 /// Saves a [`Trainer`](crate::Trainer) to a directory and resumes it, at any world size and under any strategy.
 ///

@@ -5,16 +5,16 @@ use std::fs;
 use burnring_core::{CommResult, warn};
 use parking_lot::Mutex;
 
-use super::folder::{create_with_folders, steps, unwritable, write_as};
 use super::history::Checkpoint;
-use super::manifest::Manifest;
 use super::marker::Marker;
-use super::metric::Metric;
-use super::snapshot::{Shard, type_of};
-use super::tensor_file::write;
-use super::unusable;
 use crate::hex::Hex;
 use crate::lineage::Lineage;
+use crate::state_dict::folder::{create_with_folders, steps, unwritable, write_as};
+use crate::state_dict::manifest::Manifest;
+use crate::state_dict::metric::Metric;
+use crate::state_dict::snapshot::{Shard, type_of};
+use crate::state_dict::tensor_file::write;
+use crate::state_dict::unusable;
 
 /// The saves that this process has opened and may still commit.
 static UNDER_WAY: Mutex<Vec<Hex>> = Mutex::new(Vec::new());

@@ -2,14 +2,14 @@ use std::path::Path;
 
 use burnring_core::CommResult;
 
-use super::folder::{Folder, write_whole};
-use super::manifest::{EMA, MODEL, Manifest};
-use super::runs::transposed;
-use super::shards::Shards;
-use super::tensor_file::{value_size, write};
-use super::unusable;
 use crate::hex::Hex;
 use crate::placement::Region;
+use crate::state_dict::folder::{Folder, write_whole};
+use crate::state_dict::manifest::{EMA, MODEL, Manifest};
+use crate::state_dict::runs::transposed;
+use crate::state_dict::shards::Shards;
+use crate::state_dict::tensor_file::{value_size, write};
+use crate::state_dict::unusable;
 
 /// Writes the model in a checkpoint to one safetensors `file`, with the names and layouts that
 /// Burn's own store gives the model on one device.

@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 
 use burnring_core::CommResult;
 
-use super::folder::{Folder, steps};
 use super::history::Checkpoint;
-use super::manifest::{LOSSES, Manifest};
-use super::metric::Metric;
+use crate::state_dict::folder::{Folder, steps};
+use crate::state_dict::manifest::{LOSSES, Manifest};
+use crate::state_dict::metric::Metric;
 
 /// How many updates came before the checkpoint that [`resume`](super::Checkpoints::resume) would take from
 /// `directory`, if there is one. It tells a program which of its [changes](crate::Trainer::change_model) to make

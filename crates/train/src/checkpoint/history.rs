@@ -6,10 +6,10 @@ use std::time::SystemTime;
 
 use burnring_core::CommResult;
 
-use super::folder::{Folder, steps};
-use super::manifest::Manifest;
-use super::unusable;
 use crate::lineage::Lineage;
+use crate::state_dict::folder::{Folder, steps};
+use crate::state_dict::manifest::Manifest;
+use crate::state_dict::unusable;
 
 /// A checkpoint in the directory.
 pub(super) struct Checkpoint {

@@ -6,13 +6,14 @@ use burn::module::Module;
 use burnring_core::{CommError, CommResult, ErrorKind, warn};
 use burnring_group::ProcessGroup;
 
-use super::load::{Found, Loaded, Reading};
-use super::manifest::trainer_prefix;
 use super::other::OtherTrainer;
-use super::{Checkpoints, Metric, misfit};
+use super::{Checkpoints, Metric};
 use crate::agreement::Fact;
 use crate::data::DataOrder;
 use crate::replica::Replica;
+use crate::state_dict::load::{Found, Loaded, Reading};
+use crate::state_dict::manifest::trainer_prefix;
+use crate::state_dict::misfit;
 use crate::{Batches, Trainer};
 
 const UNSAVED: &str = "cannot save a checkpoint";
@@ -67,6 +68,7 @@ impl<'a> JointCheckpoints<'a> {
         let _line = crate::user_line::here().enter();
         let Checkpoints { period, is_in_background, ref state, .. } = *self.checkpoints;
         state.attach(trainer.user_state());
+        self.introduce_to(trainer);
         let updates = trainer.updates();
         // A loop may take several steps between its calls. A process that joins could not know of those.
         let last_seen = self.checkpoints.last_seen.replace(updates);
@@ -76,18 +78,24 @@ impl<'a> JointCheckpoints<'a> {
         let before = last_seen.min(updates.saturating_sub(trainer.has_just_updated().into()));
         let is_due =
             period.is_some_and(|period| updates.checked_div(period) > before.checked_div(period));
-        if is_due {
+        let outcome = if is_due {
             let saved = trainer.on_replicas(|group, replica| {
                 self.prepare(group, None)??;
                 self.checkpoints.try_save(group, replica, &mut self.others, None, is_in_background)
             });
-            saved.map_err(|error| error.context(UNSAVED))?;
+            saved.map_err(|error| error.context(UNSAVED))
         } else if is_first_call
             || (trainer.has_just_updated() && updates == trainer.lineage().start() + 1)
         {
-            self.reserve(trainer)?;
+            self.reserve(trainer)
+        } else {
+            Ok(())
+        };
+        match outcome {
+            // This rank has nothing to save, and its next step sees to that.
+            Err(_) if trainer.needs_step() => Ok(false),
+            outcome => outcome.map(|()| is_due),
         }
-        Ok(is_due)
     }
 
     /// Like [`Checkpoints::save`].
@@ -131,6 +139,7 @@ impl<'a> JointCheckpoints<'a> {
         metric: Option<Metric>,
     ) -> CommResult<()> {
         self.checkpoints.state.attach(trainer.user_state());
+        self.introduce_to(trainer);
         let saved = trainer.on_replicas(|group, replica| {
             // This may be the job's last chance, so an earlier failure does not stand in its way.
             if let (Err(error), 0) = (self.prepare(group, metric)?, group.rank()) {
@@ -155,7 +164,8 @@ impl<'a> JointCheckpoints<'a> {
         if trainer.is_newcomer() {
             return Ok(None);
         }
-        let loaded = trainer.on_replicas(|group, replica| {
+        self.introduce_to(trainer);
+        let resumed = trainer.restore(|group, replica| {
             self.prepare(group, None)??;
             let Checkpoints { ref directory, period, keep, is_in_background, .. } =
                 *self.checkpoints;
@@ -163,17 +173,22 @@ impl<'a> JointCheckpoints<'a> {
             if period.is_some() || keep.newest.is_some() || is_in_background || found.is_none() {
                 self.checkpoints.hold_ahead(group, replica)?;
             }
-            let load = |found: Found| {
-                self.load(group, &found, replica, data)
-                    .map_err(|it| it.context(found.folder.0.display()))
-            };
-            found.map(load).transpose()
+            let Some(found) = found else { return Ok(None) };
+            let loaded = self.load(group, &found, replica, data);
+            let (mut loaded, of_others) =
+                loaded.map_err(|it| it.context(found.folder.0.display()))?;
+            self.others.iter_mut().zip(of_others).try_for_each(|(other, it)| other.put(it))?;
+            Ok(Some((std::mem::take(&mut loaded.user_state), loaded.put_into(replica))))
         });
-        let Some((mut loaded, of_others)) = loaded? else { return Ok(None) };
-        state.restore(std::mem::take(&mut loaded.user_state));
+        let Some((user_state, position)) = resumed? else { return Ok(None) };
+        state.restore(user_state);
         state.attach(trainer.user_state());
-        self.others.iter_mut().zip(of_others).try_for_each(|(other, loaded)| other.put(loaded))?;
-        trainer.restore(|replica| loaded.put_into(replica)).map(Some)
+        Ok(Some(position))
+    }
+
+    /// Tells `trainer` where to look for a checkpoint, should it lose a part of its state with a rank.
+    fn introduce_to<M: Module>(&self, trainer: &mut Trainer<M>) {
+        trainer.note_checkpoints(&self.checkpoints.directory, self.checkpoints.is_gathered);
     }
 
     /// Reads what all trainers need, so that none changes unless all can.

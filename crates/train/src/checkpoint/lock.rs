@@ -11,9 +11,9 @@ use std::time::Duration;
 
 use burnring_core::CommResult;
 
-use super::folder::{SAVING, create_with_folders, names_in};
-use super::{unreadable, unusable};
 use crate::hex::Hex;
+use crate::state_dict::folder::{SAVING, create_with_folders, names_in};
+use crate::state_dict::{unreadable, unusable};
 
 /// How often a job tries before it takes another's lock for more than an attempt like its own.
 const ATTEMPTS: u32 = 5;

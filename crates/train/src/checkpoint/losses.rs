@@ -9,11 +9,11 @@ use std::ops::Range;
 use burn::tensor::TensorData;
 use safetensors::Dtype;
 
-use super::folder::Folder;
 use super::history::Checkpoint;
-use super::manifest::{Entry, LOSSES, Manifest, Part};
-use super::snapshot::Shard;
 use crate::hex::Hex;
+use crate::state_dict::folder::Folder;
+use crate::state_dict::manifest::{Entry, LOSSES, Manifest, Part};
+use crate::state_dict::snapshot::Shard;
 
 const MIN_SEGMENT_LEN: usize = 1024;
 
@@ -73,17 +73,8 @@ fn copy(losses: &[f64], range: Range<usize>, shard: usize) -> (Part, (String, Te
     (Part { shard, start, shape, xxh3: Hex::of(data.as_bytes()) }, (LOSSES.to_owned(), data))
 }
 
-/// Whether this part of a tensor is a segment, whose file other checkpoints may share.
-pub(super) fn is_segment(manifest: &Manifest, name: &str, part: &Part) -> bool {
-    let others = manifest.tensors.iter().filter(|(name, _)| *name != LOSSES);
-    name == LOSSES
-        && manifest.tensors[LOSSES].dtype == Dtype::F64
-        && part.shard != 0
-        && others.flat_map(|(_, entry)| &entry.parts).all(|other| other.shard != part.shard)
-}
-
 fn segment_of<'a>(manifest: &'a Manifest, range: &Range<usize>) -> Option<&'a Part> {
     let parts = &manifest.tensors.get(LOSSES)?.parts;
     let part = parts.iter().find(|it| it.start == [range.start] && it.shape == [range.len()])?;
-    is_segment(manifest, LOSSES, part).then_some(part)
+    manifest.is_segment(LOSSES, part).then_some(part)
 }

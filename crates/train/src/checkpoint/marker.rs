@@ -10,10 +10,12 @@ use std::path::{Path, PathBuf};
 
 use burnring_core::CommResult;
 
-use super::folder::{Folder, SAVING, create_with_folders, names_in, remove, unwritable, write_as};
-use super::manifest::Manifest;
-use super::unusable;
 use crate::hex::Hex;
+use crate::state_dict::folder::{
+    Folder, SAVING, create_with_folders, names_in, remove, unwritable, write_as,
+};
+use crate::state_dict::manifest::Manifest;
+use crate::state_dict::unusable;
 
 #[derive(Clone)]
 pub(super) struct Marker {

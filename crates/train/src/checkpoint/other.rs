@@ -4,12 +4,12 @@ use burn::module::Module;
 use burnring_core::CommResult;
 use burnring_group::ProcessGroup;
 
-use super::load::{Loaded, Reading};
 use super::losses;
-use super::manifest::Manifest;
-use super::snapshot::{self, Shard};
 use crate::Trainer;
 use crate::hex::Hex;
+use crate::state_dict::load::{Loaded, Reading};
+use crate::state_dict::manifest::Manifest;
+use crate::state_dict::snapshot::{self, Shard};
 
 pub(super) trait OtherTrainer {
     fn ranks(&self) -> &ProcessGroup;
@@ -41,7 +41,8 @@ impl<M: Module> OtherTrainer for Trainer<M> {
     }
 
     fn put(&mut self, loaded: Loaded) -> CommResult<()> {
-        self.restore(|replica| loaded.put_into(replica))?;
+        let mut loaded = Some(loaded);
+        self.restore(|_, replica| Ok(loaded.take().map(|loaded| loaded.put_into(replica))))?;
         self.awaits_batches = self.replica().progress.data_order.is_some();
         Ok(())
     }

@@ -14,13 +14,13 @@ use burn::tensor::{Bool, Int, Tensor, TensorData};
 use burnring_core::{CommError, CommResult};
 use burnring_group::ProcessGroup;
 
-use super::fields::{Field, fill};
-use super::misfit;
-use super::runs::transposed;
-use super::tensor_file::{burn_type, value_size};
 use crate::names::NamedVisitor;
 use crate::outcome::agreed;
 use crate::placement::{Holding, Region, note_loaded};
+use crate::state_dict::fields::{Field, fill};
+use crate::state_dict::misfit;
+use crate::state_dict::runs::transposed;
+use crate::state_dict::tensor_file::{burn_type, value_size};
 use files::Files;
 pub use source::Source;
 use ties::Ties;

@@ -8,14 +8,15 @@ use burnring_core::{CommResult, dtype_name};
 use safetensors::Dtype;
 use serde_json::json;
 
-use super::folder::{Folder, names_in, remove, write_whole};
-use super::manifest::{Entry, MODEL, Manifest};
-use super::runs::{copy, transposed};
-use super::shards::Shards;
-use super::tensor_file::{burn_type, stored_type, value_size, write};
-use super::{Source, misfit, unusable};
+use super::Source;
 use crate::hex::Hex;
 use crate::placement::Region;
+use crate::state_dict::folder::{Folder, names_in, remove, write_whole};
+use crate::state_dict::manifest::{Entry, MODEL, Manifest};
+use crate::state_dict::runs::{copy, transposed};
+use crate::state_dict::shards::Shards;
+use crate::state_dict::tensor_file::{burn_type, stored_type, value_size, write};
+use crate::state_dict::{misfit, unusable};
 
 /// The inverse of [`Pretrained`](super::Pretrained): writes a checkpoint's model as the safetensors files that
 /// Hugging Face's libraries load. It needs no model, device or other rank, and holds one tensor at a time.

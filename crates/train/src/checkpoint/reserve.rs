@@ -4,14 +4,15 @@ use burn::module::Module;
 use burnring_core::{CommResult, RankList, warn};
 use burnring_group::ProcessGroup;
 
-use super::folder::Folder;
+use super::Checkpoints;
 use super::history::Checkpoint;
 use super::lock::Lock;
 use super::room::check_room;
-use super::{Checkpoints, unusable};
 use crate::lineage::Lineage;
 use crate::outcome::agreed;
 use crate::replica::Replica;
+use crate::state_dict::folder::Folder;
+use crate::state_dict::unusable;
 
 impl Checkpoints {
     /// Locks the directory for saves that are yet to come, if it has room for one.

@@ -5,9 +5,9 @@ use std::path::Path;
 use burn::module::Module;
 use burnring_core::CommResult;
 
-use super::fields::fields;
 use super::marker::Marker;
-use super::unusable;
+use crate::state_dict::fields::fields;
+use crate::state_dict::unusable;
 
 /// Refuses a `directory` with no room for `model`. Only a step shows what the optimizer will add.
 pub(super) fn check_room(directory: &Path, model: &impl Module) -> CommResult<()> {

@@ -8,16 +8,17 @@ use safetensors::Dtype;
 use super::background::Background;
 use super::draft::{Draft, OpenSave, tidy};
 use super::history::Listing;
-use super::manifest::{Manifest, OPTIMIZER, trainer_prefix};
 use super::marker::Marker;
-use super::metric::Metric;
 use super::other::OtherTrainer;
-use super::snapshot::{self, Shard};
-use super::{Checkpoints, losses, unusable};
+use super::{Checkpoints, losses};
 use crate::hex::Hex;
 use crate::lineage::Lineage;
 use crate::outcome::agreed;
 use crate::replica::Replica;
+use crate::state_dict::manifest::{Manifest, OPTIMIZER, trainer_prefix};
+use crate::state_dict::metric::Metric;
+use crate::state_dict::snapshot::{self, Shard};
+use crate::state_dict::unusable;
 
 impl Checkpoints {
     /// No earlier save may be under way.
@@ -64,7 +65,7 @@ impl Checkpoints {
         let draft = Draft { marker, commit: save.zip(manifest) };
         if in_background {
             self.hand_out(group, shard, |rank, shard| shards.push((rank, shard)))?;
-            let started = Background::start(group, draft, shards);
+            let started = Background::start(group, draft, shards, replica.saves.begin());
             return agreed(group, started.map(|started| self.background = Some(started)));
         }
         let mut written = shards.iter().try_for_each(|(index, shard)| draft.write(*index, shard));

@@ -149,6 +149,11 @@ impl<B: Send + 'static> Batches<B> {
         }
     }
 
+    /// Whether the last step is known before it comes.
+    pub(crate) fn has_known_end(&self) -> bool {
+        self.stream().is_none() || self.epoch_limit().is_none()
+    }
+
     pub(crate) fn is_exhausted(&self) -> bool {
         self.position >= self.end()
     }

@@ -24,7 +24,7 @@ use crate::placement::{Holding, Region};
 use crate::rows::Rows;
 
 /// The layout of one model.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Parameters {
     pub(crate) slots: Vec<Slot>,
     /// By slot, its name and the region of the whole model's tensor that this rank updates.

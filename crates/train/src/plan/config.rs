@@ -43,6 +43,28 @@ pub(super) enum Axis {
     Tensor,
 }
 
+/// How a plan's ranks make up replicas, which are those along `data`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Shape {
+    pub(crate) replicas: usize,
+    pub(crate) stages: usize,
+    /// How many ranks each replica has.
+    pub(crate) size: usize,
+}
+
+impl Shape {
+    pub(crate) fn ranks(self) -> usize {
+        self.replicas * self.size
+    }
+
+    /// The replica that `rank` is in, and its position there.
+    pub(crate) fn locate(self, rank: usize) -> (usize, usize) {
+        let in_stage = self.size / self.stages;
+        let (outer, inner) = (rank / in_stage, rank % in_stage);
+        (outer % self.replicas, outer / self.replicas * in_stage + inner)
+    }
+}
+
 impl Axis {
     /// Neighbouring ranks lie along the last, which has the most traffic.
     pub(super) const ALL: [Self; 6] =
@@ -98,8 +120,37 @@ impl PlanConfig {
         }
     }
 
-    pub(super) fn fits_any_ranks(&self) -> bool {
+    /// Whether it is plain data parallelism, on however many ranks there are.
+    pub(crate) fn fits_any_ranks(&self) -> bool {
         matches!(self.axes[..], [] | [(Axis::Data, None)])
+    }
+
+    /// How many ranks one replica needs.
+    pub(crate) fn fewest_ranks(&self) -> usize {
+        let inner = self.axes.iter().filter(|(axis, _)| *axis != Axis::Data);
+        inner.filter_map(|(_, size)| *size).fold(1, usize::saturating_mul)
+    }
+
+    /// The plan for as many of `ranks` as it can use, with a number in every entry. That of `data` is a limit.
+    pub(crate) fn fitted(&self, ranks: usize) -> Option<(Self, Shape)> {
+        let units = Some(ranks / self.fewest_ranks()).filter(|units| *units > 0)?;
+        let replicas = match self.axes.iter().find(|(axis, _)| *axis == Axis::Data) {
+            Some((_, most)) => units.min(most.unwrap_or(units)),
+            None if self.axes.iter().all(|(_, size)| size.is_some()) => units,
+            None => 1,
+        };
+        let inner = self.axes.iter().filter(|(axis, _)| *axis != Axis::Data);
+        let inner =
+            Vec::from_iter(inner.map(|&(axis, size)| (axis, size.unwrap_or(units / replicas))));
+        let stages = inner.iter().find(|(axis, _)| *axis == Axis::Pipeline).map_or(1, |it| it.1);
+        let shape = Shape { replicas, stages, size: inner.iter().map(|it| it.1).product() };
+        let axes = inner
+            .into_iter()
+            .chain([(Axis::Data, replicas)])
+            .map(|(axis, size)| (axis, Some(size)));
+        let mut fitted = Self { axes: axes.collect(), ..self.clone() };
+        fitted.axes.sort_unstable();
+        Some((fitted, shape))
     }
 
     fn add(&mut self, entry: &str) -> Result<(), String> {
@@ -196,6 +247,21 @@ mod tests {
         assert_eq!(sizes("tensor=2", 6), Ok([1, 3, 1, 1, 1, 2]));
         assert_eq!(sizes(" Tensor = 2, FSDP,micro-batches=3,", 6), Ok([1, 1, 1, 3, 1, 2]));
         assert_eq!(sizes("ddp=2,ring,pipeline=3,chunks=2", 12), Ok([3, 2, 1, 1, 2, 1]));
+    }
+
+    #[test]
+    fn a_plan_shrinks_by_whole_replicas_or_else_along_the_entry_with_no_size() {
+        let fitted = |text: &str, ranks| {
+            let (plan, shape) = text.parse::<PlanConfig>().unwrap().fitted(ranks)?;
+            assert!(plan.sizes(shape.ranks()).is_ok());
+            Some(plan.to_string())
+        };
+        assert_eq!(fitted("tensor=2,pipeline=2", 11).unwrap(), "pipeline=2,data=2,tensor=2");
+        assert_eq!(fitted("data=2,fsdp=2", 7).unwrap(), "data=2,fsdp=2");
+        assert_eq!(fitted("data=2,fsdp=2", 3).unwrap(), "data=1,fsdp=2");
+        assert_eq!(fitted("data=2,zero", 7).unwrap(), "data=2,zero=3");
+        assert_eq!(fitted("fsdp,tensor=2", 7).unwrap(), "data=1,fsdp=3,tensor=2");
+        assert_eq!(fitted("tensor=4", 3), None);
     }
 
     #[test]

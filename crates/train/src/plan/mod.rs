@@ -64,6 +64,7 @@ pub use batch_norm::SyncBatchNorm;
 pub use block::{Block, recompute};
 pub use blocks::Blocks;
 pub use config::PlanConfig;
+pub(crate) use config::Shape;
 pub use embedding::Embedding;
 pub use linear::Linear;
 pub use ranks::Plan;

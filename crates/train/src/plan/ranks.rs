@@ -32,6 +32,7 @@ struct Ranks {
     data: ProcessGroup,
     averaging: ProcessGroup,
     pipeline: Option<Interleaved>,
+    is_rebuilt: bool,
     /// By axis, whether the model has a part that it divides.
     is_used: [AtomicBool; 6],
     has_taken_own_tokens: AtomicBool,
@@ -43,15 +44,27 @@ impl PlanConfig {
     ///
     /// # Errors
     ///
-    /// If the plan's numbers of ranks do not fit the group's, and in an elastic job for any plan but `data`.
+    /// If the plan's numbers of ranks do not fit the group's. Also in an elastic job for any plan but `data`, since
+    /// its groups would not last. Use [`Trainer::build`](crate::Trainer::build) there.
     #[track_caller]
     pub fn init(&self, group: &ProcessGroup, device: &Device) -> CommResult<Plan> {
         let _line = crate::user_line::here().enter();
         if group.min_ranks().is_some() && !self.fits_any_ranks() {
             return Err(invalid(format_args!(
-                "the plan \"{self}\" cannot go on with other ranks: leave out --min-ranks, and resume from checkpoints"
+                "the plan \"{self}\" must be made anew when ranks come or go. Use `Trainer::build`, or run \
+                 without --min-ranks"
             )));
         }
+        self.divide(group, device, false)
+    }
+
+    /// [`init`](Self::init) for a trainer, which says whether the model [is rebuilt](Plan::is_rebuilt).
+    pub(crate) fn divide(
+        &self,
+        group: &ProcessGroup,
+        device: &Device,
+        is_rebuilt: bool,
+    ) -> CommResult<Plan> {
         let sizes = self.sizes(group.world_size())?;
         let axes = Vec::from_iter(Axis::ALL.into_iter().zip(sizes).filter(|(_, size)| *size > 1));
         let named = Vec::from_iter(axes.iter().map(|(axis, size)| (axis.name_in_mesh(), *size)));
@@ -78,6 +91,7 @@ impl PlanConfig {
             data,
             averaging,
             pipeline,
+            is_rebuilt,
             is_used,
             has_taken_own_tokens,
             has_trainer,
@@ -107,12 +121,24 @@ impl Plan {
         [Axis::Fsdp, Axis::Tensor, Axis::Pipeline].iter().all(|&it| self.size(it) == 1)
     }
 
-    pub(crate) fn group(&self) -> &ProcessGroup {
+    /// Whether the [trainer](crate::Trainer::build) has made this plan for a run that is under way. It then replaces
+    /// all values of the model, so there is no need to load any.
+    pub fn is_rebuilt(&self) -> bool {
+        self.0.is_rebuilt
+    }
+
+    /// All ranks of the plan.
+    pub fn group(&self) -> &ProcessGroup {
         &self.0.group
     }
 
     pub(crate) fn zero(&self) -> Option<Zero> {
         (self.size(Axis::Zero) > 1).then_some(Zero::Gradients)
+    }
+
+    /// Whether weights are divided by rows.
+    pub(crate) fn is_sharded(&self) -> bool {
+        self.size(Axis::Fsdp) > 1
     }
 
     pub(crate) fn pipeline(&self) -> Option<&Interleaved> {
@@ -122,10 +148,6 @@ impl Plan {
     pub(crate) fn micro_batches(&self) -> usize {
         let default = self.pipeline().map_or(1, |it| MICRO_BATCHES_PER_STAGE * it.stages.stages());
         self.0.config.micro_batches.unwrap_or(default)
-    }
-
-    pub(crate) fn describe(&self) -> String {
-        self.0.config.to_string()
     }
 
     /// Refuses a strategy that would silently do nothing, or the wrong thing.
@@ -162,7 +184,7 @@ impl Plan {
         )
     }
 
-    pub(super) fn config(&self) -> &PlanConfig {
+    pub(crate) fn config(&self) -> &PlanConfig {
         &self.0.config
     }
 

@@ -88,6 +88,12 @@ pub(crate) struct StepRequests {
     pub(crate) admit: bool,
 }
 
+impl StepRequests {
+    pub(crate) fn or(self, other: Self) -> Self {
+        Self { stop: self.stop || other.stop, admit: self.admit || other.admit }
+    }
+}
+
 /// The sums over all ranks.
 pub(crate) struct Totals {
     /// This rank's own mean losses, which are still on its device, and their numbers of samples.

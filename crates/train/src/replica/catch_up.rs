@@ -65,7 +65,13 @@ impl<M: Module> Replica<M> {
         loadable.map_err(|error| error.context("an elastic job must copy the optimizer's state"))
     }
 
-    fn copy_from(&mut self, group: &ProcessGroup, leader: Rank, is_behind: bool) -> CommResult<()> {
+    /// Gives each rank that `is_behind` the state of `leader`, except for shards.
+    pub(crate) fn copy_from(
+        &mut self,
+        group: &ProcessGroup,
+        leader: Rank,
+        is_behind: bool,
+    ) -> CommResult<()> {
         let leads = group.rank() == leader;
         let ids = &self.parameters.ids;
         let header = leads.then(|| Header {

@@ -3,28 +3,20 @@
 use std::collections::{BTreeSet, HashMap};
 
 use burn::module::Module;
-use burn::optim::OptimizerRecord;
 use burnring_core::CommResult;
 
-use super::{Progress, Replica};
+use super::{Origin, Replica};
 use crate::TrainerOptions;
 use crate::parameters::{Role, Slot};
 use crate::placement::holdings;
 
 impl<M: Module> Replica<M> {
-    /// A replica of `model` that has come as far as this one, and has no state for any weight yet.
-    pub(crate) fn with_model(&self, model: M, options: &TrainerOptions) -> Self {
-        let optimizer = self.optimizer.clone().load_record(OptimizerRecord::default());
-        Self {
-            first_schedule: self.first_schedule.clone(),
-            first_record: self.first_record.clone(),
-            user_state: self.user_state.clone(),
-            progress: Progress { has_changed_model: true, ..self.progress.clone() },
-            shard_lengths: self.shard_lengths.clone(),
-            owners: self.owners.clone(),
-            shares_updates: self.shares_updates,
-            ..Self::new(model, optimizer, self.schedule.clone(), options, false)
-        }
+    /// A replica of the program's changed `model`, which has no state for any weight yet and will take rank 0's values.
+    pub(crate) fn changed_to(&self, model: M, options: &TrainerOptions) -> Self {
+        let mut changed = Self { origin: Origin::Founder, ..self.with_model(model, options) };
+        changed.forget_optimizer_state();
+        changed.progress.has_changed_model = true;
+        changed
     }
 
     /// The names of this rank's fields that hold a trained weight.

@@ -5,7 +5,9 @@ mod catch_up;
 mod change;
 mod drift;
 mod ema;
+mod outer;
 mod progress;
+mod saves;
 mod state;
 mod user_state;
 
@@ -15,7 +17,7 @@ use burn::Tensor;
 use burn::lr_scheduler::LrSchedulerRecord;
 use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 use burn::module::Module;
-use burn::optim::ModuleOptimizer;
+use burn::optim::{ModuleOptimizer, OptimizerRecord};
 use burnring_core::Rank;
 use burnring_ir::TensorError;
 use serde::{Deserialize, Serialize};
@@ -26,12 +28,16 @@ use crate::data::ShardLengths;
 use crate::floats::bare;
 use crate::parameters::{Parameters, Role};
 use crate::precision::{LossScale, Precision};
+pub(crate) use outer::{OuterSlot, OuterState};
 pub(crate) use progress::{Forecast, Progress};
+pub(crate) use saves::{Saves, UnderWay};
 pub(crate) use state::{OptimizerState, StateScalar, StateTensor};
 pub(crate) use user_state::{RankState, SavedStates, UserState};
 
+/// A clone shares the tensors, and keeps their present values when this one is updated.
+#[derive(Clone)]
 pub(crate) struct Replica<M> {
-    /// Absent only while it is being replaced.
+    /// Absent while it is being replaced, and before a model that the trainer builds is there.
     model: Option<M>,
     pub(crate) optimizer: ModuleOptimizer,
     pub(crate) schedule: ModuleLrScheduler,
@@ -46,7 +52,9 @@ pub(crate) struct Replica<M> {
     pub(crate) ema_decay: Option<f64>,
     /// By slot, the flat moving average of all that this rank holds of a weight, from its first update on.
     pub(crate) ema: BTreeMap<usize, Tensor<1>>,
+    pub(crate) outer: OuterState,
     pub(crate) progress: Progress,
+    pub(crate) saves: Saves,
     /// What this rank knows of the present data, if that is a stream.
     pub(crate) shard_lengths: ShardLengths,
     /// By `ParamId`, the rank whose optimizer has the state of a weight that it updates whole.
@@ -61,12 +69,12 @@ pub(crate) struct Replica<M> {
     pub(crate) last_rate: f64,
     /// On its way to or from a checkpoint.
     pub(crate) forecast: Forecast,
-    origin: Origin,
+    pub(crate) origin: Origin,
 }
 
 /// Whose state a replica holds, from the least to the most worth copying.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-enum Origin {
+pub(crate) enum Origin {
     /// Its own, in a job that has been running without it.
     Newcomer,
     /// Its own, in a job that is starting.
@@ -75,38 +83,67 @@ enum Origin {
 }
 
 impl<M: Module> Replica<M> {
+    /// One with no model yet.
     pub(crate) fn new(
-        model: M,
         optimizer: ModuleOptimizer,
         schedule: ModuleLrScheduler,
         options: &TrainerOptions,
         is_newcomer: bool,
     ) -> Self {
-        let model = options.precision.with_master_weights(model);
         let loss_scale = (options.precision == Precision::F16).then_some(LossScale::FIRST);
-        let parameters = Parameters::of(&model);
         Self {
-            statistics: parameters.statistics(&model),
-            sums_of_rates: vec![0.0; parameters.slots.len()],
+            statistics: Vec::new(),
+            sums_of_rates: Vec::new(),
             sum_of_base_rates: 0.0,
             last_rate: f64::NAN,
-            model: Some(parameters.tie(model)),
+            model: None,
             optimizer,
             first_schedule: schedule.clone(),
             // A program that never saves may have left `to_record` unimplemented.
             first_record: TensorError::catching(|| Ok(schedule.to_record())).ok(),
             schedule,
             user_state: UserState::default(),
-            parameters,
+            parameters: Parameters::default(),
             ema_decay: options.ema,
             ema: BTreeMap::new(),
+            outer: OuterState { is_used: options.diloco.is_some(), ..OuterState::default() },
             progress: Progress { loss_scale, ..Progress::default() },
+            saves: Saves::default(),
             shard_lengths: ShardLengths::default(),
             owners: HashMap::new(),
             shares_updates: false,
             forecast: Forecast::default(),
             origin: if is_newcomer { Origin::Newcomer } else { Origin::Founder },
         }
+    }
+
+    /// A replica of `model` that has come as far as this one. It keeps the optimizer, and nothing else that
+    /// belongs to a weight.
+    pub(crate) fn with_model(&self, model: M, options: &TrainerOptions) -> Self {
+        let model = options.precision.with_master_weights(model);
+        let parameters = Parameters::of(&model);
+        Self {
+            statistics: parameters.statistics(&model),
+            sums_of_rates: vec![0.0; parameters.slots.len()],
+            model: Some(parameters.tie(model)),
+            parameters,
+            ema: BTreeMap::new(),
+            outer: OuterState { slots: BTreeMap::new(), ..self.outer },
+            forecast: Forecast::default(),
+            ..self.clone()
+        }
+    }
+
+    /// What is left to a rank that no longer trains.
+    pub(crate) fn without_state(&self) -> Self {
+        let mut left = Self { origin: Origin::Newcomer, ema: BTreeMap::new(), ..self.clone() };
+        left.forget_optimizer_state();
+        left.outer.slots.clear();
+        left
+    }
+
+    pub(crate) fn forget_optimizer_state(&mut self) {
+        self.optimizer = self.optimizer.clone().load_record(OptimizerRecord::default());
     }
 
     pub(crate) fn model(&self) -> &M {
@@ -172,25 +209,15 @@ impl<M: Module> Replica<M> {
         &mut self,
         update: impl FnOnce(&mut Self) -> Result<(), E>,
     ) -> Result<(), E> {
-        let before = (
-            self.model.clone(),
-            self.optimizer.clone(),
-            self.schedule.clone(),
-            self.statistics.clone(),
-            (self.sums_of_rates.clone(), self.sum_of_base_rates),
-        );
-        update(self).inspect_err(|_| {
-            let rates;
-            (self.model, self.optimizer, self.schedule, self.statistics, rates) = before;
-            (self.sums_of_rates, self.sum_of_base_rates) = rates;
-        })
+        let before = self.clone();
+        update(self).inspect_err(|_| *self = before)
     }
 
     /// Puts the agreed running statistics in the model.
     pub(crate) fn restore_statistics(&mut self) {
         // Reading settles the updates that Burn holds back, which would otherwise show up later.
-        self.parameters.statistics(self.model());
-        let model = self.take_model();
+        let Some(model) = self.model.take() else { return };
+        self.parameters.statistics(&model);
         self.model = Some(self.parameters.set(model, &self.statistics));
     }
 }

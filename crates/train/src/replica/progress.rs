@@ -1,3 +1,5 @@
+use std::ffi::OsString;
+
 use serde::{Deserialize, Serialize};
 
 use crate::Step;
@@ -35,6 +37,8 @@ pub(crate) struct Progress {
     /// What the latest call for a step returns, also on a rank that did not finish it.
     pub(crate) last_step: Option<Step>,
     pub(crate) is_preempted: bool,
+    /// The directories that the run has resumed from or saves to, and whether one rank reads each for all.
+    pub(crate) checkpoints: Vec<(OsString, bool)>,
 }
 
 impl Progress {

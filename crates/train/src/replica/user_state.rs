@@ -57,7 +57,7 @@ impl UserState {
     }
 
     /// What this rank has now, as a rank sees it that has set none.
-    pub(super) fn for_newcomer(&self) -> RankState {
+    pub(crate) fn for_newcomer(&self) -> RankState {
         match self.get() {
             RankState { own: Some(own), .. } => {
                 let saved = SavedStates { holders: vec![Some(0)], values: [(0, own)].into() };

@@ -13,9 +13,9 @@ use burn::module::Module;
 use burnring_core::CommResult;
 use burnring_ir::Handle;
 
+use crate::Step;
 use crate::accumulator::Accumulator;
 use crate::outcome::StepResult;
-use crate::{Step, waits};
 use check::{Checked, check};
 use handshake::load;
 use passes::forward_backward;
@@ -34,8 +34,8 @@ pub(crate) fn step<M: Module, B>(
     batches: impl Iterator<Item = Handle<B>>,
     schedule: impl FnMut(&M, B, &mut Accumulator) -> CommResult<f64>,
 ) -> CommResult<Option<Step>> {
-    let (outcome, waited) = waits::during(|| learn(state, batches, schedule));
-    record(state, outcome, waited)
+    let outcome = learn(state, batches, schedule);
+    record(state, outcome)
 }
 
 fn learn<M: Module, B>(
@@ -43,7 +43,7 @@ fn learn<M: Module, B>(
     batches: impl Iterator<Item = Handle<B>>,
     schedule: impl FnMut(&M, B, &mut Accumulator) -> CommResult<f64>,
 ) -> StepResult<Option<Checked>> {
-    let streams = streams(state.replica, &state.parallelism.groups);
+    let streams = streams(state.replica, &state.parallelism.all);
     let Some(loaded) = load(state, streams.loading(batches))? else { return Ok(None) };
     let passes = forward_backward(state, loaded, &streams, schedule)?;
     let mut totals = synchronize(state, passes)?;

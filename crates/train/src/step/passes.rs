@@ -59,7 +59,7 @@ pub(super) fn forward_backward<M: Module, B>(
 
 /// Calls `run` on each batch, and adds up the numbers of samples that it returns.
 fn accumulate<M: Module, B>(
-    StepState { replica, parallelism, .. }: &StepState<M>,
+    StepState { replica, parallelism, outlives_groups, .. }: &StepState<M>,
     model: &M,
     batches: &mut Peekable<impl Iterator<Item = Handle<B>>>,
     mut run: impl FnMut(B, &mut Accumulator) -> CommResult<f64>,
@@ -72,7 +72,7 @@ fn accumulate<M: Module, B>(
         unit: replica.progress.loss_unit.unwrap_or(FIRST_UNIT) / loss_scale.unwrap_or(1.0),
         loss_scale,
         is_last_batch: false,
-        is_elastic: groups.whole.min_ranks().is_some(),
+        outlives_groups: *outlives_groups,
         shares_layers: !groups.of_layers.is_empty(),
         forward_groups: &mut parallelism.forward_collectives.lock().groups,
     };

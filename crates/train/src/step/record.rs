@@ -19,7 +19,6 @@ use crate::precision::LossScale;
 pub(super) fn record<M: Module>(
     state: &mut StepState<M>,
     outcome: StepResult<Option<Checked>>,
-    waited: Duration,
 ) -> CommResult<Option<Step>> {
     // Whatever became of the step, no rank keeps statistics of its own.
     state.replica.restore_statistics();
@@ -34,7 +33,7 @@ pub(super) fn record<M: Module>(
         learning_rate: f64::NAN,
         loss_scale: loss_scale.map(|scale| scale.factor),
         skipped: None,
-        waited,
+        waited: Duration::ZERO,
         counters: Counters::default(),
     };
     let step = match outcome {
@@ -67,7 +66,6 @@ pub(super) fn record<M: Module>(
     let progress = &mut state.replica.progress;
     if let Ok(Some(_)) = step {
         (progress.position, progress.empty_in_a_row) = (number, 0);
-        progress.is_preempted = state.requests.stop;
     }
     step
 }

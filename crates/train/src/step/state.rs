@@ -15,6 +15,8 @@ pub(crate) struct StepState<'a, M> {
     pub(crate) replica: &'a mut Replica<M>,
     pub(crate) parallelism: &'a Parallelism<M>,
     pub(crate) options: &'a TrainerOptions,
+    /// Whether the ranks may change while the model keeps the groups that it was built with.
+    pub(crate) outlives_groups: bool,
     /// What this rank requests at the time of the call.
     pub(crate) own_requests: &'a dyn Fn() -> StepRequests,
     /// What any rank has requested, as far as all have heard.

@@ -8,7 +8,7 @@ use super::StepState;
 use super::passes::Passes;
 use crate::groups::MeshGroups;
 use crate::outcome::{StepError, StepResult};
-use crate::reducer::Totals;
+use crate::reducer::{StepRequests, Totals};
 use crate::strategy::Strategy;
 use crate::waits::timed;
 
@@ -39,14 +39,17 @@ pub(super) fn synchronize<M: Module>(
 /// Gives all ranks a cause to skip or a request that only some groups of a mesh know of.
 fn across_mesh(groups: &MeshGroups, totals: StepResult<Totals>) -> StepResult<Totals> {
     let own = match &totals {
-        Ok(Totals { gradients, requests, .. }) => {
-            Ok(vec![requests.stop.into(), gradients.samples, -gradients.samples])
-        }
+        Ok(Totals { gradients, requests, .. }) => Ok(vec![
+            gradients.samples,
+            -gradients.samples,
+            requests.stop.into(),
+            requests.admit.into(),
+        ]),
         Err(StepError::Skipped(cause)) => Err(cause.clone()),
         Err(_) => return totals,
     };
     let (highest, mut totals) = (groups.highest(own)?.map_err(StepError::Skipped)?, totals?);
-    let (most, least) = (highest[1], -highest[2]);
+    let (most, least) = (highest[0], -highest[1]);
     if most != least {
         let message = format!(
             "ranks along the tensor and pipeline axes must have the same loss, but they count from \
@@ -54,6 +57,6 @@ fn across_mesh(groups: &MeshGroups, totals: StepResult<Totals>) -> StepResult<To
         );
         return Err(CommError::new(ErrorKind::Mismatch, message).into());
     }
-    totals.requests.stop = highest[0] > 0.0;
+    totals.requests = StepRequests { stop: highest[2] > 0.0, admit: highest[3] > 0.0 };
     Ok(totals)
 }

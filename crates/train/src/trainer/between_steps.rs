@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::error::Error;
+use std::path::Path;
 
 use burn::module::Module;
 use burnring_core::{CommError, CommResult, ErrorKind};
@@ -63,9 +64,8 @@ impl<M: Module> Trainer<M> {
         let _line = crate::user_line::here().enter();
         if !self.membership.is_newcomer {
             let own = self.streams().devices.first().map(draw_seed);
-            let all = self.between_steps(|trainer| {
-                trainer.parallelism.groups.whole.all_gather_object(&own)
-            })?;
+            let all = self
+                .between_steps(|trainer| trainer.parallelism.all.whole.all_gather_object(&own))?;
             self.replica.progress.seed = all.into_iter().flatten().next().unwrap_or(Ok(0))?;
         }
         self.streams().seed_between_steps();
@@ -78,12 +78,9 @@ impl<M: Module> Trainer<M> {
         &mut self,
         mut work: impl FnMut(&ProcessGroup, &Replica<M>) -> CommResult<T>,
     ) -> CommResult<T> {
-        self.prepare_to_save();
         self.between_steps(|trainer| {
-            match work(&trainer.parallelism.groups.whole, &trainer.replica) {
-                Err(error) if ends_group(&error) => Err(error),
-                outcome => Ok(outcome),
-            }
+            trainer.prepare_to_save();
+            unless_fatal(work(&trainer.parallelism.all.whole, &trainer.replica))
         })?
     }
 
@@ -95,14 +92,20 @@ impl<M: Module> Trainer<M> {
         &self.replica
     }
 
-    /// Has `load` put an earlier run's state in this rank's replica.
-    pub(crate) fn restore<T>(&mut self, load: impl FnOnce(&mut Replica<M>) -> T) -> CommResult<T> {
-        let loaded = load(&mut self.replica);
-        self.between_steps(|trainer| {
-            trainer.parallelism.resume(trainer.replica.forecast.clone(), trainer.model())
-        })?;
-        self.streams().seed_between_steps();
-        Ok(loaded)
+    /// Like [`on_replicas`](Self::on_replicas), for `load` to put an earlier run's state in this rank's replica. It
+    /// returns `None` if there is none.
+    pub(crate) fn restore<T>(
+        &mut self,
+        mut load: impl FnMut(&ProcessGroup, &mut Replica<M>) -> CommResult<Option<T>>,
+    ) -> CommResult<Option<T>> {
+        let loaded = self.between_steps(|Self { replica, parallelism, .. }| {
+            let loaded = unless_fatal(load(&parallelism.all.whole, replica))?;
+            if let Ok(Some(_)) = loaded {
+                parallelism.resume(replica.forecast.clone(), replica.model())?;
+            }
+            Ok(loaded)
+        })??;
+        Ok(loaded.inspect(|_| self.streams().seed_between_steps()))
     }
 
     pub(crate) fn user_state(&mut self) -> &mut UserState {
@@ -113,33 +116,48 @@ impl<M: Module> Trainer<M> {
         &self.replica.progress.lineage
     }
 
-    pub(crate) fn is_newcomer(&self) -> bool {
-        self.membership.is_newcomer
+    pub(crate) fn note_checkpoints(&mut self, directory: &Path, is_gathered: bool) {
+        let known = &mut self.replica.progress.checkpoints;
+        if known.iter().all(|(known, _)| known != directory) {
+            known.push((directory.into(), is_gathered));
+        }
+    }
+
+    /// Whether the latest work between steps failed for what the next step will mend.
+    pub(crate) fn needs_step(&self) -> bool {
+        self.membership.needs_step()
     }
 
     /// Whether the latest call for a step updated the weights.
     pub(crate) fn has_just_updated(&self) -> bool {
-        self.replica.progress.last_step.as_ref().is_some_and(|step| step.skipped.is_none())
+        self.replica
+            .progress
+            .last_step
+            .as_ref()
+            .is_some_and(|step| step.skipped.is_none() || self.replica.outer.is_used)
     }
 
     /// Takes a turn for `work`, whose error means that the group has ended.
     pub(super) fn between_steps<T>(
         &mut self,
-        mut work: impl FnMut(&Self) -> CommResult<T>,
+        mut work: impl FnMut(&mut Self) -> CommResult<T>,
     ) -> CommResult<T> {
         if self.membership.is_newcomer {
             let message = "a process that has joined a running job must take a step first. Leave \
-                           out what comes before the loop if `group.is_newcomer()`";
+                           out what comes before the loop if `trainer.is_newcomer()`";
             return Err(CommError::new(ErrorKind::InvalidCall, message));
         }
         let mut result = None;
-        self.take_turn(|trainer| {
-            result = Some(work(trainer)?);
-            trainer.parallelism.groups.whole.barrier()
-        })?;
-        // No rank may exit before all know that the work is done, or they would do it again.
-        self.take_turn(|trainer| trainer.parallelism.groups.whole.barrier())?;
+        self.turn_between_steps(|trainer| work(trainer).map(|it| result = Some(it)))?;
         Ok(result.expect("no rank passes the barrier before all have done the work"))
+    }
+}
+
+/// Keeps an error that leaves the group usable apart from one that ends the turn.
+fn unless_fatal<T>(outcome: CommResult<T>) -> CommResult<CommResult<T>> {
+    match outcome {
+        Err(error) if ends_group(&error) => Err(error),
+        outcome => Ok(outcome),
     }
 }
 

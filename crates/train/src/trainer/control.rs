@@ -146,6 +146,10 @@ impl<M: Module> Trainer<M> {
             let message = "a process that joins would have the old one. Run without --min-ranks";
             return Err(CommError::new(ErrorKind::InvalidCall, message));
         }
+        if self.parallelism.outer.is_some() {
+            let message = "under DiLoCo the outer optimizer has state for the old one";
+            return Err(CommError::new(ErrorKind::InvalidCall, message));
+        }
         let whole = self.parallelism.groups.whole.clone();
         whole.all_gather_object_as("change_model", String::new(), &())?;
         // New weights are then those that one process would draw, and other ones on each stage.
@@ -158,8 +162,8 @@ impl<M: Module> Trainer<M> {
         self.streams().devices.iter().for_each(|device| device.seed(seed));
 
         let mut replica =
-            self.replica.with_model(change(self.model().clone()), &self.membership.options);
-        let parallelism = self.membership.form(&mut replica)?;
+            self.replica.changed_to(change(self.model().clone()), &self.membership.options);
+        let parallelism = self.membership.form_whole(&mut replica)?;
         agreed(&whole, replica.inherit(&self.replica))?;
         (self.replica, self.parallelism) = (replica, parallelism);
         self.streams().seed_between_steps();

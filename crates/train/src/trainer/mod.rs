@@ -18,13 +18,13 @@ use parking_lot::Mutex;
 use crate::agreement::Fact;
 use crate::hook::Hook;
 use crate::parallelism::Parallelism;
-use crate::plan::Plan;
-use crate::random::{Streams, seed_devices};
+use crate::plan::{Plan, PlanConfig};
+use crate::random::Streams;
 use crate::replica::Replica;
 use crate::step::streams;
 use crate::unwinding::try_forward;
 use crate::{Batches, Loss, Step, TrainerOptions, preemption, weights};
-use membership::Membership;
+use membership::{Membership, Rebuilding};
 
 const UNSTARTED: &str = "cannot start training";
 
@@ -39,8 +39,7 @@ const UNSTARTED: &str = "cannot start training";
 pub struct Trainer<M> {
     replica: Replica<M>,
     pub(crate) parallelism: Parallelism<M>,
-    membership: Membership,
-    plan: Option<Plan>,
+    membership: Membership<M>,
     /// The lock only keeps the trainer `Sync`.
     hook: Option<Mutex<Hook>>,
     pub(crate) is_logged: bool,
@@ -87,8 +86,7 @@ impl<M: Module> Trainer<M> {
         options: TrainerOptions,
     ) -> CommResult<Self> {
         let _line = crate::user_line::here().enter();
-        Self::start((group, None, None), model, optimizer.into(), schedule.into(), options)
-            .map_err(|error| error.context(UNSTARTED))
+        Self::start(Membership::new(group, options), Some(model), optimizer.into(), schedule.into())
     }
 
     /// Starts training a model that is split over a `mesh`. Every rank must call it.
@@ -120,7 +118,8 @@ impl<M: Module> Trainer<M> {
     ///
     /// # Errors
     ///
-    /// As [`new`](Self::new) fails, for an axis of another name, and in an elastic job.
+    /// As [`new`](Self::new) fails, for an axis of another name, and in an elastic job, which needs
+    /// [`build`](Self::build).
     #[track_caller]
     pub fn on_mesh(
         mesh: &Mesh,
@@ -130,14 +129,9 @@ impl<M: Module> Trainer<M> {
         options: TrainerOptions,
     ) -> CommResult<Self> {
         let _line = crate::user_line::here().enter();
-        Self::start(
-            (mesh.whole(), Some(mesh), None),
-            model,
-            optimizer.into(),
-            schedule.into(),
-            options,
-        )
-        .map_err(|error| error.context(UNSTARTED))
+        let mut membership = Membership::new(mesh.whole(), options);
+        membership.mesh = Some(mesh.clone());
+        Self::start(membership, Some(model), optimizer.into(), schedule.into())
     }
 
     /// Learns from the next of `batches` on all ranks together. Every rank must call it. `forward`
@@ -148,7 +142,8 @@ impl<M: Module> Trainer<M> {
     /// to load or a loss, gradient or running statistic is not finite, or if no weight has a gradient.
     ///
     /// In an elastic job a step that loses a rank is done again by the survivors, unless one of them
-    /// finished it. Either way each of them returns each step once.
+    /// finished it. Either way each of them returns each step once. Only a job that has lost a part of its state
+    /// [goes back](Self::build), and returns the steps since its checkpoint again.
     ///
     /// # Errors
     ///
@@ -212,7 +207,18 @@ impl<M: Module> Trainer<M> {
     /// The ranks that train now. In an elastic job, any step may change them and this rank's number,
     /// and ends the group that the trainer had before.
     pub fn group(&self) -> &ProcessGroup {
-        &self.membership.group
+        self.membership.training()
+    }
+
+    /// The plan that the model was built with, if any. In an elastic job, any step may [change](Self::build) it.
+    pub fn plan(&self) -> Option<&Plan> {
+        self.membership.plan.as_ref()
+    }
+
+    /// Whether this rank has entered a job that was training already, and is yet to take its first step there.
+    /// Until then it must make no collective call.
+    pub fn is_newcomer(&self) -> bool {
+        self.membership.is_newcomer
     }
 
     /// Whether the ranks have agreed to [stop for a signal](TrainerOptions::stop_on_signal). Steps
@@ -270,44 +276,42 @@ impl<M: Module> Trainer<M> {
         groups.iter().find_map(ProcessGroup::card_backend)
     }
 
+    /// There is no `model` if the job builds its own.
     fn start(
-        (group, mesh, plan): (&ProcessGroup, Option<&Mesh>, Option<&Plan>),
-        model: M,
+        mut membership: Membership<M>,
+        model: Option<M>,
         optimizer: ModuleOptimizer,
         schedule: ModuleLrScheduler,
-        options: TrainerOptions,
     ) -> CommResult<Self> {
-        mesh.inspect(|mesh| seed_stage(mesh, &model));
-        let settings = vec![
-            Fact::new("the plan", plan.map_or_else(|| "not set".to_owned(), Plan::describe)),
-            Fact::new("the first learning rate", schedule.clone().step().base()),
-        ];
-        let mut replica = Replica::new(model, optimizer, schedule, &options, group.is_newcomer());
-        let is_elastic = group.min_ranks().is_some();
-        if is_elastic && (options.zero.is_some() || replica.parameters.is_split() || mesh.is_some())
-        {
-            let message = "an elastic job needs the whole state on every rank, so it cannot use ZeRO, \
-                           sharded blocks, split layers or a mesh. Run without --min-ranks, and \
-                           resume from checkpoints";
-            return Err(CommError::new(ErrorKind::InvalidCall, message));
-        }
-        options.grace.map(preemption::watch).transpose()?;
-        let mut membership = Membership::new(group, mesh, options, settings);
-        let formed = membership.form(&mut replica);
-        let parallelism = formed.or_else(|error| membership.shrink(error, &mut replica))?;
-        if is_elastic {
-            replica.check_copyable()?;
-        }
-        let mut trainer = Self {
-            replica,
-            parallelism,
-            membership,
-            plan: plan.cloned(),
-            hook: None,
-            is_logged: false,
-            awaits_batches: false,
+        let start = || {
+            membership
+                .settings
+                .push(Fact::new("the first learning rate", schedule.clone().step().base()));
+            let mut replica =
+                Replica::new(optimizer, schedule, &membership.options, membership.is_newcomer);
+            if let Some(model) = model {
+                replica = membership.with_model(&replica, model);
+                prepare_for_losses(&mut membership, &replica)?;
+            }
+            let config =
+                membership.config().map_or_else(|| "not set".to_owned(), PlanConfig::to_string);
+            membership.settings.insert(0, Fact::new("the plan", config));
+            membership.options.grace.map(preemption::watch).transpose()?;
+            let parallelism = membership.start(&mut replica)?;
+            if membership.is_elastic() {
+                replica.check_copyable()?;
+            }
+            let mut trainer = Self {
+                replica,
+                parallelism,
+                membership,
+                hook: None,
+                is_logged: false,
+                awaits_batches: false,
+            };
+            trainer.reseed().map(|()| trainer)
         };
-        trainer.reseed().map(|()| trainer)
+        start().map_err(|error| error.context(UNSTARTED))
     }
 
     fn evaluate_copy<T>(&self, model: M, work: impl FnOnce(&M) -> CommResult<T>) -> CommResult<T> {
@@ -325,7 +329,7 @@ impl<M: Module> Trainer<M> {
     }
 
     fn streams(&self) -> Streams {
-        streams(&self.replica, &self.parallelism.groups)
+        streams(&self.replica, &self.parallelism.all)
     }
 }
 
@@ -334,19 +338,30 @@ fn only<B>(mut micro_batches: Vec<B>) -> B {
     micro_batches.pop().expect("a batch has samples")
 }
 
-/// Gives each later stage a stream of its own for the lazy parameters of `model`. Stages with one
-/// seed would otherwise draw the same weights for different layers.
-fn seed_stage(mesh: &Mesh, model: &impl Module) {
-    if let Ok(stage @ 1..) = mesh.group("pipeline").map(ProcessGroup::rank) {
-        // A device that cannot be read fails the start later, when all ranks can be told.
-        let _ = seed_devices(&model.devices(), stage as u64);
+/// Decides how an elastic job goes on with a model that the program has built once.
+fn prepare_for_losses<M: Module>(
+    membership: &mut Membership<M>,
+    replica: &Replica<M>,
+) -> CommResult<()> {
+    let TrainerOptions { zero, diloco, .. } = membership.options;
+    if !membership.is_elastic() {
+        return Ok(());
+    } else if replica.parameters.is_split() || membership.mesh.is_some() {
+        let message = "an elastic job must build sharded blocks, split layers and meshes anew when ranks come or \
+                       go. Use `Trainer::build`, or run without --min-ranks";
+        return Err(CommError::new(ErrorKind::InvalidCall, message));
+    } else if zero.is_some() || diloco.is_some() {
+        let config = membership.config().cloned().unwrap_or_default();
+        let device = replica.parameters.devices.first().cloned().unwrap_or_default();
+        membership.rebuilding = Some(Rebuilding::new(config, device, None));
     }
+    Ok(())
 }
 
 impl<M> fmt::Debug for Trainer<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Trainer")
-            .field("group", &self.membership.group)
+            .field("group", self.membership.training())
             .field("updates", &self.replica.progress.losses.len())
             .field("options", &self.membership.options)
             .finish_non_exhaustive()

@@ -4,22 +4,79 @@ use burn::Tensor;
 use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 use burn::module::Module;
 use burn::optim::ModuleOptimizer;
+use burn::tensor::Device;
 use burnring_core::CommResult;
+use burnring_group::ProcessGroup;
 use burnring_ir::Handle;
 
+use super::membership::{Membership, Rebuilding};
 use super::{Trainer, UNSTARTED};
 use crate::accumulator::Accumulator;
 use crate::floats::widened;
-use crate::plan::{Plan, run_stage, unpadded};
+use crate::outcome::agreed;
+use crate::plan::{Plan, PlanConfig, run_stage, unpadded};
 use crate::{Batches, Loss, Step, TrainerOptions};
 
 impl<M: Module> Trainer<M> {
+    /// Starts training the model that `build` makes for a plan. Every rank of `group` must call it.
+    ///
+    /// It is [`PlanConfig::init`] and [`with_plan`](Self::with_plan) in one, and it lets every plan be elastic. When
+    /// ranks come or go, the trainer fits `config` to those that it has, calls `build` again, and fills the new model
+    /// from the survivors. If they lack a part of the state, training goes back to the newest
+    /// [checkpoint](crate::checkpoint::Checkpoints).
+    ///
+    /// ```no_run
+    /// # use burn::{nn::{Linear, LinearConfig}, optim::AdamConfig, prelude::*};
+    /// # use burnring_train::{Trainer, TrainerOptions, plan::Plan};
+    /// # let (group, device) = (burnring_group::ProcessGroup::from_env()?, Device::default().autodiff());
+    /// # let (optimizer, options) = (AdamConfig::new().init(), TrainerOptions::default());
+    /// let model = |plan: &Plan, device: &Device| plan.block(LinearConfig::new(8, 8).init(device));
+    /// let trainer = Trainer::build(&group, &"fsdp=2".parse()?, &device, model, optimizer, 1e-3, options)?;
+    /// # burnring_core::CommResult::Ok(())
+    /// ```
+    ///
+    /// A rank for which the plan has no place is a *spare*. It waits in this call or in a step until there is one.
+    ///
+    /// # Errors
+    ///
+    /// As those two, and if `build` fails on any rank. A rank that is a spare when training ends gets
+    /// [`TooFewRanks`](burnring_core::ErrorKind::TooFewRanks).
+    #[track_caller]
+    pub fn build(
+        group: &ProcessGroup,
+        config: &PlanConfig,
+        device: &Device,
+        build: impl Fn(&Plan, &Device) -> CommResult<M> + Send + Sync + 'static,
+        optimizer: impl Into<ModuleOptimizer>,
+        schedule: impl Into<ModuleLrScheduler>,
+        options: TrainerOptions,
+    ) -> CommResult<Self> {
+        let _line = crate::user_line::here().enter();
+        let is_replicated =
+            config.fits_any_ranks() && options.zero.is_none() && options.diloco.is_none();
+        let mut membership = Membership::new(group, options);
+        if membership.is_elastic() && !is_replicated {
+            membership.rebuilding =
+                Some(Rebuilding::new(config.clone(), device.clone(), Some(Box::new(build))));
+            return Self::start(membership, None, optimizer.into(), schedule.into());
+        }
+        let plan = config.init(group, device).map_err(|error| error.context(UNSTARTED))?;
+        // The others of an elastic job may be in a step, and take a rank that fails for lost.
+        let model = if membership.is_elastic() {
+            build(&plan, device)
+        } else {
+            agreed(group, build(&plan, device))
+        };
+        let model = model.map_err(|error| error.context(UNSTARTED))?;
+        Self::with_plan(&plan, model, optimizer, schedule, membership.options)
+    }
+
     /// Starts training a `model` that was built with `plan`. Every rank must call it.
     ///
     /// # Errors
     ///
-    /// As [`on_mesh`](Self::on_mesh), and if the plan has a strategy for which the model has no part. A plan
-    /// of data parallelism alone may be elastic.
+    /// As [`on_mesh`](Self::on_mesh), and if the plan has a strategy for which the model has no part. Only
+    /// a plan of data parallelism alone may be elastic, and others need [`build`](Self::build).
     #[track_caller]
     pub fn with_plan(
         plan: &Plan,
@@ -29,11 +86,10 @@ impl<M: Module> Trainer<M> {
         options: TrainerOptions,
     ) -> CommResult<Self> {
         let _line = crate::user_line::here().enter();
-        let ranks = (plan.group(), plan.mesh(), Some(plan));
-        let options = TrainerOptions { zero: options.zero.or(plan.zero()), ..options };
-        plan.begin_training(&model)
-            .and_then(|()| Self::start(ranks, model, optimizer.into(), schedule.into(), options))
-            .map_err(|error| error.context(UNSTARTED))
+        plan.begin_training(&model).map_err(|error| error.context(UNSTARTED))?;
+        let mut membership = Membership::new(plan.group(), options);
+        (membership.mesh, membership.plan) = (plan.mesh().cloned(), Some(plan.clone()));
+        Self::start(membership, Some(model), optimizer.into(), schedule.into())
     }
 
     /// Like [`step`](Self::step), under any [plan](Self::with_plan).
@@ -44,17 +100,15 @@ impl<M: Module> Trainer<M> {
     pub fn step_planned<B: Send + 'static, L: Into<CommResult<Loss>>, const D: usize>(
         &mut self,
         batches: &mut Batches<B>,
-        forward: impl FnMut(&M, &B) -> Tensor<D>,
-        loss: impl FnMut(&M, B, Tensor<D>) -> L,
+        mut forward: impl FnMut(&M, &B) -> Tensor<D>,
+        mut loss: impl FnMut(&M, B, Tensor<D>) -> L,
     ) -> CommResult<Option<Step>> {
         let _line = crate::user_line::here().enter();
-        let micro_batches = self.plan.as_ref().map_or(1, Plan::micro_batches);
-        self.step_with(
-            batches,
-            micro_batches,
-            |all| all,
-            schedule(self.plan.clone(), forward, loss),
-        )
+        self.step_through(batches, |trainer, batches| {
+            let plan = trainer.plan().cloned();
+            let own = batches.own_part(plan.as_ref().map_or(1, Plan::micro_batches));
+            trainer.attempt(own, schedule(plan, &mut forward, &mut loss))
+        })
     }
 
     /// Like [`step_planned`](Self::step_planned), for data that the caller divides as for
@@ -73,7 +127,7 @@ impl<M: Module> Trainer<M> {
         };
         self.step_on_with(
             std::iter::once_with(load).flatten(),
-            schedule(self.plan.clone(), forward, loss),
+            schedule(self.plan().cloned(), forward, loss),
         )
     }
 }

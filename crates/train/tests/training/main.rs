@@ -5,6 +5,7 @@ mod checkpoints;
 mod combined;
 mod control;
 mod deadlocks;
+mod diloco;
 mod drift;
 #[cfg(unix)]
 mod elastic;

@@ -119,9 +119,7 @@ fn flags_that_do_not_combine_get_one_line_in_total() {
         run(&[folder.path(); 2], &Vec::from_iter(flags.split(' '))).assert_refused(expected);
     }
     run(&[folder.path(); 5], &["--parallel", "tensor"]).assert_refused("4 heads over 5 ranks");
-    let elastic = [("BURNRING_MIN_RANKS", "1")];
-    let job = Job::start(&[folder.path(); 2], &["--parallel", "zero"], &elastic);
-    job.finish().assert_refused("leave out --min-ranks");
+    run(&[folder.path(); 2], &["--sync-every", "4", "--sync-bits", "5"]).assert_refused("5 bits");
 }
 
 #[test]

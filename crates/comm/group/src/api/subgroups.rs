@@ -1,5 +1,7 @@
 //! Groups made from a group. They share its connections, and each has its own order of calls.
 
+use std::sync::Arc;
+
 use burnring_core::{CommError, CommResult, ErrorKind, Rank};
 
 use super::{moves, objects};
@@ -15,6 +17,23 @@ impl ProcessGroup {
     #[track_caller]
     #[doc(alias = "new_group")]
     pub fn subgroup(&self, ranks: &[Rank]) -> CommResult<ProcessGroup> {
+        self.make_subgroup(ranks, |parent, id, members, rank| parent.child(id, members, rank))
+    }
+
+    /// Like [`subgroup`](Self::subgroup), but the group and all that are made from it end when this one does.
+    /// So one [`shrink`](Self::shrink) releases every rank, wherever it waits.
+    #[track_caller]
+    #[doc(hidden)]
+    pub fn dependent_subgroup(&self, ranks: &[Rank]) -> CommResult<ProcessGroup> {
+        self.make_subgroup(ranks, Scope::dependent)
+    }
+
+    #[track_caller]
+    fn make_subgroup(
+        &self,
+        ranks: &[Rank],
+        scope: fn(&Arc<Scope>, u64, Arc<[Rank]>, Rank) -> Arc<Scope>,
+    ) -> CommResult<ProcessGroup> {
         let site = Site::here("subgroup");
         let invalid = |why: String| {
             Err(CommError::new(ErrorKind::InvalidCall, format!("no subgroup of {ranks:?}: {why}")))
@@ -40,7 +59,7 @@ impl ProcessGroup {
         let parent = &self.member.scope;
         let id = self.group_ids.next_id(parent.id, Child::Subgroup(sorted));
         let members = ranks.iter().map(|rank| parent.members[*rank]).collect();
-        let scope = Scope::new(parent.node.clone(), id, members, rank);
+        let scope = scope(parent, id, members, rank);
         Self::form(scope, self.lease.clone(), site).map_err(|error| {
             // The caller has no subgroup by whose numbers it could go.
             let about = error.ranks().iter().filter_map(|rank| ranks.get(*rank).copied());

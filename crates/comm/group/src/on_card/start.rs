@@ -47,8 +47,8 @@ impl CardPath {
 
     /// In a passing group, whose failure releases the other ranks and leaves `scope` usable.
     fn open_here(&self, scope: &Scope, card: CardId) -> CommResult<Box<dyn CardBackend>> {
-        let Scope { node, members, rank, id, .. } = scope;
-        let passing = Scope::new(node.clone(), hash(&(id, "opening")), members.clone(), *rank);
+        let Scope { members, rank, id, .. } = scope;
+        let passing = scope.child(hash(&(id, "opening")), members.clone(), *rank);
         let native = Native::new(passing.clone(), LinkCost::SOCKET);
         let view = native.serving(scope.view("card backend"));
         as_runtime(|| (self.choice.open)(view, card)).map_err(|error| {

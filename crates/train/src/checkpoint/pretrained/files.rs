@@ -8,8 +8,8 @@ use burnring_core::CommResult;
 use safetensors::tensor::TensorInfo;
 use serde::Deserialize;
 
-use crate::checkpoint::tensor_file::{TensorFile, open_plain};
-use crate::checkpoint::{misfit, unreadable, unusable};
+use crate::state_dict::tensor_file::{TensorFile, open_plain};
+use crate::state_dict::{misfit, unreadable, unusable};
 
 const USUAL_INDEX: &str = "model.safetensors.index.json";
 

@@ -10,10 +10,10 @@ use burnring_core::CommResult;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Source;
-use crate::checkpoint::fields::Field;
-use crate::checkpoint::misfit;
 use crate::names::NamedVisitor;
 use crate::placement::{Region, is_trained, region_of, shape_of};
+use crate::state_dict::fields::Field;
+use crate::state_dict::misfit;
 
 /// A frozen clone of a trained weight keeps its id, but may hold other values, as a teacher does.
 type Identity = (ParamId, bool);

@@ -5,6 +5,8 @@ pub(crate) mod job;
 mod joins;
 mod losses;
 mod lossy;
+mod plans;
 mod preemption;
 mod random;
+mod replicas_apart;
 mod run;

@@ -5,16 +5,14 @@ mod layers;
 pub(crate) mod model;
 mod refusals;
 
-use burn::data::dataloader::batcher::Batcher;
 use burn::module::Module;
-use burn::tensor::Device;
 use burnring_testkit::card::SimulatedCard;
 use burnring_testkit::{on_processes, on_threads};
 use burnring_train::checkpoint::Checkpoints;
 use burnring_train::{DistributedSampler, Precision, TrainerOptions};
 
 use crate::fixture::{Numbers, assert_close, device, values};
-use model::{Model, Run, Text, alone, history, init, text};
+use model::{Model, Run, Texts, alone, history, init};
 
 /// Each strategy on three ranks.
 pub(crate) const PLANS: [&str; 9] = [
@@ -85,14 +83,6 @@ fn on_one_rank_every_plan_is_the_same_computation_with_no_more_rounds() {
         assert_eq!(plain, planned);
         assert_close(&plain.0, &alone(3)[..9], 1e-6);
     });
-}
-
-struct Texts;
-
-impl Batcher<usize, Text> for Texts {
-    fn batch(&self, sequences: Vec<usize>, _: &Device) -> Text {
-        text(&sequences)
-    }
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! One language model, written once for a plan, and the same in Burn's own layers.
 
+use burn::data::dataloader::batcher::Batcher;
 use burn::module::{ModuleMapper, Param};
 use burn::nn::attention::generate_autoregressive_mask;
 use burn::nn::loss::CrossEntropyLossConfig;
@@ -160,6 +161,14 @@ pub(crate) fn alone(steps: usize) -> Vec<f64> {
     history
 }
 
+pub(crate) struct Texts;
+
+impl Batcher<usize, Text> for Texts {
+    fn batch(&self, sequences: Vec<usize>, _: &Device) -> Text {
+        text(&sequences)
+    }
+}
+
 pub(crate) fn text(sequences: &[usize]) -> Text {
     [0, 1].map(|shift| {
         let word = |sequence: usize, at: usize| {
@@ -177,7 +186,7 @@ fn cross_entropy(logits: Tensor<3>, targets: Tensor<2, Int>) -> Tensor<1> {
         .forward(logits.flatten(0, 1), targets.flatten(0, 1))
 }
 
-fn optimizer() -> ModuleOptimizer {
+pub(crate) fn optimizer() -> ModuleOptimizer {
     SgdConfig::new().with_momentum(Some(MomentumConfig::new())).init()
 }
 

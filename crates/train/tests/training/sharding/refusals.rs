@@ -121,10 +121,9 @@ fn a_block_that_does_not_repeat_itself_and_a_loss_on_a_shard_are_refused() {
 }
 
 #[test]
-fn an_elastic_job_refuses_whatever_a_lost_rank_would_take_with_it() {
+fn an_elastic_job_refuses_a_model_that_is_tied_to_its_first_ranks() {
     Ranks::new(2).configure(|_, settings| settings.min_ranks(1)).on_threads(|group| {
         let (kind, words) = (ErrorKind::InvalidCall, "without --min-ranks");
-        assert_refused(zero(&group, layer(0), sgd()), kind, words);
         let sharded = Sharded::new(&group, layer(0)).unwrap();
         assert_refused(Trainer::new(&group, sharded, sgd(), RATE), kind, words);
         let (mesh, options) = (group.mesh(&[("data", 2)]).unwrap(), TrainerOptions::default());

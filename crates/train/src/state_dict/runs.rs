@@ -6,12 +6,12 @@ use std::ops::Range;
 use crate::placement::Region;
 
 /// The byte ranges of `region` in its whole, in order and as long as they can be.
-pub(super) fn runs(region: &Region, value_size: usize) -> impl Iterator<Item = Range<usize>> {
+pub(crate) fn runs(region: &Region, value_size: usize) -> impl Iterator<Item = Range<usize>> {
     runs_from(region, last_cut(region), value_size)
 }
 
 /// Copies the values that two regions of one tensor share.
-pub(super) fn copy(from: (&Region, &[u8]), to: (&Region, &mut [u8]), value_size: usize) {
+pub(crate) fn copy(from: (&Region, &[u8]), to: (&Region, &mut [u8]), value_size: usize) {
     let Some(shared) = from.0.overlap(to.0) else { return };
     let [source, target] = [from.0, to.0].map(|outer| Region {
         whole: outer.shape.clone(),
@@ -24,7 +24,7 @@ pub(super) fn copy(from: (&Region, &[u8]), to: (&Region, &mut [u8]), value_size:
 }
 
 /// The transpose of a matrix with this many `columns`.
-pub(super) fn transposed(matrix: &[u8], columns: usize, value_size: usize) -> Vec<u8> {
+pub(crate) fn transposed(matrix: &[u8], columns: usize, value_size: usize) -> Vec<u8> {
     let mut result = Vec::with_capacity(matrix.len());
     for column in 0..columns {
         for row in matrix.chunks_exact(columns * value_size) {

@@ -27,101 +27,104 @@ const FORMAT: &str = "burnring-checkpoint";
 const VERSION: u64 = 2;
 
 /// Starts the name of a parameter or running statistic.
-pub(super) const MODEL: &str = "model/";
-pub(super) const OPTIMIZER: &str = "optimizer/";
+pub(crate) const MODEL: &str = "model/";
+pub(crate) const OPTIMIZER: &str = "optimizer/";
 /// Starts the name of a running statistic that the trainer keeps more precisely than the model.
-pub(super) const STATISTICS: &str = "statistics/";
+pub(crate) const STATISTICS: &str = "statistics/";
 /// Starts the name of the moving average of a parameter.
-pub(super) const EMA: &str = "ema/";
-pub(super) const LOSSES: &str = "losses";
+pub(crate) const EMA: &str = "ema/";
+/// Start the names of what DiLoCo's outer optimizer has for a parameter.
+pub(crate) const OUTER_WEIGHTS: &str = "outer/weights/";
+pub(crate) const OUTER_MOMENTUM: &str = "outer/momentum/";
+pub(crate) const LOSSES: &str = "losses";
 
 /// The name of the user's state that `holder` is the first rank to have.
-pub(super) fn state_name(holder: Rank) -> String {
+pub(crate) fn state_name(holder: Rank) -> String {
     if holder == 0 { "state".to_owned() } else { format!("state/{holder}") }
 }
 
 /// The name of what `rank` has learned about the order of its gradients.
-pub(super) fn forecast_name(rank: Rank) -> String {
+pub(crate) fn forecast_name(rank: Rank) -> String {
     format!("buckets/{rank}")
 }
 
 /// Starts the names of the optimizer's tensors for `parameter`.
-pub(super) fn optimizer_prefix(parameter: &str) -> String {
+pub(crate) fn optimizer_prefix(parameter: &str) -> String {
     format!("{OPTIMIZER}{parameter}/")
 }
 
 /// Starts the name that the shards have for each tensor of a further trainer, counted from 0.
-pub(super) fn trainer_prefix(index: usize) -> String {
+pub(crate) fn trainer_prefix(index: usize) -> String {
     format!("trainers/{index}/")
 }
 
-pub(super) type Numbers = BTreeMap<String, Number>;
+pub(crate) type Numbers = BTreeMap<String, Number>;
 
 /// A member that an earlier version lacks has a default.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Manifest {
-    pub(super) run: Hex,
+pub(crate) struct Manifest {
+    pub(crate) run: Hex,
     #[serde(default)]
-    pub(super) ancestors: Vec<Ancestor>,
+    pub(crate) ancestors: Vec<Ancestor>,
     /// Tells this save's files from those of another at the same step.
-    pub(super) id: Hex,
-    pub(super) shards: usize,
+    pub(crate) id: Hex,
+    pub(crate) shards: usize,
     /// Of the run's random numbers. Earlier releases saved none.
     #[serde(default)]
-    pub(super) seed: Option<Hex>,
-    pub(super) position: u64,
-    pub(super) skipped_in_a_row: u64,
+    pub(crate) seed: Option<Hex>,
+    pub(crate) position: u64,
+    pub(crate) skipped_in_a_row: u64,
     /// The power of two by which losses are divided where ranks mix their gradients in backward.
     #[serde(default)]
-    pub(super) loss_unit: Option<f64>,
+    pub(crate) loss_unit: Option<f64>,
     #[serde(default)]
-    pub(super) loss_scale: Option<LossScale>,
+    pub(crate) loss_scale: Option<LossScale>,
     /// The one that the program has set in place of the schedule's.
     #[serde(default)]
-    pub(super) learning_rate: Option<f64>,
+    pub(crate) learning_rate: Option<f64>,
     /// The names of the trained weights, if the program has changed the model during training.
     #[serde(default)]
-    pub(super) trained: Option<BTreeSet<String>>,
+    pub(crate) trained: Option<BTreeSet<String>>,
     #[serde(default)]
-    pub(super) metric: Option<Metric>,
-    pub(super) data: Option<DataOrder>,
+    pub(crate) metric: Option<Metric>,
+    pub(crate) data: Option<DataOrder>,
     /// Each shard of a stream that has been read to its end, and its number of samples.
     #[serde(default)]
-    pub(super) shard_lengths: Vec<(usize, u64)>,
-    pub(super) schedule: Numbers,
+    pub(crate) shard_lengths: Vec<(usize, u64)>,
+    pub(crate) schedule: Numbers,
     /// The schedule's state before its first step.
     #[serde(default)]
-    pub(super) first_schedule: Option<Numbers>,
+    pub(crate) first_schedule: Option<Numbers>,
     /// Has every parameter that the optimizer has state for, be it only tensors or nothing.
-    pub(super) optimizer: BTreeMap<String, Numbers>,
+    pub(crate) optimizer: BTreeMap<String, Numbers>,
     /// By parameter, the name of its optimizer, where the fields of its state do not tell.
     #[serde(default)]
-    pub(super) algorithms: BTreeMap<String, String>,
+    pub(crate) algorithms: BTreeMap<String, String>,
     /// By rank, the [holder](state_name) of its user's state, unless it has set none.
     #[serde(default)]
-    pub(super) states: Vec<Option<Rank>>,
-    pub(super) tensors: BTreeMap<String, Entry>,
+    pub(crate) states: Vec<Option<Rank>>,
+    pub(crate) tensors: BTreeMap<String, Entry>,
     /// Those that were saved with this one, whose tensors are in the same shards.
     #[serde(default)]
-    pub(super) trainers: Vec<Manifest>,
+    pub(crate) trainers: Vec<Manifest>,
 }
 
 /// A whole tensor, and the parts that make it up.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Entry {
-    pub(super) dtype: Dtype,
-    pub(super) shape: Vec<usize>,
+pub(crate) struct Entry {
+    pub(crate) dtype: Dtype,
+    pub(crate) shape: Vec<usize>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub(super) export_transposed: bool,
-    pub(super) parts: Vec<Part>,
+    pub(crate) export_transposed: bool,
+    pub(crate) parts: Vec<Part>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Part {
-    pub(super) shard: usize,
-    pub(super) start: Vec<usize>,
-    pub(super) shape: Vec<usize>,
-    pub(super) xxh3: Hex,
+pub(crate) struct Part {
+    pub(crate) shard: usize,
+    pub(crate) start: Vec<usize>,
+    pub(crate) shape: Vec<usize>,
+    pub(crate) xxh3: Hex,
 }
 
 /// The members that no version may change.
@@ -141,14 +144,14 @@ struct Sealed<T> {
 }
 
 impl Manifest {
-    pub(super) fn read(path: &Path) -> CommResult<Self> {
+    pub(crate) fn read(path: &Path) -> CommResult<Self> {
         let mut bytes = Vec::new();
         let read = open_plain(path).and_then(|mut file| file.read_to_end(&mut bytes));
         read.map_err(|error| unreadable(path, error))?;
         Self::decode(&bytes).map_err(|problem| unusable(path, problem))
     }
 
-    pub(super) fn encode(&self) -> serde_json::Result<String> {
+    pub(crate) fn encode(&self) -> serde_json::Result<String> {
         let rest = Sealed { xxh3: Hex(0), manifest: self };
         let text =
             serde_json::to_string(&Envelope { format: FORMAT.into(), version: VERSION, rest })?;
@@ -156,11 +159,20 @@ impl Manifest {
     }
 
     /// Checks that each tensor's parts lie inside it and cover each value once.
-    pub(super) fn check(&self) -> Result<(), String> {
+    pub(crate) fn check(&self) -> Result<(), String> {
         self.trainers.iter().try_for_each(Self::check)?;
         self.tensors.iter().try_for_each(|(name, entry)| {
             entry.check(self.shards).map_err(|problem| format!("`{name}` {problem}"))
         })
+    }
+
+    /// Whether this part of a tensor is a segment of the losses, whose file other checkpoints may share.
+    pub(crate) fn is_segment(&self, name: &str, part: &Part) -> bool {
+        let others = self.tensors.iter().filter(|(name, _)| *name != LOSSES);
+        name == LOSSES
+            && self.tensors[LOSSES].dtype == Dtype::F64
+            && part.shard != 0
+            && others.flat_map(|(_, entry)| &entry.parts).all(|other| other.shard != part.shard)
     }
 
     fn decode(bytes: &[u8]) -> Result<Self, String> {
@@ -194,7 +206,7 @@ impl Manifest {
 }
 
 impl Entry {
-    pub(super) fn region_of(&self, part: &Part) -> Region {
+    pub(crate) fn region_of(&self, part: &Part) -> Region {
         Region { whole: self.shape.clone(), start: part.start.clone(), shape: part.shape.clone() }
     }
 

@@ -18,7 +18,7 @@ use crate::floats::HOST_BOOL;
 use crate::placement::Region;
 
 /// Why a file could not be written: the disk's error, or the contents' own.
-pub(super) type WriteError = Box<dyn std::error::Error>;
+pub(crate) type WriteError = Box<dyn std::error::Error>;
 
 /// The format's own limit.
 const MAX_HEADER_LEN: u64 = 100_000_000;
@@ -40,24 +40,24 @@ const TYPES: [(Dtype, DType); 14] = [
     (Dtype::BOOL, HOST_BOOL),
 ];
 
-pub(super) fn burn_type(stored: Dtype) -> Option<DType> {
+pub(crate) fn burn_type(stored: Dtype) -> Option<DType> {
     TYPES.iter().find(|pair| pair.0 == stored).map(|pair| pair.1)
 }
 
-pub(super) fn value_size(stored: Dtype) -> usize {
+pub(crate) fn value_size(stored: Dtype) -> usize {
     stored.bitsize() / 8
 }
 
 /// A file whose header agrees with its length. It is not kept open, as a job may have thousands.
 #[derive(Debug)]
-pub(super) struct TensorFile {
-    pub(super) path: PathBuf,
+pub(crate) struct TensorFile {
+    pub(crate) path: PathBuf,
     header: Metadata,
     data_start: u64,
 }
 
 impl TensorFile {
-    pub(super) fn open(path: &Path) -> CommResult<Self> {
+    pub(crate) fn open(path: &Path) -> CommResult<Self> {
         let failed = |error| unreadable(path, error);
         let damaged = |problem: &str| unusable(path, format_args!("is damaged: {problem}"));
         let mut file = open_plain(path).map_err(failed)?;
@@ -83,16 +83,16 @@ impl TensorFile {
         Ok(Self { path: path.to_owned(), header, data_start })
     }
 
-    pub(super) fn names(&self) -> Vec<String> {
+    pub(crate) fn names(&self) -> Vec<String> {
         self.header.offset_keys()
     }
 
-    pub(super) fn info(&self, name: &str) -> Option<&TensorInfo> {
+    pub(crate) fn info(&self, name: &str) -> Option<&TensorInfo> {
         self.header.info(name)
     }
 
     /// Reads only the bytes of `region`, whose whole is the tensor that `info` describes.
-    pub(super) fn read(&self, info: &TensorInfo, region: &Region) -> CommResult<Vec<u8>> {
+    pub(crate) fn read(&self, info: &TensorInfo, region: &Region) -> CommResult<Vec<u8>> {
         let size = value_size(info.dtype);
         let read = || {
             let (mut file, mut bytes) = (open_plain(&self.path)?, vec![0; region.len() * size]);
@@ -109,19 +109,19 @@ impl TensorFile {
 }
 
 /// Opening a named pipe would wait for ever.
-pub(super) fn open_plain(path: &Path) -> io::Result<File> {
+pub(crate) fn open_plain(path: &Path) -> io::Result<File> {
     match path.metadata()?.is_file() {
         true => File::open(path),
         false => Err(io::Error::other("it is not a plain file")),
     }
 }
 
-pub(super) fn stored_type(dtype: DType) -> Option<Dtype> {
+pub(crate) fn stored_type(dtype: DType) -> Option<Dtype> {
     TYPES.iter().find(|pair| pair.1 == dtype).map(|pair| pair.0)
 }
 
 /// Writes `tensors`, each a name, a type and a shape. It asks for their bytes by index, one at a time.
-pub(super) fn write<B: AsRef<[u8]>>(
+pub(crate) fn write<B: AsRef<[u8]>>(
     file: &mut dyn Write,
     tensors: &[(&str, Dtype, Vec<usize>)],
     notes: Option<HashMap<String, String>>,

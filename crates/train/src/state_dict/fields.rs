@@ -13,12 +13,12 @@ use crate::names::{NamedMapper, NamedVisitor};
 use crate::placement::{Region, filled, is_stored_transposed, region_of, shape_of};
 
 /// What a rank holds of one parameter or running statistic.
-pub(super) struct Field {
-    pub(super) name: String,
-    pub(super) region: Region,
+pub(crate) struct Field {
+    pub(crate) name: String,
+    pub(crate) region: Region,
     /// A lazy parameter is taken to have its device's default type.
-    pub(super) dtype: DType,
-    pub(super) is_stored_transposed: bool,
+    pub(crate) dtype: DType,
+    pub(crate) is_stored_transposed: bool,
 }
 
 impl Field {
@@ -35,7 +35,7 @@ impl Field {
     }
 
     /// Makes this field's values of `bytes`, which have a type of the same kind.
-    pub(super) fn values(&self, mut bytes: Vec<u8>, dtype: DType) -> CommResult<TensorData> {
+    pub(crate) fn values(&self, mut bytes: Vec<u8>, dtype: DType) -> CommResult<TensorData> {
         let kind = |dtype: DType| (dtype.is_float(), dtype.is_bool());
         let refusal = |reason: &str| {
             let (name, own, stored) = (&self.name, dtype_name(self.dtype), dtype_name(dtype));
@@ -52,22 +52,22 @@ impl Field {
             .map_err(|error| refusal(&format!(": {}", error.root_cause())))
     }
 
-    pub(super) fn is_quantized(&self) -> bool {
+    pub(crate) fn is_quantized(&self) -> bool {
         matches!(self.dtype, DType::QFloat(_))
     }
 }
 
 /// Copies a field's values to the host. Quantized ones come as floats.
-pub(super) type Read = Box<dyn FnOnce() -> CommResult<TensorData>>;
+pub(crate) type Read = Box<dyn FnOnce() -> CommResult<TensorData>>;
 
 /// The fields of `model`, in visiting order.
-pub(super) fn fields(model: &impl Module) -> Vec<(Field, Read)> {
+pub(crate) fn fields(model: &impl Module) -> Vec<(Field, Read)> {
     Lister(Vec::new()).walk(model).0
 }
 
 /// Gives each field the [`Field::values`] that `source` has for it, in visiting order. What gets
 /// values is never initialised.
-pub(super) fn fill<M: Module>(model: M, source: impl FnMut(&Field) -> Option<TensorData>) -> M {
+pub(crate) fn fill<M: Module>(model: M, source: impl FnMut(&Field) -> Option<TensorData>) -> M {
     Filler(source).apply(model)
 }
 

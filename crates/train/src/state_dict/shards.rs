@@ -6,7 +6,6 @@ use std::collections::hash_map::Entry::{Occupied, Vacant};
 use burnring_core::{CommResult, warn};
 
 use super::folder::Folder;
-use super::losses::is_segment;
 use super::manifest::{Manifest, Part};
 use super::runs::copy;
 use super::tensor_file::{TensorFile, value_size};
@@ -14,7 +13,7 @@ use super::unusable;
 use crate::hex::Hex;
 use crate::placement::Region;
 
-pub(super) struct Shards<'a> {
+pub(crate) struct Shards<'a> {
     folder: &'a Folder,
     manifest: &'a Manifest,
     /// What the files have before each of the manifest's names.
@@ -23,13 +22,13 @@ pub(super) struct Shards<'a> {
 }
 
 impl<'a> Shards<'a> {
-    pub(super) fn new(folder: &'a Folder, manifest: &'a Manifest, prefix: &'a str) -> Self {
+    pub(crate) fn new(folder: &'a Folder, manifest: &'a Manifest, prefix: &'a str) -> Self {
         Self { folder, manifest, prefix, opened: HashMap::new() }
     }
 
     /// The bytes of `region` of a tensor that the manifest has. Each part that it touches is read
     /// whole, for its checksum.
-    pub(super) fn read(&mut self, name: &str, region: &Region) -> CommResult<Vec<u8>> {
+    pub(crate) fn read(&mut self, name: &str, region: &Region) -> CommResult<Vec<u8>> {
         let entry = &self.manifest.tensors[name];
         let parts = entry.parts.iter().map(|part| (part, entry.region_of(part)));
         let parts: Vec<_> = parts.filter(|(_, held)| held.overlap(region).is_some()).collect();
@@ -62,7 +61,7 @@ impl<'a> Shards<'a> {
         });
         read.or_else(|error| {
             // One bad sector must not cost all the checkpoints that share a file of old losses.
-            if !is_segment(self.manifest, name, part) {
+            if !self.manifest.is_segment(name, part) {
                 return Err(error);
             }
             warn(format_args!(

@@ -21,7 +21,7 @@ const BURNS_FIELDS: [&str; 5] =
     ["current_iter", "iter_idx", "previous_lr", "remaining_iters", "step"];
 
 /// The schedule that started as `first`, after the checkpoint's `updates`.
-pub(super) fn resumed(
+pub(crate) fn resumed(
     manifest: &Manifest,
     first: &ModuleLrScheduler,
     updates: usize,
@@ -59,7 +59,7 @@ pub(super) fn resumed(
 }
 
 /// `first` after as many steps as there were `updates`.
-pub(super) fn replayed(first: &ModuleLrScheduler, updates: usize) -> CommResult<ModuleLrScheduler> {
+pub(crate) fn replayed(first: &ModuleLrScheduler, updates: usize) -> CommResult<ModuleLrScheduler> {
     let mut schedule = first.clone();
     let replay = TensorError::catching(|| {
         (0..updates).for_each(|_| drop(schedule.step()));

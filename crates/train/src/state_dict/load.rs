@@ -15,7 +15,8 @@ use burnring_group::ProcessGroup;
 use super::fields::{Field, Read, fields, fill};
 use super::folder::Folder;
 use super::manifest::{
-    EMA, LOSSES, MODEL, Manifest, STATISTICS, forecast_name, optimizer_prefix, state_name,
+    EMA, LOSSES, MODEL, Manifest, OUTER_MOMENTUM, OUTER_WEIGHTS, STATISTICS, forecast_name,
+    optimizer_prefix, state_name,
 };
 use super::runs::copy;
 use super::shards::Shards;
@@ -27,34 +28,34 @@ use crate::data::{DataOrder, ShardLengths};
 use crate::outcome::agreed;
 use crate::parameters::{Role, Slot};
 use crate::placement::{Holding, Region, holdings};
-use crate::replica::Forecast;
+use crate::replica::{Forecast, OuterSlot};
 use crate::replica::{OptimizerState, RankState, Replica, SavedStates, StateScalar, StateTensor};
 
 /// This rank's part of a checkpoint, on the host.
-pub(super) struct Loaded {
+pub(crate) struct Loaded {
     manifest: Manifest,
     weights: HashMap<String, TensorData>,
-    /// By slot, running statistics and the moving averages of weights.
-    flat: HashMap<usize, TensorData>,
+    /// By prefix and slot, what was saved [apart](flat) from the model.
+    flat: HashMap<(&'static str, usize), TensorData>,
     optimizer: ModuleOptimizer,
     schedule: ModuleLrScheduler,
     losses: Vec<f64>,
     forecast: Forecast,
-    pub(super) user_state: RankState,
+    pub(crate) user_state: RankState,
 }
 
 /// The newest checkpoint that any rank sees.
-pub(super) struct Found {
-    pub(super) folder: Folder,
+pub(crate) struct Found {
+    pub(crate) folder: Folder,
     /// The first rank that sees it. Hosts may come in another order than when it was saved.
     finder: Rank,
 }
 
 /// Regions of a checkpoint's tensors by name, or their bytes.
-type Wanted<T> = BTreeMap<String, T>;
+pub(super) type Wanted<T> = BTreeMap<String, T>;
 
 impl Found {
-    pub(super) fn in_directory(group: &ProcessGroup, path: &Path) -> CommResult<Option<Self>> {
+    pub(crate) fn in_directory(group: &ProcessGroup, path: &Path) -> CommResult<Option<Self>> {
         let own = agreed(group, Folder::newest(path))?;
         let all = group.all_gather_object(&own.map(|(updates, _)| updates.ok_or(())))?;
         let Some(newest) = all.iter().flatten().max() else {
@@ -70,23 +71,23 @@ impl Found {
         Ok(Some(Self { folder, finder }))
     }
 
-    pub(super) fn manifest(&self, group: &ProcessGroup) -> CommResult<Manifest> {
+    pub(crate) fn manifest(&self, group: &ProcessGroup) -> CommResult<Manifest> {
         let own = (group.rank() == self.finder).then(|| Manifest::read(&self.folder.manifest()));
         group.broadcast_object(agreed(group, own.transpose())?.as_ref(), self.finder)
     }
 }
 
 /// How the ranks read a checkpoint.
-pub(super) struct Reading<'a> {
-    pub(super) group: &'a ProcessGroup,
-    pub(super) found: &'a Found,
-    pub(super) is_gathered: bool,
-    pub(super) allows_reset: bool,
+pub(crate) struct Reading<'a> {
+    pub(crate) group: &'a ProcessGroup,
+    pub(crate) found: &'a Found,
+    pub(crate) is_gathered: bool,
+    pub(crate) allows_reset: bool,
 }
 
 impl Reading<'_> {
     /// Reads the state of one trainer, whose tensors have `prefix` in the shards.
-    pub(super) fn load<M: Module>(
+    pub(crate) fn load<M: Module>(
         &self,
         replica: &Replica<M>,
         manifest: &Manifest,
@@ -94,30 +95,20 @@ impl Reading<'_> {
         data: Option<DataOrder>,
     ) -> CommResult<Loaded> {
         let Self { group, found, is_gathered, allows_reset } = *self;
-        let fields = fields(replica.model());
-        let described = Vec::from_iter(fields.iter().map(|field| &field.0));
-        fit::check_model(group, manifest, &described)?;
-        if !allows_reset {
-            agreed(group, fit::check_trained(manifest, &described, &replica.trained_names()))?;
-        }
-        let fitting =
-            data.map_or(Ok(()), |data| data.check_continues(manifest.data, manifest.position));
-        let stepped = fitting.and_then(|()| continued(manifest, replica, allows_reset));
-        let stepped = agreed(group, stepped)?;
-
-        let wanted = agreed(group, wanted(group, manifest, replica, &fields, &stepped))?;
+        let continues = |data: DataOrder| data.check_continues(manifest.data, manifest.position);
+        let needs = Needs::of(group, replica, manifest, allows_reset)?;
+        agreed(group, data.map_or(Ok(()), continues))?;
         let mut shards = Shards::new(&found.folder, manifest, prefix);
         let bytes = match is_gathered {
-            true => self.read_for_all(manifest, &mut shards, &wanted)?,
+            true => self.read_for_all(manifest, &mut shards, &needs.regions)?,
             false => {
                 let read =
                     |(name, region): (&String, _)| Ok((name.clone(), shards.read(name, region)?));
-                agreed(group, wanted.iter().map(read).collect())?
+                agreed(group, needs.regions.iter().map(read).collect())?
             }
         };
-        let tensors = Tensors { manifest, regions: wanted, bytes };
-        let loaded = tensors.into_loaded(group, replica, fields, &stepped, allows_reset);
-        let loaded = agreed(group, loaded)?;
+        let stepped = needs.stepped.clone();
+        let loaded = agreed(group, needs.filled(group, replica, bytes))?;
         loaded.warn_of_unused_state(group, &stepped, replica.ema_decay.is_some())?;
         Ok(loaded)
     }
@@ -146,20 +137,75 @@ impl Reading<'_> {
     }
 }
 
+/// What a rank needs of the state that a manifest describes.
+pub(super) struct Needs<'a> {
+    manifest: &'a Manifest,
+    fields: Vec<(Field, Read)>,
+    /// The regions of the weights whose optimizer goes on from that state.
+    stepped: Vec<(String, Region)>,
+    pub(super) regions: Wanted<Region>,
+    allows_reset: bool,
+}
+
+impl<'a> Needs<'a> {
+    /// Refuses a state that does not fit the models of `group`. Every rank must call it.
+    pub(super) fn of<M: Module>(
+        group: &ProcessGroup,
+        replica: &Replica<M>,
+        manifest: &'a Manifest,
+        allows_reset: bool,
+    ) -> CommResult<Self> {
+        let fields = fields(replica.model());
+        let described = Vec::from_iter(fields.iter().map(|field| &field.0));
+        fit::check_model(group, manifest, &described)?;
+        if !allows_reset {
+            agreed(group, fit::check_trained(manifest, &described, &replica.trained_names()))?;
+        }
+        let stepped = agreed(group, continued(manifest, replica, allows_reset))?;
+        let regions = agreed(group, wanted(group, manifest, replica, &fields, &stepped))?;
+        Ok(Self { manifest, fields, stepped, regions, allows_reset })
+    }
+
+    /// `bytes` has those of each of the regions.
+    pub(super) fn filled<M: Module>(
+        self,
+        group: &ProcessGroup,
+        replica: &Replica<M>,
+        bytes: Wanted<Vec<u8>>,
+    ) -> CommResult<Loaded> {
+        let Self { manifest, fields, stepped, regions, allows_reset } = self;
+        Tensors { manifest, regions, bytes }.into_loaded(
+            group,
+            replica,
+            fields,
+            &stepped,
+            allows_reset,
+        )
+    }
+}
+
 impl Loaded {
     /// Returns the position in the data.
-    pub(super) fn put_into<M: Module>(mut self, replica: &mut Replica<M>) -> u64 {
+    pub(crate) fn put_into<M: Module>(mut self, replica: &mut Replica<M>) -> u64 {
         replica.replace_model(|model| fill(model, |field| self.weights.remove(&field.name)));
         for (slot, value) in &mut replica.statistics {
-            if let Some(data) = self.flat.remove(slot) {
+            if let Some(data) = self.flat.remove(&(STATISTICS, *slot)) {
                 *value = Tensor::from_data(data, (&value.device(), value.dtype()));
             }
         }
-        let average = |(index, data)| {
-            let Slot { device, dtype, .. } = &replica.parameters.slots[index];
-            (index, Tensor::from_data(data, (device, *dtype)))
-        };
-        replica.ema = self.flat.into_iter().map(average).collect();
+        replica.ema.clear();
+        replica.outer.slots.clear();
+        for (index, Slot { device, dtype, .. }) in replica.parameters.slots.iter().enumerate() {
+            let mut take = |prefix| self.flat.remove(&(prefix, index));
+            replica
+                .ema
+                .extend(take(EMA).map(|data| (index, Tensor::from_data(data, (device, *dtype)))));
+            if let Some((weights, momentum)) = take(OUTER_WEIGHTS).zip(take(OUTER_MOMENTUM)) {
+                let [weights, momentum] =
+                    [weights, momentum].map(|data| data.iter::<f32>().collect());
+                replica.outer.slots.insert(index, OuterSlot { weights, momentum });
+            }
+        }
         replica.shard_lengths = ShardLengths::default();
         replica.shard_lengths.extend(self.manifest.shard_lengths.iter().copied());
         (replica.optimizer, replica.schedule) = (self.optimizer, self.schedule);
@@ -222,7 +268,6 @@ impl Loaded {
     }
 }
 
-/// The regions of the weights whose optimizer goes on from the checkpoint's state.
 fn continued<M: Module>(
     manifest: &Manifest,
     replica: &Replica<M>,
@@ -252,21 +297,31 @@ fn saved_fields(manifest: &Manifest, parameter: &str) -> Option<(String, Fields)
     Some((parameter.to_owned(), scalars.chain(tensors).collect()))
 }
 
-/// The slot, the saved name and this rank's region of each running statistic and moving average that was saved
-/// apart from the model.
-fn flat<M: Module>(manifest: &Manifest, replica: &Replica<M>) -> Vec<(usize, Holding)> {
-    let held = holdings(replica.model());
-    let saved = |(index, slot): (usize, &Slot)| {
-        let (prefix, Holding { name, region }) = match slot.role {
-            Role::Statistic => (STATISTICS, replica.parameters.stepped[index].clone()),
-            Role::Weight => replica.ema_decay.map(|_| (EMA, held[slot.position].clone()))?,
-        };
-        let name = format!("{prefix}{name}");
-        let entry = manifest.tensors.get(&name)?;
-        let fits = entry.shape == region.whole && burn_type(entry.dtype) == Some(slot.dtype);
-        (fits && slot.len > 0).then_some((index, Holding { name, region }))
-    };
-    replica.parameters.slots.iter().enumerate().filter_map(saved).collect()
+/// The running statistics, moving averages and outer state that were saved apart from the model, and that this
+/// run has a use for. Each has its prefix and slot, its saved name and this rank's region.
+fn flat<M: Module>(
+    manifest: &Manifest,
+    replica: &Replica<M>,
+) -> Vec<((&'static str, usize), Holding)> {
+    let (held, mut saved) = (holdings(replica.model()), Vec::new());
+    for (index, slot) in replica.parameters.slots.iter().enumerate().filter(|(_, it)| it.len > 0) {
+        let (own, is_weight) = (&held[slot.position], slot.role == Role::Weight);
+        for (prefix, is_used, Holding { name, region }) in [
+            (STATISTICS, !is_weight, &replica.parameters.stepped[index]),
+            (EMA, is_weight && replica.ema_decay.is_some(), own),
+            (OUTER_WEIGHTS, replica.outer.is_used, own),
+            (OUTER_MOMENTUM, replica.outer.is_used, own),
+        ] {
+            let name = format!("{prefix}{name}");
+            let entry = manifest.tensors.get(&name).filter(|_| is_used);
+            if entry.is_some_and(|it| {
+                it.shape == region.whole && burn_type(it.dtype) == Some(slot.dtype)
+            }) {
+                saved.push(((prefix, index), Holding { name, region: region.clone() }));
+            }
+        }
+    }
+    saved
 }
 
 fn wanted<M: Module>(
@@ -324,9 +379,9 @@ impl Tensors<'_> {
         let weights = self.weights(fields)?;
         fit::check_ties(replica.model(), &weights)?;
         let flat =
-            flat(self.manifest, replica).into_iter().map(|(slot, Holding { name, region })| {
+            flat(self.manifest, replica).into_iter().map(|(key, Holding { name, region })| {
                 let (bytes, dtype) = self.take(&name)?;
-                Ok((slot, TensorData::from_bytes_vec(bytes, [region.len()], dtype)))
+                Ok((key, TensorData::from_bytes_vec(bytes, [region.len()], dtype)))
             });
         let flat = flat.collect::<CommResult<_>>()?;
         let optimizer = replica.optimizer_from(self.optimizer_state(stepped)?)?;

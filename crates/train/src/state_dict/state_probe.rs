@@ -18,10 +18,10 @@ use crate::placement::Region;
 use crate::replica::{OptimizerState, Replica, StateScalar, StateTensor};
 
 /// Burn keeps this among each parameter's scalars. It follows from the parameter's shape.
-pub(super) const RANK_FIELD: &str = "__rank";
+pub(crate) const RANK_FIELD: &str = "__rank";
 
 /// The names of the tensors and scalars in one parameter's state.
-pub(super) type Fields = BTreeSet<String>;
+pub(crate) type Fields = BTreeSet<String>;
 
 /// The state of both Adam and AdamW. With AMSGrad they have [`AMSGRAD`] too.
 const ADAM: [&str; 3] = ["momentum.moment_1", "momentum.moment_2", TIME];
@@ -31,7 +31,7 @@ const TIME: &str = "momentum.time";
 /// The state of both SGD with momentum and Muon.
 const MOMENTUM: [&str; 1] = ["momentum.velocity"];
 
-pub(super) struct StateProbe<'a, M> {
+pub(crate) struct StateProbe<'a, M> {
     replica: &'a Replica<M>,
     /// In the model's order.
     stand_ins: Vec<StandIn>,
@@ -48,13 +48,13 @@ struct StandIn {
 }
 
 impl<'a, M: Module> StateProbe<'a, M> {
-    pub(super) fn of(replica: &'a Replica<M>) -> Self {
+    pub(crate) fn of(replica: &'a Replica<M>) -> Self {
         Self { replica, stand_ins: Vec::new().walk(replica.model()) }
     }
 
     /// The parameters whose optimizer is another than the one that kept the `saved` fields and had
     /// the name in `algorithms`, each with the difference.
-    pub(super) fn differences(
+    pub(crate) fn differences(
         &self,
         mut saved: BTreeMap<String, Fields>,
         algorithms: &BTreeMap<String, String>,
@@ -88,7 +88,7 @@ impl<'a, M: Module> StateProbe<'a, M> {
     /// - Without weight decay, Adam and AdamW differ only in their order of operations. AdamW
     ///   corrects the second moment's bias before it takes the root, so near the largest float it
     ///   overflows and makes no update. Adam does make one.
-    pub(super) fn algorithms(&self, kept: &BTreeMap<String, Fields>) -> BTreeMap<String, String> {
+    pub(crate) fn algorithms(&self, kept: &BTreeMap<String, Fields>) -> BTreeMap<String, String> {
         let keeping = |wanted: &'static [&str]| {
             let stand_ins = self.stand_ins.iter().filter_map(|it| Some((it, kept.get(&it.name)?)));
             stand_ins.filter(move |(_, own)| own.iter().filter(|it| *it != AMSGRAD).eq(wanted))

@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use super::fields::{Read, fields};
 use super::manifest::{
-    EMA, Entry, MODEL, Manifest, Numbers, Part, STATISTICS, forecast_name, optimizer_prefix,
-    state_name,
+    EMA, Entry, MODEL, Manifest, Numbers, OUTER_MOMENTUM, OUTER_WEIGHTS, Part, STATISTICS,
+    forecast_name, optimizer_prefix, state_name,
 };
 use super::notation::Number;
 use super::state_probe::{Fields, RANK_FIELD, StateProbe};
@@ -26,13 +26,13 @@ use crate::placement::{Holding, Region, answers_for, holdings};
 use crate::replica::{Replica, SavedStates};
 
 /// The named tensors of one rank's file.
-pub(super) type Shard = Vec<(String, TensorData)>;
+pub(crate) type Shard = Vec<(String, TensorData)>;
 
 /// What one rank adds to the manifest.
-#[derive(Default, Serialize, Deserialize)]
-struct Index {
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Index {
     /// Each with this rank's part, or with none if it is empty.
-    tensors: Vec<(String, Entry)>,
+    pub(super) tensors: Vec<(String, Entry)>,
     optimizer: BTreeMap<String, Numbers>,
     algorithms: BTreeMap<String, String>,
     trained: BTreeSet<String>,
@@ -45,7 +45,7 @@ struct Held {
 }
 
 /// Returns this rank's shard, and on rank 0 the manifest of all.
-pub(super) fn take<M: Module>(
+pub(crate) fn take<M: Module>(
     group: &ProcessGroup,
     replica: &Replica<M>,
     id: Hex,
@@ -54,8 +54,9 @@ pub(super) fn take<M: Module>(
     if replica.progress.data_order.is_some_and(|data| data.stream.is_some()) {
         replica.shard_lengths.share(group)?;
     }
-    let mut index = Index { trained: replica.trained_names(), ..Index::default() };
-    let mut held = agreed(group, held_by(replica, &mut index))?;
+    // Under DiLoCo each replica has an optimizer of its own, and a checkpoint has room for one.
+    let own = (replica.outer.replica == 0).then(|| held_by(replica));
+    let (mut held, mut index) = agreed(group, own.transpose())?.unwrap_or_default();
     let forecast = agreed(group, cbor::encode(&replica.forecast).map_err(unrecordable))?;
     let SavedStates { holders, values } = replica.user_state.gather(group)?;
     held.push(Held::bytes(&forecast_name(group.rank()), forecast));
@@ -72,18 +73,33 @@ pub(super) fn take<M: Module>(
     let copied = own.try_for_each(|(held, _)| held.copy(group.rank(), &mut shard, &mut index));
     agreed(group, copied)?;
     let indexes = group.gather_object(&index, 0)?;
-    let manifest = indexes.map(|indexes| manifest_of(replica, indexes, id, holders)).transpose();
-    Ok((shard, agreed(group, manifest)?))
+    let manifest = indexes.map(|indexes| {
+        let mut manifest =
+            Manifest { id, shards: indexes.len(), states: holders, ..header(replica)? };
+        indexes.into_iter().try_for_each(|index| index.add_to(&mut manifest))?;
+        let whole = manifest.check().map_err(misfit);
+        whole.map_err(|it| it.context("the ranks' pieces do not make up a model"))?;
+        Ok(manifest)
+    });
+    Ok((shard, agreed(group, manifest.transpose())?))
+}
+
+/// All that this rank holds, also where other ranks have copies.
+pub(super) fn take_own<M: Module>(replica: &Replica<M>, rank: Rank) -> CommResult<(Shard, Index)> {
+    let (mut shard, (held, mut index)) = (Shard::new(), held_by(replica)?);
+    held.into_iter().try_for_each(|held| held.copy(rank, &mut shard, &mut index))?;
+    Ok((shard, index))
 }
 
 /// The scalars of a schedule's record.
-pub(super) fn numbers_of(record: burn::lr_scheduler::LrSchedulerRecord) -> CommResult<Numbers> {
+pub(crate) fn numbers_of(record: burn::lr_scheduler::LrSchedulerRecord) -> CommResult<Numbers> {
     let reader = Reader::from_bytes(record.into_bytes().map_err(unrecordable)?);
     let scalars = reader.map_err(unrecordable)?.scalars().clone();
     Ok(scalars.into_iter().map(|(name, value)| (name, Number(value))).collect())
 }
 
-fn held_by<M: Module>(replica: &Replica<M>, index: &mut Index) -> CommResult<Vec<Held>> {
+fn held_by<M: Module>(replica: &Replica<M>) -> CommResult<(Vec<Held>, Index)> {
+    let mut index = Index { trained: replica.trained_names(), ..Index::default() };
     let (mut held, mut dtypes) = (Vec::new(), HashMap::new());
     for (field, read) in fields(replica.model()) {
         let holding = Holding { name: format!("{MODEL}{}", field.name), region: field.region };
@@ -99,6 +115,16 @@ fn held_by<M: Module>(replica: &Replica<M>, index: &mut Index) -> CommResult<Vec
     for (holding, slot) in holdings(replica.model()).iter().zip(&replica.parameters.slot_at) {
         let average = slot.and_then(|slot| replica.ema.get(&slot).cloned());
         held.extend(average.map(|average| Held::flat(EMA, holding, average)));
+        let Some(outer) = slot.and_then(|slot| replica.outer.slots.get(&slot)) else { continue };
+        for (prefix, values) in [(OUTER_WEIGHTS, &outer.weights), (OUTER_MOMENTUM, &outer.momentum)]
+        {
+            let data = TensorData::new(values.to_vec(), holding.region.shape.clone());
+            held.push(Held::part(
+                format!("{prefix}{}", holding.name),
+                holding.region.clone(),
+                data,
+            ));
+        }
     }
 
     let (optimizer, mut kept) = (replica.optimizer_state()?, BTreeMap::<_, Fields>::new());
@@ -115,7 +141,7 @@ fn held_by<M: Module>(replica: &Replica<M>, index: &mut Index) -> CommResult<Vec
         }
     }
     index.algorithms = StateProbe::of(replica).algorithms(&kept);
-    Ok(held)
+    Ok((held, index))
 }
 
 impl Held {
@@ -157,24 +183,20 @@ impl Held {
     }
 }
 
-pub(super) fn type_of(name: &str, data: &TensorData) -> CommResult<Dtype> {
+pub(crate) fn type_of(name: &str, data: &TensorData) -> CommResult<Dtype> {
     stored_type(data.dtype()).ok_or_else(|| {
         let dtype = dtype_name(data.dtype());
         CommError::new(ErrorKind::InvalidCall, format!("safetensors cannot hold `{name}`: {dtype}"))
     })
 }
 
-fn manifest_of<M: Module>(
-    replica: &Replica<M>,
-    indexes: Vec<Index>,
-    id: Hex,
-    states: Vec<Option<Rank>>,
-) -> CommResult<Manifest> {
-    let mut manifest = Manifest {
+/// A manifest with no tensors yet.
+pub(super) fn header<M: Module>(replica: &Replica<M>) -> CommResult<Manifest> {
+    Ok(Manifest {
         run: replica.progress.lineage.run,
         ancestors: replica.progress.lineage.ancestors.clone(),
-        id,
-        shards: indexes.len(),
+        id: Hex(0),
+        shards: 0,
         seed: Some(Hex(replica.progress.seed)),
         position: replica.progress.position,
         skipped_in_a_row: replica.progress.skipped_in_a_row,
@@ -189,17 +211,20 @@ fn manifest_of<M: Module>(
         first_schedule: replica.first_record.clone().map(numbers_of).transpose()?,
         optimizer: BTreeMap::new(),
         algorithms: BTreeMap::new(),
-        states,
+        states: Vec::new(),
         tensors: BTreeMap::new(),
         trainers: Vec::new(),
-    };
-    for index in indexes {
-        manifest.optimizer.extend(index.optimizer);
-        manifest.algorithms.extend(index.algorithms);
+    })
+}
+
+impl Index {
+    pub(super) fn add_to(self, manifest: &mut Manifest) -> CommResult<()> {
+        manifest.optimizer.extend(self.optimizer);
+        manifest.algorithms.extend(self.algorithms);
         if let Some(trained) = &mut manifest.trained {
-            trained.extend(index.trained);
+            trained.extend(self.trained);
         }
-        for (name, mut own) in index.tensors {
+        for (name, mut own) in self.tensors {
             let parts = std::mem::take(&mut own.parts);
             let entry = manifest.tensors.entry(name.clone()).or_insert_with(|| own.clone());
             if (entry.dtype, &entry.shape) != (own.dtype, &own.shape) {
@@ -210,9 +235,6 @@ fn manifest_of<M: Module>(
             }
             entry.parts.extend(parts);
         }
+        Ok(())
     }
-    manifest
-        .check()
-        .map_err(|it| misfit(it).context("the ranks' pieces do not make up a model"))?;
-    Ok(manifest)
 }

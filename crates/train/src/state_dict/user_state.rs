@@ -8,14 +8,14 @@ use serde::de::DeserializeOwned;
 use super::{cbor, misfit};
 use crate::replica::{RankState, SavedStates};
 
-pub(super) fn encode(state: &impl Serialize) -> CommResult<Vec<u8>> {
+pub(crate) fn encode(state: &impl Serialize) -> CommResult<Vec<u8>> {
     cbor::encode(state).map_err(|error| {
         let message = format!("the state for checkpoints cannot be serialised: {error}");
         CommError::new(ErrorKind::InvalidCall, message)
     })
 }
 
-pub(super) fn decode<T: DeserializeOwned>(bytes: Option<&[u8]>) -> CommResult<Option<T>> {
+pub(crate) fn decode<T: DeserializeOwned>(bytes: Option<&[u8]>) -> CommResult<Option<T>> {
     bytes.map(cbor::decode).transpose().map_err(|error| {
         let name = std::any::type_name::<T>();
         misfit(format_args!("the checkpoint's state is no {name}: {error}"))
@@ -23,7 +23,7 @@ pub(super) fn decode<T: DeserializeOwned>(bytes: Option<&[u8]>) -> CommResult<Op
 }
 
 /// What this rank has when it resumes `saved`.
-pub(super) fn resumed(group: &ProcessGroup, saved: SavedStates) -> RankState {
+pub(crate) fn resumed(group: &ProcessGroup, saved: SavedStates) -> RankState {
     if saved.holders.len() == group.world_size() {
         let own = saved.of(group.rank()).map(<[u8]>::to_vec);
         return RankState { own, saved, is_ambiguous: false };

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 /// parser keeps their last bit.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
-pub(super) struct Number(pub(super) Scalar);
+pub(crate) struct Number(pub(crate) Scalar);
 
 /// As it is written, so that a NaN equals itself.
 impl PartialEq for Number {

@@ -17,7 +17,7 @@ use crate::names::NamedVisitor;
 use crate::outcome::agreed;
 
 /// Checks that the ranks together hold the checkpoint's model.
-pub(super) fn check_model(
+pub(crate) fn check_model(
     group: &ProcessGroup,
     manifest: &Manifest,
     fields: &[&Field],
@@ -32,7 +32,7 @@ pub(super) fn check_model(
 }
 
 /// Those of the `saved` names that are in no rank's `own`.
-pub(super) fn held_by_none<'a>(
+pub(crate) fn held_by_none<'a>(
     group: &ProcessGroup,
     saved: Vec<&'a str>,
     own: BTreeSet<&str>,
@@ -70,7 +70,7 @@ fn check_field(manifest: &Manifest, field: &Field) -> CommResult<()> {
 
 /// Checks that the weights `trained` now are those that `change_model` had left. A program that makes its change at
 /// some step would otherwise lose it by resuming after that step.
-pub(super) fn check_trained(
+pub(crate) fn check_trained(
     manifest: &Manifest,
     fields: &[&Field],
     trained: &BTreeSet<String>,
@@ -90,7 +90,7 @@ pub(super) fn check_trained(
 }
 
 /// Checks that weights which `model` ties have the same `values`, since it would keep only one.
-pub(super) fn check_ties(
+pub(crate) fn check_ties(
     model: &impl Module,
     values: &HashMap<String, TensorData>,
 ) -> CommResult<()> {

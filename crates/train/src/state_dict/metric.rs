@@ -1,7 +1,7 @@
 use serde::{Deserialize, Serialize};
 
 /// How good a checkpoint is, such as by its validation loss. See
-/// [`Checkpoints::save_with_metric`](super::Checkpoints::save_with_metric).
+/// [`Checkpoints::save_with_metric`](crate::checkpoint::Checkpoints::save_with_metric).
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Metric {
@@ -20,7 +20,7 @@ impl Metric {
 
     /// For each of `metrics`, which have the newest first, how many of the others are better. Of equal ones the
     /// older is, and values of the two kinds are not compared.
-    pub(super) fn ranking(metrics: &[Option<Self>]) -> Vec<Option<usize>> {
+    pub(crate) fn ranking(metrics: &[Option<Self>]) -> Vec<Option<usize>> {
         let beats = |(at, other): (usize, &Option<Self>), own: (usize, Self)| match (*other, own.1)
         {
             (Some(Self::Min(a)), Self::Min(b)) | (Some(Self::Max(b)), Self::Max(a)) => {

@@ -1,19 +1,19 @@
 //! What checkpoints need beyond [the encoding of objects](burnring_core::cbor).
 
 use burnring_core::cbor::Error;
-pub(super) use burnring_core::cbor::decode;
+pub(crate) use burnring_core::cbor::decode;
 use ciborium::Value;
 use serde::Serialize;
 use serde::de::IgnoredAny;
 
-pub(super) fn encode(value: &impl Serialize) -> Result<Vec<u8>, Error> {
+pub(crate) fn encode(value: &impl Serialize) -> Result<Vec<u8>, Error> {
     let bytes = burnring_core::cbor::encode(value)?;
     // Reading limits the depth, and that must not show only when the run resumes.
     decode::<IgnoredAny>(&bytes).map(|_| bytes)
 }
 
 /// Whether two encodings are the same but for the order of maps, which for a `HashMap` is chance.
-pub(super) fn are_equal(a: &[u8], b: &[u8]) -> bool {
+pub(crate) fn are_equal(a: &[u8], b: &[u8]) -> bool {
     let sorted =
         |bytes: &[u8]| ciborium::from_reader(bytes).map(|value| write(&with_sorted_maps(value)));
     a == b || matches!((sorted(a), sorted(b)), (Ok(a), Ok(b)) if a == b)

@@ -19,19 +19,19 @@ use crate::hex::Hex;
 const MANIFEST: &str = "manifest.json";
 
 /// The folder beside the checkpoints that has the locks and the markers of unfinished saves.
-pub(super) const SAVING: &str = ".saving";
+pub(crate) const SAVING: &str = ".saving";
 
 /// The folder of one checkpoint.
 #[derive(Clone, Debug)]
-pub(super) struct Folder(pub(super) PathBuf);
+pub(crate) struct Folder(pub(crate) PathBuf);
 
 impl Folder {
-    pub(super) fn of_step(directory: &Path, updates: u64) -> Self {
+    pub(crate) fn of_step(directory: &Path, updates: u64) -> Self {
         Self(directory.join(step_name(updates)))
     }
 
     /// The checkpoint that `path` is, or else the newest in it with its number.
-    pub(super) fn newest(path: &Path) -> CommResult<Option<(Option<u64>, Self)>> {
+    pub(crate) fn newest(path: &Path) -> CommResult<Option<(Option<u64>, Self)>> {
         let itself = Self(path.to_owned());
         if itself.is_committed()? {
             return Ok(Some((None, itself)));
@@ -45,24 +45,24 @@ impl Folder {
         Ok(None)
     }
 
-    pub(super) fn is_named_as_step(&self) -> bool {
+    pub(crate) fn is_named_as_step(&self) -> bool {
         self.0.file_name().and_then(|name| step_number(name.to_str()?)).is_some()
     }
 
-    pub(super) fn manifest(&self) -> PathBuf {
+    pub(crate) fn manifest(&self) -> PathBuf {
         self.0.join(MANIFEST)
     }
 
-    pub(super) fn shard(&self, id: Hex, index: usize) -> PathBuf {
+    pub(crate) fn shard(&self, id: Hex, index: usize) -> PathBuf {
         self.0.join(shard_name(id, index))
     }
 
-    pub(super) fn create(&self) -> CommResult<()> {
+    pub(crate) fn create(&self) -> CommResult<()> {
         create_folders(&self.0)
             .map_err(|error| unusable(&self.0, format_args!("cannot be made: {error}")))
     }
 
-    pub(super) fn is_committed(&self) -> CommResult<bool> {
+    pub(crate) fn is_committed(&self) -> CommResult<bool> {
         // NFS remembers for up to a minute that a name was absent, unless its folder is opened.
         if self.0.read_dir().is_err_and(|error| error.kind() == io::ErrorKind::NotADirectory) {
             return Ok(false);
@@ -71,14 +71,14 @@ impl Folder {
     }
 
     /// Those of the manifest's shards that have not been written.
-    pub(super) fn missing_shards(&self, manifest: &Manifest) -> CommResult<Vec<usize>> {
+    pub(crate) fn missing_shards(&self, manifest: &Manifest) -> CommResult<Vec<usize>> {
         let names: HashSet<_> = names_in(&self.0)?.into_iter().collect();
         let is_missing = |&index: &usize| !names.contains(&shard_name(manifest.id, index));
         Ok((0..manifest.shards).filter(is_missing).collect())
     }
 
     /// Removes the shards of one save, whole or not, and then the folder if that leaves it empty.
-    pub(super) fn remove_shards(&self, id: Hex) -> CommResult<()> {
+    pub(crate) fn remove_shards(&self, id: Hex) -> CommResult<()> {
         let mut names = names_in(&self.0)?.into_iter().filter(|name| save_of(name) == Some(id));
         names.try_for_each(|name| remove(&self.0.join(name)))?;
         let _ = fs::remove_dir(&self.0);
@@ -87,7 +87,7 @@ impl Folder {
 }
 
 /// Writes `draft`, and renames it to `path` once it is on the disk. A failure leaves no draft.
-pub(super) fn write_whole(
+pub(crate) fn write_whole(
     path: &Path,
     draft: &Path,
     contents: impl FnOnce(&mut dyn Write) -> Result<(), WriteError>,
@@ -100,7 +100,7 @@ pub(super) fn write_whole(
 }
 
 /// Fills a draft that is open, and renames it to `path` once it is on the disk.
-pub(super) fn write_as(
+pub(crate) fn write_as(
     path: &Path,
     (draft, file): (&Path, File),
     contents: impl FnOnce(&mut dyn Write) -> Result<(), WriteError>,
@@ -116,12 +116,12 @@ pub(super) fn write_as(
     Ok(sync_parent(path)?)
 }
 
-pub(super) fn unwritable(path: &Path, error: impl Display) -> CommError {
+pub(crate) fn unwritable(path: &Path, error: impl Display) -> CommError {
     unusable(path, format_args!("cannot be written: {error}"))
 }
 
 /// Creates a new file, and the folders that it needs.
-pub(super) fn create_with_folders(path: &Path) -> io::Result<File> {
+pub(crate) fn create_with_folders(path: &Path) -> io::Result<File> {
     let mut retries = 0..3;
     loop {
         // A process that leaves removes the folder if it finds it empty.
@@ -132,7 +132,7 @@ pub(super) fn create_with_folders(path: &Path) -> io::Result<File> {
     }
 }
 
-pub(super) fn remove(path: &Path) -> CommResult<()> {
+pub(crate) fn remove(path: &Path) -> CommResult<()> {
     match fs::remove_file(path) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => {
             Err(unusable(path, format_args!("cannot be removed: {error}")))
@@ -142,7 +142,7 @@ pub(super) fn remove(path: &Path) -> CommResult<()> {
 }
 
 /// The numbers of the entries in `directory` that are named as checkpoints, the newest first.
-pub(super) fn steps(directory: &Path) -> CommResult<Vec<u64>> {
+pub(crate) fn steps(directory: &Path) -> CommResult<Vec<u64>> {
     let step = |name: String| step_number(&name).filter(|&updates| step_name(updates) == name);
     let mut steps: Vec<_> = names_in(directory)?.into_iter().filter_map(step).collect();
     steps.sort_unstable_by(|a, b| b.cmp(a));
@@ -150,7 +150,7 @@ pub(super) fn steps(directory: &Path) -> CommResult<Vec<u64>> {
 }
 
 /// A folder that does not exist is empty.
-pub(super) fn names_in(folder: &Path) -> CommResult<Vec<String>> {
+pub(crate) fn names_in(folder: &Path) -> CommResult<Vec<String>> {
     let name = |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into());
     match folder.read_dir().and_then(|entries| entries.map(name).collect()) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),

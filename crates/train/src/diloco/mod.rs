@@ -1,0 +1,10 @@
+//! Training with rare synchronisation: DiLoCo (Douillard et al., 2023), with the fragments and the overlap of
+//! Streaming DiLoCo (2025).
+
+mod fragments;
+mod options;
+mod outer_loop;
+mod quantize;
+
+pub use options::Diloco;
+pub(crate) use outer_loop::OuterLoop;

@@ -1,0 +1,265 @@
+//! Builds the model anew for the ranks that a job has, and gives it the state of training.
+//!
+//! The ranks that the plan has no place for are *spares*. They wait here, and meet the others before each step.
+
+use std::fmt::Display;
+use std::time::Instant;
+
+use burn::module::Module;
+use burnring_core::{CommError, CommResult, ErrorKind, warn};
+
+use super::decision::{Decision, Layout, Place, Report, Source, Turn, decide};
+use super::rebuilding::{Claim, InDoubt, Rebuilding, Standing};
+use super::{Membership, POLL_INTERVAL};
+use crate::agreement::agree;
+use crate::outcome::{agreed, ends_group};
+use crate::parallelism::Parallelism;
+use crate::reducer::StepRequests;
+use crate::replica::{Origin, Replica};
+use crate::state_dict::rewind::rewind;
+use crate::state_dict::transfer::transfer;
+
+const LEFT_OVER: &str = "this rank is a spare, since a lost rank has cost its replica. It has no model until a step \
+                         finds it a place";
+const INCOMPLETE: &str = "no replica has what the lost ranks held. The next step goes back to the newest checkpoint, \
+                          and so does a new run";
+const GONE: &str =
+    "every rank that had the state of training has ended or is lost, and this one was a spare";
+
+impl<M: Module> Membership<M> {
+    /// Whether all ranks must [meet](Self::meet) before a `turn`. Spares are met in each step that `is_due`.
+    pub(in crate::trainer) fn must_meet(&self, turn: Turn, is_due: bool) -> bool {
+        let ranks = self.group.world_size();
+        let has_spares = self.training().world_size() < ranks;
+        let may_change =
+            (has_spares && is_due) || self.newcomers_wait || Some(ranks) < self.group.min_ranks();
+        !self.has_groups() || (turn == Turn::Step && may_change)
+    }
+
+    /// Returns once this rank has a place, with what it needs for that if the ranks have changed.
+    pub(in crate::trainer) fn meet(
+        &mut self,
+        turn: Turn,
+        replica: &mut Replica<M>,
+    ) -> CommResult<Option<Parallelism<M>>> {
+        (self.rebuilding().needs_step, self.newcomers_wait) = (false, false);
+        loop {
+            let Rebuilding { is_formed, standing, .. } = *self.rebuilding();
+            let is_spare = standing.place.is_none() && replica.origin != Origin::Founder;
+            if is_spare && turn == Turn::BetweenSteps {
+                return self.refuse(LEFT_OVER);
+            } else if !is_formed {
+                agree(&self.group, &self.settings).map_err(|error| self.blame_newcomer(error))?;
+            }
+            let own = self.report((!is_spare).then_some(turn), replica);
+            let reports = self.group.all_gather_object_as("meet", String::new(), &own)?;
+            let is_between_steps = reports.iter().any(|it| it.turn == Some(Turn::BetweenSteps));
+            // Should only some ranks hear of a stop, they hear again when they regroup.
+            replica.progress.is_preempted |= !is_between_steps && reports.iter().any(|it| it.stop);
+            self.has_grown = reports.iter().any(|it| it.is_new_process);
+
+            let min_ranks = self.group.min_ranks().unwrap_or(1);
+            match decide(&reports, &self.rebuilding().config, min_ranks, is_formed) {
+                Decision::Stay if !is_spare => return Ok(None),
+                Decision::Stay => {}
+                Decision::Grow => {
+                    self.admit_newcomers()?;
+                    self.rebuilding().is_formed &= self.group.world_size() == reports.len();
+                }
+                Decision::Wait(needed) => {
+                    self.announce_shortage(needed);
+                    std::thread::sleep(POLL_INTERVAL);
+                }
+                Decision::Rebuild(layout) => {
+                    let rebuilt = self
+                        .rebuild(&layout, replica)
+                        .map_err(|error| self.blame_newcomer(error))?;
+                    if rebuilt.is_some() {
+                        return Ok(rebuilt);
+                    }
+                }
+                Decision::TooFewRanks(_) | Decision::StateIsIncomplete
+                    if is_spare && is_between_steps => {}
+                Decision::TooFewRanks(needed)
+                    if is_between_steps || replica.progress.is_preempted =>
+                {
+                    let ranks = reports.iter().filter(|it| it.turn.is_some()).count();
+                    return self.refuse(format!("the plan needs {needed} ranks and has {ranks}"));
+                }
+                Decision::TooFewRanks(needed) => return Err(self.too_few_joined(needed)),
+                Decision::StateIsIncomplete => return self.refuse(INCOMPLETE),
+                Decision::StateIsGone => return Err(CommError::new(ErrorKind::TooFewRanks, GONE)),
+            }
+        }
+    }
+
+    /// Whether this rank has a place, in groups that are not known to have ended.
+    pub(in crate::trainer) fn has_groups(&self) -> bool {
+        self.rebuilding.as_ref().is_none_or(|it| it.is_formed && it.standing.place.is_some())
+    }
+
+    pub(in crate::trainer) fn rebuilds_model(&self) -> bool {
+        self.rebuilding.as_ref().is_some_and(|it| it.build.is_some())
+    }
+
+    pub(in crate::trainer) fn needs_step(&self) -> bool {
+        self.rebuilding.as_ref().is_some_and(|it| it.needs_step)
+    }
+
+    pub(in crate::trainer) fn is_spare(&self) -> bool {
+        self.rebuilding
+            .as_ref()
+            .is_some_and(|it| it.standing.place.is_none() && it.standing.version.0 > 0)
+    }
+
+    fn report(&self, turn: Option<Turn>, replica: &Replica<M>) -> Report {
+        let Standing { place, version } =
+            self.rebuilding.as_ref().map(|it| it.standing).unwrap_or_default();
+        let StepRequests { stop, admit } = self.requests();
+        let waited = self.short_since.as_ref().map(Instant::elapsed);
+        Report {
+            place,
+            commits: version.1,
+            is_founder: replica.origin == Origin::Founder,
+            turn,
+            is_new_process: self.is_newcomer,
+            stop,
+            admit,
+            has_waited_too_long: waited
+                .is_some_and(|waited| waited >= self.group.connect_timeout()),
+        }
+    }
+
+    /// Moves all ranks to `layout`, or none. Returns `None` on a spare.
+    fn rebuild(
+        &mut self,
+        layout: &Layout,
+        old: &mut Replica<M>,
+    ) -> CommResult<Option<Parallelism<M>>> {
+        let (group, &Layout { ref ranks, leader, ref source, .. }) = (self.group.clone(), layout);
+        if *source == Source::Checkpoint {
+            old.saves.wait();
+        }
+        let built = ranks.contains(&group.rank()).then(|| self.build(layout, old)).transpose();
+        let mut built = self.on_all(built)?;
+        let of_leader = (group.rank() == leader).then(|| {
+            (
+                old.progress.clone(),
+                old.user_state.for_newcomer(),
+                self.rebuilding().standing.version.0,
+            )
+        });
+        let (progress, user_state, layouts) = group.broadcast_object(of_leader.as_ref(), leader)?;
+        if let Some((new, ..)) = &mut built {
+            new.progress = progress;
+            if self.is_newcomer {
+                new.user_state.restore(user_state);
+            }
+        }
+
+        let new = built.as_mut().map(|(new, parallelism, _)| (&parallelism.all.whole, new));
+        match source {
+            Source::Start => {}
+            Source::Peers(sources) => {
+                transfer(&group, (sources, leader), old, new)?;
+                if let Some((new, Parallelism { outer: Some(outer), .. }, _)) = &mut built {
+                    outer.get_mut().reconcile(new)?;
+                }
+            }
+            Source::Checkpoint => {
+                let rewound = new.map_or(Ok(()), |(training, new)| rewind(training, new));
+                self.on_all(rewound)?;
+            }
+        }
+
+        let (new, parallelism, place) = match built {
+            Some((new, parallelism, place)) => (new, Some(parallelism), Some(place)),
+            None => (old.without_state(), None, None),
+        };
+        let standing = Standing { place, version: (layouts + 1, 0) };
+        if let Err(error) = group.barrier() {
+            self.rebuilding().in_doubt =
+                Some(InDoubt { replica: new, claim: Claim { standing, is_of_all: true } });
+            return Err(error);
+        }
+        let rebuilding = self.rebuilding();
+        (*old, rebuilding.standing, rebuilding.is_formed, rebuilding.lead) =
+            (new, standing, true, None);
+        self.short_since = None;
+        if *source != Source::Start && group.rank() == ranks[0] {
+            let spares = group.world_size() - ranks.len();
+            warn(format_args!(
+                "training goes on under the plan \"{}\". Spare ranks: {spares}",
+                layout.config
+            ));
+        }
+        Ok(parallelism)
+    }
+
+    /// Makes this rank's part of the model and its groups, with the values that the program gives it.
+    fn build(
+        &mut self,
+        layout: &Layout,
+        old: &Replica<M>,
+    ) -> CommResult<(Replica<M>, Parallelism<M>, Place)> {
+        let (training, is_start) =
+            (self.group.dependent_subgroup(&layout.ranks)?, layout.source == Source::Start);
+        let rebuilding = self.rebuilding();
+        rebuilding.training = Some(training.clone());
+        let plan = layout.config.divide(&training, &rebuilding.device, !is_start)?;
+        let model = rebuilding
+            .build
+            .as_ref()
+            .map_or_else(|| Ok(old.model().clone()), |build| build(&plan, &rebuilding.device));
+        let model = agreed(&training, model)?;
+        plan.begin_training(&model)?;
+        (self.mesh, self.plan) = (plan.mesh().cloned(), Some(plan.clone()));
+
+        let mut new = self.with_model(old, model);
+        if !is_start {
+            new.forget_optimizer_state();
+            new.owners.clear();
+            new.origin = Origin::Job;
+        }
+        let parallelism = self.form(&mut new)?;
+        agreed(&training, new.check_copyable())?;
+
+        let groups = &parallelism.groups;
+        let has_rows = plan.is_sharded() || self.options.zero.or(plan.zero()).is_some();
+        let dividing = [
+            groups.pipeline.as_ref(),
+            groups.tensor.as_ref(),
+            has_rows.then_some(&groups.sharding),
+        ];
+        let (part, parts) = dividing.into_iter().flatten().fold((0, 1), |(part, parts), group| {
+            (part * group.world_size() + group.rank(), parts * group.world_size())
+        });
+        let (replica, position) = layout.shape.locate(training.rank());
+        let place = Place {
+            replica,
+            position,
+            size: layout.shape.size,
+            state: new.outer.replica,
+            part,
+            parts,
+        };
+        Ok((new, parallelism, place))
+    }
+
+    /// Tells the spares too how something went that the other ranks did together.
+    fn on_all<T>(&self, own: CommResult<T>) -> CommResult<T> {
+        match own {
+            Err(error) if ends_group(&error) => Err(error),
+            own => agreed(&self.group, own),
+        }
+    }
+
+    fn refuse<T>(&mut self, message: impl Display) -> CommResult<T> {
+        self.rebuilding().needs_step = true;
+        Err(CommError::new(ErrorKind::TooFewRanks, message))
+    }
+
+    fn rebuilding(&mut self) -> &mut Rebuilding<M> {
+        self.rebuilding.as_mut().expect("only such a job regroups")
+    }
+}
