@@ -1,0 +1,10 @@
+#[derive(Module, Debug)]
+struct Model {
+    layer: Linear,
+}
+
+impl Model {
+    fn new(_: &plan::Plan, _: &Device) -> CommResult<Self> {
+        given()
+    }
+}
