@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use burn::Tensor;
 use burn::backend::DispatchTensor;
-use burnring_core::{CommError, CommResult, ErrorKind};
+use burnring_core::{CommError, CommResult, ErrorKind, Rank};
 use burnring_group::ProcessGroup;
 use parking_lot::Mutex;
 
@@ -23,6 +23,8 @@ pub(crate) struct Accumulator<'a> {
     pub(crate) loss_scale: Option<f64>,
     pub(crate) is_last_batch: bool,
     pub(crate) outlives_groups: bool,
+    /// Under DiLoCo, the job's numbers of the ranks in this one's replica.
+    pub(crate) replica: Option<&'a [Rank]>,
     pub(crate) shares_layers: bool,
     /// Where the last forward pass made collectives, and so where other ranks may wait in the next.
     pub(crate) forward_groups: &'a mut Vec<ProcessGroup>,
@@ -49,6 +51,12 @@ impl Accumulator<'_> {
         if pass.communicated() && self.outlives_groups {
             let message = "the model communicates in forward, with ranks that an elastic job may lose. \
                            Run without --min-ranks";
+            return Err(CommError::new(ErrorKind::InvalidCall, message));
+        } else if self.replica.is_some_and(|own| {
+            pass.groups().iter().flat_map(ProcessGroup::job_ranks).any(|rank| !own.contains(rank))
+        }) {
+            let message = "the model communicates in forward with other replicas, as `SyncBatchNorm` does. Under \
+                           DiLoCo they take their steps apart, so keep each layer's group within a replica";
             return Err(CommError::new(ErrorKind::InvalidCall, message));
         } else if pass.communicated() {
             self.backward(pass, (self.root(&loss), self.unit), true, Vec::new())?;

@@ -70,6 +70,7 @@ impl<M: Module> Parallelism<M> {
         let ((within, across), is_start) =
             (all.divide_into_replicas(mesh)?, replica.origin != Origin::Job);
         let of_replica = agreed(&all.whole, Self::of_step(within, replica, options))?;
+        agreed(&all.whole, replica.compare_optimizers(&across, true))?;
         if is_start {
             replica.copy_from(&across, 0, true)?;
         }

@@ -28,6 +28,7 @@ pub(super) struct Report {
     pub(super) dropped: BTreeSet<Member>,
     /// How many ranks its last `shrink` left, unless the job has grown since.
     pub(super) shrunk_to: Option<usize>,
+    pub(super) is_unneeded: bool,
 }
 
 impl Report {
@@ -36,6 +37,7 @@ impl Report {
         for note in notes.read() {
             match note {
                 Note::Grace(grace) => report.grace = report.grace.max(Some(grace)),
+                Note::Unneeded => report.is_unneeded = true,
                 Note::Joined(job, rank) => {
                     report.memberships.push((job, rank));
                     report.shrunk_to = None;

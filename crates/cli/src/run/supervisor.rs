@@ -175,6 +175,7 @@ impl Supervisor<'_> {
                 self.workers.count_finished(process);
                 self.outcome.preempted();
             }
+            _ if process.report().is_unneeded && self.workers.may_finish() => {}
             (_, Phase::Running) => self.on_failure(process, ending),
             (_, Phase::Lingering(_)) => self.outcome.failed(process.rank, ending, Instant::now()),
             // An elastic job saves without a rank that it loses.

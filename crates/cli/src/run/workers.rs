@@ -109,6 +109,11 @@ impl<'a> Workers<'a> {
         self.finished > 0
     }
 
+    /// Whether a rank has finished, or one is left that may.
+    pub(super) fn may_finish(&self) -> bool {
+        self.has_finishers() || self.running.values().any(|process| !process.is_waiting())
+    }
+
     pub(super) fn stop_replacing(&mut self) {
         self.may_replace = false;
     }

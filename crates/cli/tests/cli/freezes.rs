@@ -122,6 +122,21 @@ fn assert_rank_0_finishes(notes_of: impl Fn(usize) -> Vec<Note>, code: u8) {
     assert_eq!(finish(launcher.env("NOTES", folder.path())).success().sorted_lines(), ["saved"]);
 }
 
+#[test]
+fn spares_that_were_not_needed_fail_a_job_only_if_no_rank_finishes() {
+    let folder = TempDir::new().unwrap();
+    let notes = folder.path().join("notes");
+    Notes(notes.clone()).add(Note::Unneeded);
+    let job = |finisher: usize| {
+        let ranks = format!(
+            r#"[ $RANK = {finisher} ] && exit 0; cat "$NOTES" >"$BURNRING_LAUNCHER_NOTES"; exit 1"#
+        );
+        finish(script("-n 3 --min-ranks 3", &ranks).env("NOTES", &notes))
+    };
+    assert_eq!(job(1).success().stderr, "");
+    assert_eq!(job(3).code, Some(1));
+}
+
 const JOB: [u8; 16] = [7; 16];
 
 fn silent(rank: usize, witness: usize) -> Note {

@@ -28,7 +28,8 @@ impl<M: Module> OtherTrainer for Trainer<M> {
     }
 
     fn snapshot(&mut self, group: &ProcessGroup, id: Hex) -> CommResult<(Shard, Option<Manifest>)> {
-        self.prepare_to_save();
+        // Its replicas may have trained apart.
+        self.on_replicas(|_, _| Ok(()))?;
         let (mut shard, mut manifest) = snapshot::take(group, self.replica(), id)?;
         if let Some(manifest) = &mut manifest {
             losses::add_whole(self.losses(), (manifest, &mut shard));

@@ -291,6 +291,7 @@ impl OuterLoop {
                 updated.push((index, Tensor::from_data(new, (&slot.device, slot.dtype))));
             }
             replica.set_values(updated);
+            replica.restore_statistics();
         }
         Ok(requests)
     }

@@ -42,7 +42,7 @@ impl<M: Module> Replica<M> {
         let probe = OptimizerProbe { optimizer, model: self.model(), parameters, slots: &slots };
         let results = agreed(group, probe.first_values(1.0, 1.0))?;
 
-        let tolerance = if self.shares_updates { 5e-4 } else { 2e-6 };
+        let tolerance = if self.shares_updates || self.outer.is_used { 5e-4 } else { 2e-6 };
         let own = self.by_name(zip(slots, results));
         self.compare(group, own, |a, b| are_within(tolerance, a, b))?.map_or(Ok(()), |it| {
             Err(it.error("the optimizer of", "differs", "Give all ranks the same settings"))

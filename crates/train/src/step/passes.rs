@@ -73,6 +73,7 @@ fn accumulate<M: Module, B>(
         loss_scale,
         is_last_batch: false,
         outlives_groups: *outlives_groups,
+        replica: parallelism.outer.as_ref().map(|_| groups.whole.job_ranks()),
         shares_layers: !groups.of_layers.is_empty(),
         forward_groups: &mut parallelism.forward_collectives.lock().groups,
     };

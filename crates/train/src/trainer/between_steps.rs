@@ -64,8 +64,9 @@ impl<M: Module> Trainer<M> {
         let _line = crate::user_line::here().enter();
         if !self.membership.is_newcomer {
             let own = self.streams().devices.first().map(draw_seed);
-            let all = self
-                .between_steps(|trainer| trainer.parallelism.all.whole.all_gather_object(&own))?;
+            let all =
+                self.between_steps(|trainer| trainer.parallelism.all.whole.all_gather_object(&own));
+            let Some(all) = self.unless_spare(all)? else { return Ok(()) };
             self.replica.progress.seed = all.into_iter().flatten().next().unwrap_or(Ok(0))?;
         }
         self.streams().seed_between_steps();
@@ -79,13 +80,9 @@ impl<M: Module> Trainer<M> {
         mut work: impl FnMut(&ProcessGroup, &Replica<M>) -> CommResult<T>,
     ) -> CommResult<T> {
         self.between_steps(|trainer| {
-            trainer.prepare_to_save();
+            trainer.replica.forecast = trainer.parallelism.forecast();
             unless_fatal(work(&trainer.parallelism.all.whole, &trainer.replica))
         })?
-    }
-
-    pub(crate) fn prepare_to_save(&mut self) {
-        self.replica.forecast = self.parallelism.forecast();
     }
 
     pub(crate) fn replica(&self) -> &Replica<M> {
@@ -104,7 +101,8 @@ impl<M: Module> Trainer<M> {
                 parallelism.resume(replica.forecast.clone(), replica.model())?;
             }
             Ok(loaded)
-        })??;
+        });
+        let loaded = self.unless_spare(loaded)?.transpose()?.flatten();
         Ok(loaded.inspect(|_| self.streams().seed_between_steps()))
     }
 
@@ -135,6 +133,16 @@ impl<M: Module> Trainer<M> {
             .last_step
             .as_ref()
             .is_some_and(|step| step.skipped.is_none() || self.replica.outer.is_used)
+    }
+
+    /// A rank that becomes a spare while the run is set up goes on as a newcomer, which gets the result with the job's
+    /// state.
+    fn unless_spare<T>(&mut self, outcome: CommResult<T>) -> CommResult<Option<T>> {
+        if self.needs_step() && self.membership.is_spare() {
+            self.membership.is_newcomer = true;
+            return Ok(None);
+        }
+        outcome.map(Some)
     }
 
     /// Takes a turn for `work`, whose error means that the group has ended.

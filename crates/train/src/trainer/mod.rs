@@ -253,7 +253,7 @@ impl<M: Module> Trainer<M> {
         &self.replica.schedule
     }
 
-    /// How many steps have updated the weights. Skipped steps do not count.
+    /// How many steps have updated the weights. Skipped steps count only under [`Diloco`](crate::Diloco).
     pub fn updates(&self) -> u64 {
         self.replica.progress.updates()
     }

@@ -172,12 +172,11 @@ impl<M: Module> Trainer<M> {
             };
         let ((outcome, waited), counters) =
             Counters::during(|| waits::during(|| self.take_turn(attempt)));
-        let may_exit =
+        let is_last =
             self.replica.progress.last_step.is_none() && self.membership.rebuilding.is_some();
-        let outcome =
-            outcome.and_then(
-                |has_recovered| if may_exit && !has_recovered { self.confirm() } else { Ok(()) },
-            );
+        let outcome = outcome.and_then(|_| {
+            if is_last && self.membership.has_groups() { self.confirm() } else { Ok(()) }
+        });
         outcome.map_err(|error| error.context(format_args!("training step {number}")))?;
         self.streams().seed_between_steps();
         Ok(self.replica.progress.last_step.clone().map(|step| Step { waited, counters, ..step }))
@@ -284,8 +283,9 @@ impl<M: Module> Trainer<M> {
                 && batches.compared_in != Some(self.membership.generation)
             {
                 let divided = batches.divide_on(&self.parallelism.all);
-                divided.map_err(|error| self.membership.blame_newcomer(error))?;
+                divided.map_err(|error| self.membership.blame_for_data(error))?;
                 batches.compared_in = Some(self.membership.generation);
+                self.membership.trust_layout();
             }
             let Some(min_ranks) = self.group().min_ranks() else { return Ok(()) };
             let turn =

@@ -1,12 +1,14 @@
 //! Replicas that synchronise only now and then.
 
 use burn::module::Param;
+use burn::nn::{BatchNorm, BatchNormConfig};
 use burn::prelude::*;
 use burnring_core::CommResult;
 use burnring_group::ProcessGroup;
 use burnring_ir::Handle;
 use burnring_testkit::{on_processes, on_threads};
 use burnring_train::checkpoint::Checkpoints;
+use burnring_train::plan::SyncBatchNorm;
 use burnring_train::{Batches, Diloco, DistributedSampler, Loss, Step, Trainer, TrainerOptions};
 
 use crate::fixture::*;
@@ -200,6 +202,59 @@ fn a_replica_takes_its_steps_while_another_takes_none() {
             ahead.send(()).unwrap();
         }
         descent.finish()
+    });
+}
+
+#[test]
+fn running_statistics_are_averaged_too() {
+    let run = |diloco: Option<Diloco>| {
+        on_threads(3, |group| {
+            let (norm, options) = (
+                BatchNormConfig::new(WIDTH).init(&device()),
+                TrainerOptions::default().diloco(diloco),
+            );
+            let mut trainer = Trainer::with_options(&group, norm, sgd(), RATE, options).unwrap();
+            let (mut batches, own) =
+                (numbers(24, 6).training(0), 2 * group.rank()..2 * group.rank() + 2);
+            for _ in 0..3 {
+                let forward = |norm: &BatchNorm, _| {
+                    loss(squared_errors(norm.forward(rows(own.clone())), own.clone()))
+                };
+                trainer.step(&mut batches, forward).unwrap();
+            }
+            trainer.together(|trainer| CommResult::Ok(values(&trainer.model().valid()))).unwrap()
+        })
+    };
+    let expected = run(None).remove(0);
+    run(Some(plain(1))).iter().for_each(|own| assert_close(own, &expected, 1e-5));
+}
+
+#[test]
+fn each_trainer_of_a_joint_checkpoint_is_averaged() {
+    let directory = tempfile::tempdir().unwrap();
+    let all = on_threads(3, |group| {
+        let [mut first, mut second] = [(); 2].map(|()| Descent::new(&group, plain(4), 9).unwrap());
+        assert!(first.step().is_some() && second.step().is_some());
+        Checkpoints::new(directory.path())
+            .with(&mut second.trainer)
+            .save(&mut first.trainer)
+            .unwrap();
+        [first, second].map(|it| values(it.trainer.model()))
+    });
+    assert!(all.as_flattened().iter().all(|own| *own == all[0][0]), "{all:?}");
+}
+
+#[test]
+fn a_layer_that_spans_the_replicas_is_refused() {
+    on_threads(3, |group| {
+        let norm = SyncBatchNorm::new(BatchNormConfig::new(WIDTH).init(&device()), &group);
+        let options = TrainerOptions::default().diloco(plain(2));
+        let mut trainer = Trainer::with_options(&group, norm, sgd(), RATE, options).unwrap();
+        let outcome = trainer.step(&mut numbers(24, 6).training(0), |norm, _| {
+            loss(norm.forward(rows(0..2)).flatten(0, 1))
+        });
+        // A rank may hear first that another has refused.
+        assert_says(outcome, &["with other replicas"]);
     });
 }
 

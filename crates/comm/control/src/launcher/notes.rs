@@ -28,6 +28,8 @@ pub enum Note {
     /// It has shrunk a group to `size` members, and goes on without the `dropped` ranks of the job.
     #[allow(missing_docs)]
     Shrunk { job: JobId, dropped: Vec<Rank>, size: usize },
+    /// It was a spare, and the ranks that trained have ended. Its exit says nothing of how the job went.
+    Unneeded,
 }
 
 /// The file of one process's notes.

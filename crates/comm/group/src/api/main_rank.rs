@@ -31,6 +31,17 @@ impl ProcessGroup {
         self.first_if(self.is_local_main(), "local_main_first", work)
     }
 
+    /// A barrier in which a rank that `stands_by` waits for as long as the others live, whatever the timeout.
+    #[track_caller]
+    #[doc(hidden)]
+    pub fn roll_call(&self, stands_by: bool) -> CommResult<()> {
+        if stands_by {
+            self.await_all("roll_call")
+        } else {
+            self.call("roll_call", super::moves::barrier)
+        }
+    }
+
     fn is_local_main(&self) -> bool {
         (0..self.rank()).all(|rank| self.host_of(rank) != self.host_of(self.rank()))
     }

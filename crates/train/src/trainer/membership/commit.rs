@@ -4,8 +4,6 @@
 //! committed in two phases. Each rank keeps its old state until a barrier shows that all have the new one. If the
 //! barrier fails it has both, and takes the new one only if some survivor did pass.
 
-use std::cmp::Reverse;
-
 use burn::module::Module;
 use burnring_core::CommResult;
 
@@ -17,6 +15,12 @@ impl<M: Module> Membership<M> {
     /// Notes a turn that every rank is known to have finished.
     pub(in crate::trainer) fn commit(&mut self) {
         self.rebuilding.iter_mut().for_each(|it| it.standing.version.1 += 1);
+        self.trust_layout();
+    }
+
+    /// Frees the state of the layout before this one.
+    pub(in crate::trainer) fn trust_layout(&mut self) {
+        self.rebuilding.iter_mut().for_each(|it| it.former = None);
     }
 
     /// Keeps the `replica` after a turn whose barrier has failed. That was either of all ranks or of one replica's.
@@ -24,32 +28,32 @@ impl<M: Module> Membership<M> {
         let Some(rebuilding) = &mut self.rebuilding else { return };
         let mut standing = rebuilding.standing;
         standing.version.1 += 1;
-        rebuilding.in_doubt = Some(InDoubt { replica, claim: Claim { standing, is_of_all } });
+        rebuilding.in_doubt =
+            Some(InDoubt { replica, former: None, claim: Claim { standing, is_of_all } });
     }
 
     /// Has the survivors of a loss keep or drop what is in doubt. All must call it.
     pub(super) fn settle(&mut self, replica: &mut Replica<M>) -> CommResult<()> {
-        let rebuilding = self.rebuilding.as_mut().expect("only such a job has doubts");
-        let own = (rebuilding.standing, rebuilding.in_doubt.as_ref().map(|it| it.claim));
-        let standings = settled(&self.group.all_gather_object_as("settle", String::new(), &own)?);
-        let standing = standings[self.group.rank()];
+        let (group, rebuilding) =
+            (&self.group, self.rebuilding.as_mut().expect("only such a job has doubts"));
+        rebuilding.lead = None;
+        let standings =
+            group.all_gather_object_as("settle", String::new(), &rebuilding.standing)?;
         if let Some(in_doubt) =
-            rebuilding.in_doubt.take().filter(|it| it.claim.standing.version == standing.version)
+            rebuilding.in_doubt.take().filter(|it| it.claim.is_upheld_by(&standings))
         {
-            (*replica, rebuilding.standing) = (in_doubt.replica, standing);
+            rebuilding.adopt(in_doubt, replica);
             replica.restore_statistics();
         }
 
         // Only replicas that train apart can still differ.
-        let holders =
-            Vec::from_iter((0..standings.len()).filter(|&rank| standings[rank].place.is_some()));
-        let Some(&leader) = holders.iter().min_by_key(|&&rank| Reverse(standings[rank].version))
-        else {
-            return Ok(());
-        };
-        if holders.iter().any(|&rank| standings[rank].version < standings[leader].version) {
-            let own = (self.group.rank() == leader).then_some(&replica.progress);
-            rebuilding.lead = Some(self.group.broadcast_object(own, leader)?);
+        let turns =
+            group.all_gather_object(&rebuilding.standing.place.map(|_| replica.progress.turns))?;
+        let most = turns.iter().flatten().max();
+        if turns.iter().flatten().min() < most {
+            let leader = turns.iter().position(|it| it.as_ref() == most).unwrap_or(0);
+            let own = (group.rank() == leader).then_some(&replica.progress);
+            rebuilding.lead = Some(group.broadcast_object(own, leader)?);
         }
         Ok(())
     }
@@ -63,17 +67,14 @@ impl<M: Module> Membership<M> {
     }
 }
 
-/// Each rank's standing, once those that any rank has committed are.
-fn settled(all: &[(Standing, Option<Claim>)]) -> Vec<Standing> {
-    let state = |standing: &Standing| standing.place.map(|place| place.state);
-    let is_committed = |Claim { standing, is_of_all }: &Claim| {
-        all.iter().any(|(it, _)| {
-            it.version >= standing.version && (*is_of_all || state(it) == state(standing))
-        })
-    };
-    all.iter()
-        .map(|(own, claim)| claim.filter(is_committed).map_or(*own, |it| it.standing))
-        .collect()
+impl Claim {
+    /// Whether any of the survivors, with these `standings`, has passed the barrier that was to commit it.
+    fn is_upheld_by(&self, standings: &[Standing]) -> bool {
+        let state = |standing: &Standing| standing.place.map(|place| place.state);
+        let shares_barrier =
+            |other: &&Standing| self.is_of_all || state(other) == state(&self.standing);
+        standings.iter().filter(shares_barrier).any(|other| other.version >= self.standing.version)
+    }
 }
 
 #[cfg(test)]
@@ -81,22 +82,18 @@ mod tests {
     use super::super::decision::Place;
     use super::*;
 
-    /// Each rank is its state, its commits and whether it has one more in doubt.
-    fn commits(ranks: &[(usize, u64, bool)], is_of_all: bool) -> Vec<u64> {
-        let rank = |&(state, commits, doubts): &(usize, u64, bool)| {
-            let place =
-                Some(Place { replica: state, position: 0, size: 1, state, part: 0, parts: 1 });
-            let [standing, next] =
-                [commits, commits + 1].map(|it| Standing { place, version: (1, it) });
-            (standing, doubts.then_some(Claim { standing: next, is_of_all }))
-        };
-        settled(&Vec::from_iter(ranks.iter().map(rank))).iter().map(|it| it.version.1).collect()
-    }
-
     #[test]
     fn a_turn_in_doubt_counts_only_if_a_rank_that_shares_its_barrier_has_passed() {
-        assert_eq!(commits(&[(0, 4, true), (0, 4, true), (0, 4, false)], true), [4, 4, 4]);
-        assert_eq!(commits(&[(0, 4, true), (0, 5, false), (1, 4, true)], true), [5, 5, 5]);
-        assert_eq!(commits(&[(0, 4, true), (0, 5, false), (1, 4, true)], false), [5, 5, 4]);
+        let standing = |(state, commits)| {
+            let place =
+                Some(Place { replica: state, position: 0, size: 1, state, part: 0, parts: 1 });
+            Standing { place, version: (1, commits) }
+        };
+        let counts = |is_of_all, other| {
+            Claim { standing: standing((0, 5)), is_of_all }
+                .is_upheld_by(&[(0, 4), other].map(standing))
+        };
+        assert!(counts(false, (0, 5)) && counts(true, (1, 5)));
+        assert!(!counts(true, (0, 4)) && !counts(false, (1, 7)));
     }
 }

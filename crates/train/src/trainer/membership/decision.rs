@@ -34,9 +34,13 @@ pub(in crate::trainer) enum Turn {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Report {
     pub(super) place: Option<Place>,
-    /// How many turns it has committed there.
-    pub(super) commits: u64,
+    /// Its place before that, as long as it still has that state too.
+    pub(super) former: Option<Place>,
+    /// How many turns it has finished, and how many of those it has taken itself in this layout.
+    pub(super) turns: (u64, u64),
     pub(super) is_founder: bool,
+    /// Whether its weights are still those that the program made.
+    pub(super) is_untrained: bool,
     /// `None` for a spare, which waits to be needed.
     pub(super) turn: Option<Turn>,
     pub(super) is_new_process: bool,
@@ -74,8 +78,12 @@ pub(super) struct Layout {
 pub(super) enum Source {
     /// The models as the program makes them.
     Start,
-    /// By rank, those that it takes its state from.
-    Peers(Vec<Vec<Rank>>),
+    Peers {
+        /// By rank, those that it takes its state from.
+        sources: Vec<Vec<Rank>>,
+        /// Whether that is the one which they had in their former places.
+        is_former: bool,
+    },
     Checkpoint,
 }
 
@@ -88,7 +96,7 @@ pub(super) fn decide(
 ) -> Decision {
     let any = |holds: fn(&Report) -> bool| reports.iter().any(holds);
     let holders = (0..reports.len()).filter(|&rank| reports[rank].place.is_some());
-    let furthest = holders.clone().min_by_key(|&rank| Reverse(reports[rank].commits));
+    let furthest = holders.clone().min_by_key(|&rank| Reverse(reports[rank].turns));
     let Some(leader) = furthest.or(reports.iter().position(|it| it.is_founder)) else {
         return Decision::StateIsGone;
     };
@@ -110,14 +118,17 @@ pub(super) fn decide(
         return Decision::Stay;
     }
 
-    let (ranks, states) = (arrange(reports, &eligible, shape), complete_states(reports));
+    let ranks = arrange(reports, &eligible, shape);
+    let is_former = complete_states(reports.iter().map(|it| it.place)).is_empty();
+    let place = |report: &Report| if is_former { report.former } else { report.place };
+    let states = complete_states(reports.iter().map(place));
     let source = match (furthest, states.values().next()) {
         (None, _) => Source::Start,
         (_, Some(first)) => {
             // A replica goes on from its own state if it can.
             let mut of_replica = vec![None; shape.replicas];
             for (index, &rank) in ranks.iter().enumerate() {
-                let own = reports[rank].place.and_then(|place| states.get(&place.state));
+                let own = place(&reports[rank]).and_then(|place| states.get(&place.state));
                 let chosen = &mut of_replica[shape.locate(index).0];
                 *chosen = chosen.or(own);
             }
@@ -125,8 +136,9 @@ pub(super) fn decide(
             for (index, &rank) in ranks.iter().enumerate() {
                 sources[rank].clone_from(of_replica[shape.locate(index).0].unwrap_or(first));
             }
-            Source::Peers(sources)
+            Source::Peers { sources, is_former }
         }
+        _ if reports[leader].is_untrained => Source::Start,
         _ if is_between_steps => return Decision::StateIsIncomplete,
         _ => Source::Checkpoint,
     };
@@ -134,10 +146,10 @@ pub(super) fn decide(
 }
 
 /// The holders of each state of which no part is lost.
-fn complete_states(reports: &[Report]) -> BTreeMap<usize, Vec<Rank>> {
+fn complete_states(places: impl Iterator<Item = Option<Place>>) -> BTreeMap<usize, Vec<Rank>> {
     let mut states: BTreeMap<usize, (Vec<Rank>, BTreeSet<usize>, usize)> = BTreeMap::new();
-    for (rank, report) in reports.iter().enumerate() {
-        let Some(Place { state, part, parts, .. }) = report.place else { continue };
+    for (rank, place) in places.enumerate() {
+        let Some(Place { state, part, parts, .. }) = place else { continue };
         let (holders, held, _) =
             states.entry(state).or_insert((Vec::new(), BTreeSet::new(), parts));
         holders.push(rank);
@@ -189,12 +201,22 @@ mod tests {
                 let [replica, position] = [replica, position].map(|it| it.parse().unwrap());
                 Place { replica, position, size: 2, state: 0, part: position, parts: 2 }
             });
-            let (commits, is_founder, is_new_process, stop, admit, has_waited_too_long) =
-                Default::default();
+            let (
+                former,
+                turns,
+                is_untrained,
+                is_founder,
+                is_new_process,
+                stop,
+                admit,
+                has_waited_too_long,
+            ) = Default::default();
             let turn = place.map(|_| turn);
             Report {
                 place,
-                commits,
+                former,
+                turns,
+                is_untrained,
                 is_founder,
                 turn,
                 is_new_process,
@@ -251,6 +273,9 @@ mod tests {
         let mut reports = reports("0.0 1.0 1.1 2.0 2.1 -", Turn::Step);
         reports.iter_mut().filter_map(|it| it.place.as_mut()).for_each(|it| it.state = it.replica);
         let sources = [[1, 2], [1, 2], [1, 2], [3, 4], [3, 4], [1, 2]].map(Vec::from);
-        assert_eq!(layout("fsdp=2", &reports).source, Source::Peers(sources.into()));
+        assert_eq!(
+            layout("fsdp=2", &reports).source,
+            Source::Peers { sources: sources.into(), is_former: false }
+        );
     }
 }

@@ -106,7 +106,7 @@ impl<M: Module> Membership<M> {
     /// Makes ranks that each hold the whole state, or that never change, ready to train with one state.
     pub(super) fn form_whole(&mut self, replica: &mut Replica<M>) -> CommResult<Parallelism<M>> {
         let formed = agree(&self.group, &self.settings).and_then(|()| self.form(replica));
-        formed.map_err(|error| self.blame_newcomer(error))
+        formed.map_err(|error| self.blame_named_newcomer(error))
     }
 
     pub(super) fn can_recover_from(&self, error: &CommError) -> bool {
@@ -179,16 +179,34 @@ impl<M: Module> Membership<M> {
         }
     }
 
-    /// A newcomer with another program, model or dataset must not end the job. It keeps its error
+    /// A newcomer with another program, model or dataset must not end the job. If it `is_culprit` it keeps its error
     /// and leaves, and to the others that is the loss of a rank.
-    pub(super) fn blame_newcomer(&self, error: CommError) -> CommError {
-        // In a mesh the ranks that an error names are of any group, so all newcomers leave.
-        let is_named = self.rebuilding.is_some() || error.ranks().contains(&self.group.rank());
-        if error.kind() == ErrorKind::Mismatch && self.has_grown && !(self.is_newcomer && is_named)
-        {
+    fn blame_newcomer(&self, error: CommError, is_culprit: bool) -> CommError {
+        let is_cured_by_exit = !ends_group(&error)
+            && !matches!(error.kind(), ErrorKind::NoQuorum | ErrorKind::TooFewRanks);
+        if is_cured_by_exit && self.has_grown && !(self.is_newcomer && is_culprit) {
             CommError::new(ErrorKind::Aborted, format!("a newcomer does not fit: {error}"))
         } else {
             error
+        }
+    }
+
+    /// That for a mismatch, whose ranks are numbered as in the job's group.
+    fn blame_named_newcomer(&self, error: CommError) -> CommError {
+        let is_named = error.ranks().contains(&self.group.rank());
+        if error.kind() == ErrorKind::Mismatch {
+            self.blame_newcomer(error, is_named)
+        } else {
+            error
+        }
+    }
+
+    /// That for a difference between the ranks' batches. A plan may have made the newcomer the rank that the others
+    /// are compared with.
+    pub(super) fn blame_for_data(&self, error: CommError) -> CommError {
+        match self.rebuilding.is_some() && error.kind() == ErrorKind::Mismatch {
+            true => self.blame_newcomer(error, true),
+            false => self.blame_named_newcomer(error),
         }
     }
 

@@ -22,6 +22,9 @@ pub(in crate::trainer) struct Rebuilding<M> {
     /// Whether the groups of the last layout still work. It is the same on all ranks.
     pub(super) is_formed: bool,
     pub(super) standing: Standing,
+    /// What this rank had before the last layout. A newcomer has not yet shown then that its data fits, and must
+    /// take no part of the state with it if it leaves.
+    pub(super) former: Option<(Replica<M>, Place)>,
     pub(super) in_doubt: Option<InDoubt<M>>,
     /// That of a replica which had taken more steps than this one when a rank was lost.
     pub(super) lead: Option<Progress>,
@@ -39,6 +42,7 @@ pub(super) struct Standing {
 /// A state that this rank has reached, without hearing that all others have too.
 pub(super) struct InDoubt<M> {
     pub(super) replica: Replica<M>,
+    pub(super) former: Option<(Replica<M>, Place)>,
     pub(super) claim: Claim,
 }
 
@@ -62,9 +66,19 @@ impl<M> Rebuilding<M> {
             training: None,
             is_formed: false,
             standing: Standing::default(),
+            former: None,
             in_doubt: None,
             lead: None,
             needs_step: false,
         }
+    }
+
+    /// Goes on with a state that has turned out to be committed.
+    pub(super) fn adopt(
+        &mut self,
+        InDoubt { replica: new, former, claim }: InDoubt<M>,
+        replica: &mut Replica<M>,
+    ) {
+        (*replica, self.former, self.standing) = (new, former, claim.standing);
     }
 }

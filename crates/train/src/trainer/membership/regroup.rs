@@ -6,6 +6,7 @@ use std::fmt::Display;
 use std::time::Instant;
 
 use burn::module::Module;
+use burnring_control::{Note, Notes};
 use burnring_core::{CommError, CommResult, ErrorKind, warn};
 
 use super::decision::{Decision, Layout, Place, Report, Source, Turn, decide};
@@ -44,24 +45,25 @@ impl<M: Module> Membership<M> {
     ) -> CommResult<Option<Parallelism<M>>> {
         (self.rebuilding().needs_step, self.newcomers_wait) = (false, false);
         loop {
-            let Rebuilding { is_formed, standing, .. } = *self.rebuilding();
-            let is_spare = standing.place.is_none() && replica.origin != Origin::Founder;
+            let (is_formed, is_spare) = (self.rebuilding().is_formed, self.is_spare());
             if is_spare && turn == Turn::BetweenSteps {
                 return self.refuse(LEFT_OVER);
-            } else if !is_formed {
-                agree(&self.group, &self.settings).map_err(|error| self.blame_newcomer(error))?;
+            } else if is_formed {
+                self.group.roll_call(is_spare)?;
+            } else {
+                agree(&self.group, &self.settings)
+                    .map_err(|error| self.blame_named_newcomer(error))?;
             }
             let own = self.report((!is_spare).then_some(turn), replica);
             let reports = self.group.all_gather_object_as("meet", String::new(), &own)?;
             let is_between_steps = reports.iter().any(|it| it.turn == Some(Turn::BetweenSteps));
             // Should only some ranks hear of a stop, they hear again when they regroup.
             replica.progress.is_preempted |= !is_between_steps && reports.iter().any(|it| it.stop);
-            self.has_grown = reports.iter().any(|it| it.is_new_process);
 
             let min_ranks = self.group.min_ranks().unwrap_or(1);
             match decide(&reports, &self.rebuilding().config, min_ranks, is_formed) {
                 Decision::Stay if !is_spare => return Ok(None),
-                Decision::Stay => {}
+                Decision::Stay => self.vain_recoveries = 0,
                 Decision::Grow => {
                     self.admit_newcomers()?;
                     self.rebuilding().is_formed &= self.group.world_size() == reports.len();
@@ -71,9 +73,12 @@ impl<M: Module> Membership<M> {
                     std::thread::sleep(POLL_INTERVAL);
                 }
                 Decision::Rebuild(layout) => {
-                    let rebuilt = self
-                        .rebuild(&layout, replica)
-                        .map_err(|error| self.blame_newcomer(error))?;
+                    // Whatever fails on a newcomer, or only with one, must not end the job.
+                    self.has_grown = layout.ranks.iter().any(|&rank| reports[rank].is_new_process);
+                    let is_culprit = layout.ranks.contains(&self.group.rank());
+                    let rebuilt = self.rebuild(&layout, replica);
+                    let rebuilt =
+                        rebuilt.map_err(|error| self.blame_newcomer(error, is_culprit))?;
                     if rebuilt.is_some() {
                         return Ok(rebuilt);
                     }
@@ -88,7 +93,10 @@ impl<M: Module> Membership<M> {
                 }
                 Decision::TooFewRanks(needed) => return Err(self.too_few_joined(needed)),
                 Decision::StateIsIncomplete => return self.refuse(INCOMPLETE),
-                Decision::StateIsGone => return Err(CommError::new(ErrorKind::TooFewRanks, GONE)),
+                Decision::StateIsGone => {
+                    Notes::own().inspect(|notes| notes.add(Note::Unneeded));
+                    return Err(CommError::new(ErrorKind::TooFewRanks, GONE));
+                }
             }
         }
     }
@@ -106,20 +114,25 @@ impl<M: Module> Membership<M> {
         self.rebuilding.as_ref().is_some_and(|it| it.needs_step)
     }
 
+    /// Whether this rank waits for a place in a job that has begun.
     pub(in crate::trainer) fn is_spare(&self) -> bool {
+        let has_begun = |standing: Standing| standing.version.0 > 0 || self.is_newcomer;
         self.rebuilding
             .as_ref()
-            .is_some_and(|it| it.standing.place.is_none() && it.standing.version.0 > 0)
+            .is_some_and(|it| it.standing.place.is_none() && has_begun(it.standing))
     }
 
-    fn report(&self, turn: Option<Turn>, replica: &Replica<M>) -> Report {
-        let Standing { place, version } =
-            self.rebuilding.as_ref().map(|it| it.standing).unwrap_or_default();
+    fn report(&mut self, turn: Option<Turn>, replica: &Replica<M>) -> Report {
+        let Rebuilding { standing: Standing { place, version }, ref former, .. } =
+            *self.rebuilding();
+        let (former, progress) = (former.as_ref().map(|(_, place)| *place), &replica.progress);
         let StepRequests { stop, admit } = self.requests();
         let waited = self.short_since.as_ref().map(Instant::elapsed);
         Report {
             place,
-            commits: version.1,
+            former,
+            turns: (progress.turns, version.1),
+            is_untrained: progress.updates() == 0 && progress.lineage.ancestors.is_empty(),
             is_founder: replica.origin == Origin::Founder,
             turn,
             is_new_process: self.is_newcomer,
@@ -152,16 +165,24 @@ impl<M: Module> Membership<M> {
         let (progress, user_state, layouts) = group.broadcast_object(of_leader.as_ref(), leader)?;
         if let Some((new, ..)) = &mut built {
             new.progress = progress;
-            if self.is_newcomer {
+            if self.is_spare() {
                 new.user_state.restore(user_state);
             }
         }
 
         let new = built.as_mut().map(|(new, parallelism, _)| (&parallelism.all.whole, new));
+        let mut former = None;
         match source {
             Source::Start => {}
-            Source::Peers(sources) => {
-                transfer(&group, (sources, leader), old, new)?;
+            Source::Peers { sources, is_former } => {
+                let rebuilding = self.rebuilding();
+                former = match rebuilding.former.as_ref().filter(|_| *is_former) {
+                    Some(former) => Some(former.clone()),
+                    None => {
+                        rebuilding.standing.place.filter(|_| !is_former).map(|it| (old.clone(), it))
+                    }
+                };
+                transfer(&group, (sources, leader), former.as_ref().map_or(old, |it| &it.0), new)?;
                 if let Some((new, Parallelism { outer: Some(outer), .. }, _)) = &mut built {
                     outer.get_mut().reconcile(new)?;
                 }
@@ -176,15 +197,16 @@ impl<M: Module> Membership<M> {
             Some((new, parallelism, place)) => (new, Some(parallelism), Some(place)),
             None => (old.without_state(), None, None),
         };
-        let standing = Standing { place, version: (layouts + 1, 0) };
-        if let Err(error) = group.barrier() {
-            self.rebuilding().in_doubt =
-                Some(InDoubt { replica: new, claim: Claim { standing, is_of_all: true } });
+        let claim =
+            Claim { standing: Standing { place, version: (layouts + 1, 0) }, is_of_all: true };
+        let in_doubt = InDoubt { replica: new, former: former.filter(|_| place.is_some()), claim };
+        let (committed, rebuilding) = (group.barrier(), self.rebuilding());
+        if let Err(error) = committed {
+            rebuilding.in_doubt = Some(in_doubt);
             return Err(error);
         }
-        let rebuilding = self.rebuilding();
-        (*old, rebuilding.standing, rebuilding.is_formed, rebuilding.lead) =
-            (new, standing, true, None);
+        rebuilding.adopt(in_doubt, old);
+        (rebuilding.is_formed, rebuilding.lead) = (true, None);
         self.short_since = None;
         if *source != Source::Start && group.rank() == ranks[0] {
             let spares = group.world_size() - ranks.len();
@@ -216,11 +238,11 @@ impl<M: Module> Membership<M> {
         (self.mesh, self.plan) = (plan.mesh().cloned(), Some(plan.clone()));
 
         let mut new = self.with_model(old, model);
+        new.owners.clear();
         if !is_start {
             new.forget_optimizer_state();
-            new.owners.clear();
-            new.origin = Origin::Job;
         }
+        new.origin = if is_start { Origin::Founder } else { Origin::Job };
         let parallelism = self.form(&mut new)?;
         agreed(&training, new.check_copyable())?;
 

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use burn::module::ParamGroup;
 use burn::optim::{AdamConfig, ModuleOptimizer, MuonConfig};
-use burnring_core::CommResult;
+use burnring_core::{CommError, CommResult, ErrorKind};
 use burnring_group::ProcessGroup;
 use burnring_testkit::on_threads;
 use burnring_train::checkpoint::Checkpoints;
@@ -27,12 +27,20 @@ struct Program {
     is_plain_zero: bool,
     has_muon: bool,
     is_lossy: bool,
+    /// What is wrong with the processes that join.
+    defect: Option<Defect>,
     /// After how many steps it saves, in the background.
     period: Option<u64>,
     /// The step after which it evaluates.
     evaluation: Option<u64>,
     /// The step after which it waits until a process asks to join.
     arrival: Option<u64>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Defect {
+    OtherData,
+    NoModel,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -69,15 +77,27 @@ impl Program {
 
     fn train(self, group: &ProcessGroup, mut interfere: impl FnMut(Moment)) -> CommResult<Record> {
         let (options, optimizer) = (TrainerOptions::default().ema(0.5), self.optimizer());
+        let defect = self.defect.filter(|_| group.is_newcomer());
         let mut trainer = if self.is_plain_zero {
             let model = Model::new(&init(group, "ddp"))?;
             Trainer::with_options(group, model, optimizer, 0.02, options.zero(Zero::Gradients))?
         } else {
-            let build = |plan: &_, _: &_| Model::new(plan);
+            let build = move |plan: &_, _: &_| match defect {
+                Some(Defect::NoModel) => {
+                    Err(CommError::new(ErrorKind::Storage, "its weights are missing"))
+                }
+                _ => Model::new(plan),
+            };
             Trainer::build(group, &self.plan.parse()?, &device(), build, optimizer, 0.02, options)?
         };
-        let mut batches =
-            DistributedSampler::new(Numbers(23), Texts, &device(), 5).training(5).steps(STEPS);
+        let mut batches = DistributedSampler::new(
+            Numbers(23 + usize::from(defect.is_some())),
+            Texts,
+            &device(),
+            5,
+        )
+        .training(5)
+        .steps(STEPS);
         let checkpoints =
             |period| Checkpoints::new(shared("checkpoints")).every(period).in_background(true);
         let (mut checkpoints, mut record) = (self.period.map(checkpoints), Record::default());
@@ -294,14 +314,41 @@ fn a_loss_in_a_save_that_is_due_is_left_to_the_next_step() {
     assert_eq!(run.finishes(2), steps([(1..=4, 3), (3..=STEPS, 2)]));
 }
 
-#[test]
-fn shards_are_dealt_anew_when_a_rank_joins() {
-    let mut run = Program { arrival: Some(2), ..Program::of("fsdp") }.start(2, 2, |_, moment| {
-        (moment == Moment::After(2)).then(|| publish("started", ""));
-    });
+/// Two ranks under FSDP, which a third joins for step 4.
+fn joined_by_a_third(defect: Option<Defect>) -> Run {
+    let program = Program { arrival: Some(2), defect, ..Program::of("fsdp") };
+    let mut run = program
+        .start(2, 2, |_, moment| _ = (moment == Moment::After(2)).then(|| publish("started", "")));
     run.job.read("started");
     run.job.add();
-    assert_eq!(run.finishes(2), steps([(4..=STEPS, 3)]));
+    run
+}
+
+#[test]
+fn shards_are_dealt_anew_when_a_rank_joins() {
+    assert_eq!(joined_by_a_third(None).finishes(2), steps([(4..=STEPS, 3)]));
+}
+
+fn leaves_and_costs_nothing(defect: Defect, words: &str) {
+    let mut run = joined_by_a_third(Some(defect));
+    run.fails(2, words);
+    assert_eq!(run.finishes(0), steps([(1..=STEPS, 2)]));
+}
+
+#[test]
+fn a_newcomer_with_other_data_takes_no_shard_with_it() {
+    leaves_and_costs_nothing(Defect::OtherData, "the dataset's length");
+}
+
+#[test]
+fn a_newcomer_that_cannot_build_its_model_does_not_end_the_job() {
+    leaves_and_costs_nothing(Defect::NoModel, "its weights are missing");
+}
+
+#[test]
+fn a_loss_before_the_first_update_needs_no_checkpoint() {
+    let mut run = Program::of("fsdp").with_deaths(3, 1, &[(0, Moment::During(1))]);
+    assert_eq!(run.finishes(1), steps([(1..=STEPS, 2)]));
 }
 
 #[test]
