@@ -147,9 +147,6 @@ impl AttentionCore {
         starts: Option<Tensor<2, Int>>,
     ) -> CommResult<Tensor<4>> {
         let _line = crate::user_line::here().enter();
-        let [query, key, value] = inputs;
-        let heads = query.dims()[1];
-        let inputs = [query, for_each_head(key, heads), for_each_head(value, heads)];
         match self.ring(inputs[0].is_autodiff())? {
             Some(ring) => ring.run(Ok(inputs), starts),
             None => attend_in_tiles(inputs, self.is_causal, starts),
@@ -161,13 +158,4 @@ impl AttentionCore {
         self.plan.check_ring(may_learn && pass::is_in_forward())?;
         Ok(Some(RingAttention::new(group.clone()).causal(self.is_causal)))
     }
-}
-
-/// Repeats each head of `shared` so that there are `heads`, if they divide those.
-fn for_each_head(shared: Tensor<4>, heads: usize) -> Tensor<4> {
-    let [batch, own, tokens, width] = shared.dims();
-    if own >= heads || !heads.is_multiple_of(own) {
-        return shared;
-    }
-    shared.unsqueeze_dim::<5>(2).expand([batch, own, heads / own, tokens, width]).flatten(1, 2)
 }

@@ -4,7 +4,6 @@
 //! forward and again in backward, where the block's gradient follows one step behind. A rank holds
 //! every n-th token, so that a causal mask hides about half of every block from every rank.
 
-mod alone;
 mod neighbours;
 mod rotation;
 mod signature;
@@ -21,7 +20,6 @@ use burnring_group::Communicator;
 use super::heads::{NOT_FOR_RING, by_head, by_token, drops_out};
 use super::invalid;
 use crate::autograd::{self, pass};
-pub(crate) use alone::attend_in_tiles;
 use neighbours::Ring;
 use rotation::Rotation;
 use signature::Signature;
@@ -55,7 +53,11 @@ impl RingAttention {
     /// Attention in which every query sees every key. Nothing else may use the ring of
     /// `communicator` while forward or backward runs.
     pub fn new(communicator: impl Communicator + 'static) -> Self {
-        Self { ring: Ring(Arc::new(communicator)), is_causal: false, tile: tiles::DEFAULT_TILE }
+        Self {
+            ring: Ring(Some(Arc::new(communicator))),
+            is_causal: false,
+            tile: tiles::DEFAULT_TILE,
+        }
     }
 
     /// Whether a query sees only the keys at and before its position. The ranks must then hold the
@@ -79,7 +81,8 @@ impl RingAttention {
     }
 
     /// Returns `softmax(query · keyᵀ / √width) · value` for this rank's queries and all ranks' keys.
-    /// Each tensor is `[batch, heads, own tokens, width]`. Every rank must call it.
+    /// Each tensor is `[batch, heads, own tokens, width]`. Keys and values may have fewer heads, each for
+    /// a run of the queries' heads. Every rank must call it.
     ///
     /// # Errors
     ///
@@ -116,15 +119,38 @@ impl RingAttention {
         Ok(layer.output.forward(by_token(self.run(inputs, None)?)))
     }
 
-    /// `starts` has for each of this rank's queries the position of the first key that it sees.
+    /// `starts` has for each of this rank's queries the position of the first key that it sees. A rank
+    /// that has no `inputs` still tells the others why.
     pub(crate) fn run(
         &self,
         inputs: Result<[Tensor<4>; 3], String>,
         starts: Option<Tensor<2, Int>>,
     ) -> CommResult<Tensor<4>> {
-        let explain = |error: CommError| error.context("ring attention");
-        let (inputs, rotation) = self.open(inputs).map_err(explain)?;
-        let rotation = Rotation { starts: starts.map(Tensor::without_autodiff), ..rotation };
+        pass::communicates();
+        let signature = inputs
+            .as_ref()
+            .map_err(String::clone)
+            .and_then(|it| Signature::of(it, self.is_causal, self.tile));
+        let key_counts = signature::agree(&self.ring, signature).map_err(explain)?;
+        self.rotate(inputs.map_err(invalid)?, key_counts, starts)
+    }
+
+    fn rotate(
+        &self,
+        inputs: [Tensor<4>; 3],
+        key_counts: Vec<usize>,
+        starts: Option<Tensor<2, Int>>,
+    ) -> CommResult<Tensor<4>> {
+        let [query, key, value] = inputs.clone().map(Tensor::without_autodiff);
+        let rotation = Rotation {
+            ring: self.ring.clone(),
+            is_causal: self.is_causal,
+            tile: self.tile,
+            query,
+            own: Tensor::cat(vec![key, value], 3),
+            key_counts,
+            starts: starts.map(Tensor::without_autodiff),
+        };
         let attended = rotation.forward().map_err(explain)?;
         let output = attended.output.clone().cast(inputs[0].dtype());
         let (ring, zeros) = (self.ring.clone(), autograd::zeros_for(&output));
@@ -144,22 +170,21 @@ impl RingAttention {
             },
         ))
     }
+}
 
-    /// A rank that has no `inputs` still tells the others why.
-    fn open(
-        &self,
-        inputs: Result<[Tensor<4>; 3], String>,
-    ) -> CommResult<([Tensor<4>; 3], Rotation)> {
-        pass::communicates();
-        let Self { is_causal, tile, .. } = *self;
-        let signature = inputs
-            .as_ref()
-            .map_err(String::clone)
-            .and_then(|it| Signature::of(it, is_causal, tile));
-        let key_counts = signature::agree(&self.ring, signature)?;
-        let inputs = inputs.map_err(invalid)?;
-        let [query, key, value] = inputs.clone().map(Tensor::without_autodiff);
-        let (ring, own) = (self.ring.clone(), Tensor::cat(vec![key, value], 3));
-        Ok((inputs, Rotation { ring, is_causal, tile, query, own, key_counts, starts: None }))
-    }
+/// The same on one rank with no group, which may thus be elastic.
+pub(crate) fn attend_in_tiles(
+    inputs: [Tensor<4>; 3],
+    is_causal: bool,
+    starts: Option<Tensor<2, Int>>,
+) -> CommResult<Tensor<4>> {
+    let alone = RingAttention { ring: Ring(None), is_causal, tile: tiles::DEFAULT_TILE };
+    Signature::of(&inputs, is_causal, alone.tile)
+        .map_err(|refusal| invalid(refusal).context("attention"))?;
+    let keys = inputs[1].dims()[2];
+    alone.rotate(inputs, vec![keys], starts)
+}
+
+fn explain(error: CommError) -> CommError {
+    error.context("ring attention")
 }

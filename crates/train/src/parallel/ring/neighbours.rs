@@ -14,21 +14,30 @@ const TAG: u64 = u64::from_be_bytes(*b"ringattn");
 /// A block or its gradient, or the failure that took its place.
 pub(super) type Message = Result<Tensor<4>, TensorError>;
 
+/// With no communicator, it is a ring of one rank.
 #[derive(Clone)]
-pub(super) struct Ring(pub(super) Arc<dyn Communicator>);
+pub(super) struct Ring(pub(super) Option<Arc<dyn Communicator>>);
 
 impl Ring {
     pub(super) fn rank(&self) -> Rank {
-        self.0.rank()
+        self.0.as_ref().map_or(0, |it| it.rank())
     }
 
     pub(super) fn size(&self) -> usize {
-        self.0.world_size()
+        self.0.as_ref().map_or(1, |it| it.world_size())
     }
 
     /// The rank whose message is here after `step` steps.
     pub(super) fn source(&self, step: usize) -> Rank {
         (self.rank() + self.size() - step) % self.size()
+    }
+
+    /// Sends `data` to the next rank, and returns that of the previous one.
+    pub(super) fn send_recv(&self, data: &TensorData) -> CommResult<TensorData> {
+        match &self.0 {
+            Some(communicator) => communicator.send_recv(data),
+            None => Ok(data.clone()),
+        }
     }
 
     pub(super) fn out_of_step(&self) -> CommError {
@@ -47,15 +56,12 @@ impl Ring {
         device: &Device,
         work: impl FnOnce() -> T,
     ) -> CommResult<([Option<Message>; 2], T)> {
-        if messages.iter().all(Option::is_none) {
+        if self.size() == 1 || messages.iter().all(Option::is_none) {
             return Ok((messages, work()));
         }
-        let Some(group) = self.0.as_group() else {
+        let Some(group) = self.0.as_ref().and_then(|it| it.as_group()) else {
             return self.through_host(messages, device, work);
         };
-        if self.size() == 1 {
-            return Ok((messages, work()));
-        }
         let start = |message| {
             let sent =
                 group.send_to_unbuffered(Handle::from(message), self.source(self.size() - 1), TAG);
@@ -89,7 +95,7 @@ impl Ring {
         let (messages, line) = (messages.map(|it| it.map(download)), crate::user_line::here());
         let exchange = || {
             let _line = line.enter();
-            messages.each_ref().map(|message| message.as_ref().map(|it| self.0.send_recv(it)))
+            messages.each_ref().map(|message| message.as_ref().map(|it| self.send_recv(it)))
         };
         // The work stays on this thread, to which a GPU's stream belongs.
         thread::scope(|scope| {

@@ -87,7 +87,7 @@ impl Rotation {
         };
         let block = |both| {
             let places = (self.ring.source(step), self.ring.size());
-            Block::new(widened(both), self.query.dims()[3], self.tile, sight).starting_at(
+            Block::new(widened(both), self.query.dims(), self.tile, sight).starting_at(
                 self.starts.as_ref(),
                 self.tile,
                 places,

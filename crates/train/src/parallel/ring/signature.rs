@@ -32,11 +32,11 @@ impl Signature {
         }
         let [query, key, value] = inputs.each_ref().map(Tensor::dims);
         let shapes = format!("a query {query:?}, a key {key:?} and a value {value:?}");
-        let ([batch, heads, queries, width], [.., keys, value_width]) = (query, value);
+        let ([batch, heads, queries, width], [_, key_heads, keys, value_width]) = (query, value);
         if [query, key, value].as_flattened().contains(&0) {
             return Err(format!("every rank needs at least one token, but it has {shapes}"));
         }
-        if key != [batch, heads, keys, width] || value[..2] != query[..2] {
+        if key != [batch, key_heads, keys, width] || value[0] != batch || heads % key_heads != 0 {
             return Err(format!("{shapes} do not fit each other"));
         }
         if is_causal && queries != keys {
@@ -47,8 +47,13 @@ impl Signature {
         {
             return Err("query, key and value need one float type and one device".to_owned());
         }
+        let grouping = if key_heads < heads {
+            format!(" and {key_heads} heads of keys")
+        } else {
+            String::new()
+        };
         let call = format!(
-            "{} attention on {} [{batch}, {heads}, _, {width}] with values of width {value_width}, {}",
+            "{} attention on {} [{batch}, {heads}, _, {width}] with values of width {value_width}{grouping}, {}",
             if is_causal { "causal" } else { "full" },
             dtype_name(dtype),
             if inputs.iter().any(Tensor::is_tracked) {
@@ -97,7 +102,7 @@ pub(super) fn circulate<T: Clone + Serialize + DeserializeOwned>(
     let mut message = TensorData::from(&bytes[..]);
     let mut all = vec![own; ring.size()];
     for step in 1..ring.size() {
-        message = ring.0.send_recv(&message)?;
+        message = ring.send_recv(&message)?;
         all[ring.source(step)] = serde_json::from_slice(message.bytes()).map_err(unreadable)?;
     }
     Ok(all)

@@ -25,16 +25,23 @@ pub(super) enum Sight {
 pub(super) struct Block {
     keys: Vec<Tensor<4>>,
     values: Vec<Tensor<4>>,
+    /// How many heads of the queries each head of the keys serves. The tiles have it that often.
+    repeats: usize,
     sight: Sight,
     /// The position of each key, and of the first that each query sees, if that is not 0.
     limits: Option<[Vec<Tensor<4, Int>>; 2]>,
 }
 
 impl Block {
-    /// `both` has the keys, of `width`, and then the values along its last dimension.
-    pub(super) fn new(both: Tensor<4>, width: usize, tile: usize, sight: Sight) -> Self {
+    /// `both` has the keys and then the values along its last dimension. `queries` is their shape.
+    pub(super) fn new(both: Tensor<4>, queries: [usize; 4], tile: usize, sight: Sight) -> Self {
+        let ([_, heads, _, width], [batch, key_heads, tokens, widths]) = (queries, both.dims());
+        let repeats = heads / key_heads;
+        let repeated = [batch, key_heads, repeats, tokens, widths];
+        let both: Tensor<4> = both.unsqueeze_dim::<5>(2).expand(repeated).flatten(1, 2);
         let keys = both.clone().slice_dim(3, ..width).split(tile, 2);
-        Self { keys, values: both.slice_dim(3, width..).split(tile, 2), sight, limits: None }
+        let values = both.slice_dim(3, width..).split(tile, 2);
+        Self { keys, values, repeats, sight, limits: None }
     }
 
     /// Hides the keys before each query's place in `starts`, `[batch, queries]`. The keys are every `step`-th of the
@@ -186,7 +193,13 @@ impl Reverse {
                 add(&mut keys[column], of_scores.transpose().matmul(query.clone()));
             }
         }
-        Tensor::cat(vec![Tensor::cat(keys, 2), Tensor::cat(values, 2)], 3)
+        let both = Tensor::cat(vec![Tensor::cat(keys, 2), Tensor::cat(values, 2)], 3);
+        if block.repeats == 1 {
+            return both;
+        }
+        let [batch, heads, tokens, widths] = both.dims();
+        let runs = both.reshape([batch, heads / block.repeats, block.repeats, tokens, widths]);
+        runs.sum_dim(2).flatten(1, 2)
     }
 
     /// The gradient of the queries.
