@@ -18,7 +18,10 @@ pub(crate) struct Options {
 pub(crate) fn run(Options { ranks, flags }: Options) -> Result<ExitCode> {
     match ranks.to_start() {
         Some(ranks) => crate::own_ranks::start_with(ranks, &["--no-summary"]),
-        None => burnring_finetune::run(flags),
+        None => {
+            crate::allocator::keep_freed_memory();
+            burnring_finetune::run(flags)
+        }
     }
 }
 

@@ -1,5 +1,7 @@
 //! The `burnring` program: launches, benchmarks and diagnoses jobs.
 
+#[cfg(feature = "finetune")]
+mod allocator;
 mod bench;
 mod console;
 mod doctor;

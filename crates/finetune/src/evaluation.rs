@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::InMemDataset;
 use burnring::plan::Plan;
@@ -10,7 +10,7 @@ use burnring::train::{DistributedSampler, Trainer};
 use burnring::{ProcessGroup, ReduceOp, TensorError};
 
 use crate::data::{Batch, Example, Sequence, SequenceBatcher};
-use crate::job::Job;
+use crate::job::{Job, write_lines};
 use crate::llama::Llama;
 use crate::ranks::on_every_rank;
 
@@ -80,8 +80,7 @@ impl<'a> Evaluation<'a> {
         let show = || {
             if let Some(path) = &settings.save_logits {
                 let json = serde_json::json!({ "tokens": prompt, "logits": first_logits });
-                std::fs::write(path, json.to_string())
-                    .with_context(|| format!("cannot write {}", path.display()))?;
+                write_lines(path, [json])?;
             }
             // The model may write any text, and some would command the terminal.
             let text = tokenizer

@@ -1,7 +1,7 @@
 //! Downloads a model into the cache that Hugging Face's own libraries use.
 //!
-//! `hf-hub` knows that cache. Its client trusts only the certificates built into it, and so fails behind a company's
-//! proxy. This one trusts those of the system.
+//! `hf-hub` knows that cache, but its client does not serve. That of 0.5 has no timeouts, and without OpenSSL trusts only
+//! the certificates built into it, which fails behind a company's proxy. That of 1.0 brings Tokio and a client for Xet.
 
 use std::fs::{self, File};
 use std::io;
@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use burnring::checkpoint::Pretrained;
 use hf_hub::{Cache, CacheRepo};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Deserialize;
@@ -56,11 +57,26 @@ pub(crate) fn folder_of(model: &str, with_weights: bool) -> Result<PathBuf> {
     match (hub.list(model), cached) {
         (Ok(listing), _) => hub.complete(model, &listing, &repo, with_weights),
         (Err(error), Some(folder)) => {
+            check_cached(&folder, with_weights)
+                .map_err(|lack| anyhow!("{error:#}. The cached copy is not whole: {lack}"))?;
             eprintln!("warning: {error:#}. The cached copy is used");
             Ok(folder)
         }
         (Err(error), None) => Err(error),
     }
+}
+
+/// A download may have been cut, or another program may have fetched only some files.
+fn check_cached(folder: &Path, with_weights: bool) -> Result<()> {
+    // Without the third there would be no chat template, and so other tokens.
+    for name in &DESCRIPTIONS[..3] {
+        ensure!(folder.join(name).exists(), "{} has no {name}", folder.display());
+    }
+    if with_weights {
+        let index = folder.join("model.safetensors.index.json");
+        Pretrained::open(if index.exists() { index } else { folder.join("model.safetensors") })?;
+    }
+    Ok(())
 }
 
 struct Hub {

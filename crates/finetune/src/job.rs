@@ -6,15 +6,17 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use burn::tensor::{DType, Device};
+use burnring::ProcessGroup;
 use burnring::device::{self, Kind};
 use burnring::plan::PlanConfig;
 use burnring::train::Precision;
-use burnring::{ProcessGroup, checkpoint};
+use serde_json::{Value, json};
 
 use crate::data::{Data, Summary, Tokenizer};
 use crate::hub;
 use crate::llama::Config;
 use crate::ranks::{on_every_rank, patiently};
+use crate::resumption::{Identity, check_out, checkpoints_in};
 use crate::settings::{Flags, Settings};
 use crate::sizing::{Needs, Work, memory_of};
 
@@ -31,21 +33,25 @@ pub(crate) struct Job {
     pub precision: Precision,
     pub plan: PlanConfig,
     pub steps: u64,
+    pub identity: Identity,
 }
 
 impl Job {
-    pub(crate) fn prepare(group: &ProcessGroup, flags: Flags) -> Result<Self> {
+    /// With no `device`, it picks one.
+    pub(crate) fn prepare(
+        group: &ProcessGroup,
+        device: Option<&Device>,
+        flags: Flags,
+    ) -> Result<Self> {
         let settings =
             on_every_rank(group, flags.settle().and_then(|it| check_out(&it).map(|()| it)))?;
         ensure!(
             group.min_ranks().is_none(),
             "finetune is not elastic. Leave out --min-ranks: the same command goes on from its checkpoint"
         );
-        let device = settings
-            .device
-            .iter()
-            .fold(device::Options::new(), |it, kinds| it.kinds(kinds.clone()))
-            .pick(group);
+        let kinds = settings.device.iter();
+        let options = kinds.fold(device::Options::new(), |it, kinds| it.kinds(kinds.clone()));
+        let device = device.cloned().map_or_else(|| options.pick(group), Ok);
         let device = on_every_rank(group, device.map_err(Into::into))?;
 
         // The weights come last, once nothing else can fail.
@@ -93,9 +99,15 @@ impl Job {
         let steps = settings.steps.unwrap_or(
             settings.epochs.saturating_mul(data.training.len().div_ceil(settings.batch) as u64),
         );
+        let identity = Identity::of(&settings, seq_len, &data.summary.digest);
         let shown = (group.rank() == 0).then(|| {
+            identity.check(&settings.out)?;
             describe(&work, &data, (&plan, &needs), &device, steps);
-            settings.save_tokens.as_deref().map_or(Ok(()), |path| save_tokens(path, &data))
+            // Made now, so that a bad path does not show only after training.
+            let logits = settings.save_logits.as_deref().filter(|_| !settings.dry_run);
+            logits.map(|path| write_lines(path, [])).transpose()?;
+            let sequences = data.training.iter().map(|sequence| json!(sequence));
+            settings.save_tokens.as_deref().map_or(Ok(()), |path| write_lines(path, sequences))
         });
         on_every_rank(group, shown.unwrap_or(Ok(())))?;
 
@@ -104,41 +116,23 @@ impl Job {
         } else {
             fetch(group, &settings.model, true)?
         };
-        Ok(Self { settings, folder, config, tokenizer, data, device, precision, plan, steps })
+        Ok(Self {
+            settings,
+            folder,
+            config,
+            tokenizer,
+            data,
+            device,
+            precision,
+            plan,
+            steps,
+            identity,
+        })
     }
 
     pub(crate) fn checkpoints(&self) -> PathBuf {
         checkpoints_in(&self.settings.out)
     }
-}
-
-fn checkpoints_in(out: &Path) -> PathBuf {
-    out.join("checkpoints")
-}
-
-/// Refuses to write over a model that this command did not make.
-fn check_out(Settings { out, lora, merge, .. }: &Settings) -> Result<()> {
-    // A dry run may have none.
-    if !out.exists() {
-        return Ok(());
-    }
-    ensure!(out.is_dir(), "--out {} is no folder", out.display());
-    let has_model =
-        ["config.json", "adapter_config.json", "model.safetensors", "model.safetensors.index.json"]
-            .iter()
-            .any(|name| out.join(name).exists());
-    ensure!(
-        !has_model || checkpoint::newest(checkpoints_in(out))?.is_some(),
-        "{} holds a model already. Name another folder with --out",
-        out.display()
-    );
-    // `transformers` would add the adapter to it a second time.
-    ensure!(
-        lora.is_none() || *merge || !out.join("config.json").exists(),
-        "{} holds a whole model. Add --merge, or name another folder with --out",
-        out.display()
-    );
-    Ok(())
 }
 
 /// One rank of each host downloads, and tells the others where to.
@@ -186,20 +180,19 @@ fn describe(
             "           A step repeats sequences. For more and smaller steps, lower --seq-len or --batch"
         );
     }
-    eprintln!(
-        "plan       {plan}{chosen}: {ranks} ranks in {precision}, the first on {}",
-        device::describe(device)
-    );
+    let who = match ranks {
+        1 => format!("1 rank in {precision},"),
+        _ => format!("{ranks} ranks in {precision}, the first"),
+    };
+    eprintln!("plan       {plan}{chosen}: {who} on {}", device::describe(device));
     eprintln!("each rank  {needs}");
 }
 
-fn save_tokens(path: &Path, data: &Data) -> Result<()> {
+pub(crate) fn write_lines(path: &Path, lines: impl IntoIterator<Item = Value>) -> Result<()> {
     let write = || -> Result<()> {
         path.parent().map(fs::create_dir_all).transpose()?;
         let mut file = BufWriter::new(File::create(path)?);
-        data.training
-            .iter()
-            .try_for_each(|sequence| writeln!(file, "{}", serde_json::json!(sequence)))?;
+        lines.into_iter().try_for_each(|line| writeln!(file, "{line}"))?;
         Ok(file.flush()?)
     };
     write().with_context(|| format!("cannot write {}", path.display()))

@@ -10,6 +10,7 @@ mod hub;
 mod job;
 mod llama;
 mod ranks;
+mod resumption;
 mod schedule;
 mod settings;
 mod sizing;
@@ -17,16 +18,26 @@ mod training;
 
 use std::process::ExitCode;
 
+use burn::tensor::Device;
 use burnring::ProcessGroup;
 
 pub use settings::Flags;
 
 /// Runs one rank of the job. An error that all ranks have is shown once.
 pub fn run(flags: Flags) -> anyhow::Result<ExitCode> {
-    let group = ProcessGroup::from_env()?;
-    let outcome = job::Job::prepare(&group, flags).and_then(|job| match job.settings.dry_run {
+    run_in(&ProcessGroup::from_env()?, None, flags)
+}
+
+/// Like [`run`], in a `group` that there is already. A `device` takes the place of `--device`.
+pub fn run_in(
+    group: &ProcessGroup,
+    device: Option<&Device>,
+    flags: Flags,
+) -> anyhow::Result<ExitCode> {
+    let job = job::Job::prepare(group, device, flags);
+    let outcome = job.and_then(|job| match job.settings.dry_run {
         true => Ok(ExitCode::SUCCESS),
-        false => training::train(&group, &job),
+        false => training::train(group, &job),
     });
-    ranks::reported_once(&group, outcome)
+    ranks::reported_once(group, outcome)
 }

@@ -257,7 +257,11 @@ impl Flags {
         );
 
         let needed = |flag: &str| anyhow!("{flag} is missing (see --help)");
-        let dtype = self.dtype.map(|it| it.parse().context("--dtype")).transpose()?;
+        let float_type = |name: String| {
+            let mut all = [DType::F32, DType::BF16, DType::F16].into_iter();
+            all.find(|it| it.name().eq_ignore_ascii_case(name.trim()))
+                .with_context(|| format!("--dtype is {name:?}, and must be f32, bf16 or f16"))
+        };
         Ok(Settings {
             model: self.model.ok_or_else(|| needed("--model"))?.trim().to_owned(),
             data: self.data.ok_or_else(|| needed("--data"))?,
@@ -282,7 +286,7 @@ impl Flags {
                 })
                 .transpose()?,
             precision: self.precision.map(|it| it.parse().context("--precision")).transpose()?,
-            dtype: dtype.map(type_of),
+            dtype: self.dtype.map(float_type).transpose()?,
             save_every: self.save_every.unwrap_or(100),
             no_shared_disk,
             sample: self.sample.unwrap_or(48),
@@ -290,13 +294,5 @@ impl Flags {
             save_logits: self.save_logits,
             dry_run,
         })
-    }
-}
-
-pub(crate) fn type_of(precision: Precision) -> DType {
-    match precision {
-        Precision::Bf16 => DType::BF16,
-        Precision::F16 => DType::F16,
-        _ => DType::F32,
     }
 }

@@ -46,9 +46,17 @@ impl Work<'_> {
         self.settings.lora.map_or(self.parameters(), |lora| self.config.layers * sides * lora.rank)
     }
 
-    /// The plan of the settings, or else the first that fits in `memory`, from the fastest to the leanest.
+    /// The plan of the settings, or else the first that fits in `memory`, from the fastest to the leanest. Either
+    /// recomputes only if it has to, or is told to.
     pub(crate) fn plan(&self, memory: Option<u64>) -> Result<(PlanConfig, Needs)> {
+        let fits = |needs: &Needs| memory.map(|memory| needs.memory() <= USABLE * memory as f64);
         if let Some(plan) = &self.settings.parallel {
+            let with = |is_on: bool| self.size(format!("{plan},recompute={is_on}").parse()?);
+            if plan.recompute().is_none()
+                && let Some(has_room) = fits(&with(false)?.1)
+            {
+                return with(!has_room);
+            }
             return self.size(plan.clone());
         }
         let mut plans = ["ddp", "zero", "ddp,recompute", "zero,recompute", "fsdp,recompute"]
@@ -59,7 +67,7 @@ impl Work<'_> {
         let mut least = f64::INFINITY;
         for plan in plans {
             let (plan, needs) = self.size(plan.parse()?)?;
-            if memory.is_none_or(|memory| needs.memory() <= USABLE * memory as f64) {
+            if fits(&needs) != Some(false) {
                 return Ok((plan, needs));
             }
             least = least.min(needs.memory());
@@ -210,5 +218,15 @@ mod tests {
         assert_eq!(choice("", 4, 80).unwrap(), "fsdp,recompute=true,micro_batches=2");
         assert_eq!(choice("--lora", 1, 80).unwrap(), "data,recompute=true,micro_batches=8");
         assert!(choice("", 2, 24).unwrap_err().to_string().contains("one has 24.0 GB"));
+    }
+
+    #[test]
+    fn a_given_plan_recomputes_only_if_it_has_to_or_says_so() {
+        for (plan, gigabytes, recomputes) in
+            [("fsdp", 400, false), ("fsdp", 40, true), ("fsdp,recompute", 400, true)]
+        {
+            let expected = format!("fsdp,recompute={recomputes},micro_batches=1");
+            assert_eq!(choice(&format!("--parallel {plan}"), 8, gigabytes).unwrap(), expected);
+        }
     }
 }

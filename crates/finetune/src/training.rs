@@ -1,6 +1,5 @@
 //! The loop.
 
-use std::collections::BTreeMap;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -24,7 +23,6 @@ use crate::job::Job;
 use crate::llama::{Llama, is_unused, model_source};
 use crate::ranks::{on_every_rank, patiently};
 use crate::schedule::WarmUpThenCosine;
-use crate::settings::Settings;
 
 /// How long a rank may take from a signal to its exit, which must allow for two steps and a save.
 const GRACE: Duration = Duration::from_secs(600);
@@ -58,7 +56,8 @@ pub(crate) fn train(group: &ProcessGroup, job: &Job) -> Result<ExitCode> {
     let resumed = checkpoints.resume(&mut trainer, &mut batches);
     let resumed =
         resumed.map_err(|error| error.context("--out holds another run, or a damaged one"))?;
-    check_same_run(&mut checkpoints, job)?;
+    let recorded = (group.rank() == 0).then(|| job.identity.record(&settings.out));
+    on_every_rank(group, recorded.unwrap_or(Ok(())))?;
     ensure!(
         batches.position() <= job.steps,
         "--out holds a run that has taken {} steps already",
@@ -85,9 +84,11 @@ pub(crate) fn train(group: &ProcessGroup, job: &Job) -> Result<ExitCode> {
 
     let forward = |model: &Llama, batch: &Batch| model.loss(&batch.tokens, &batch.targets);
     let loss = |_: &Llama, batch: Batch, mean| Loss::mean(mean, batch.targets.count);
-    let (mut seconds, mut start) = (Vec::new(), Instant::now());
+    let (mut seconds, mut start, mut device_bytes) = (Vec::new(), Instant::now(), None);
     while let Some(step) = trainer.step_planned(&mut batches, forward, loss)? {
         seconds.push(start.elapsed().as_secs_f64());
+        // Burn tells only what its pools hold now. They seldom shrink, so that is near their peak.
+        device_bytes = device_bytes.max(device.memory_pool_usage().map(|it| it.bytes_reserved));
         logger.log(&trainer, &step);
         if checkpoints.save_if_due(&mut trainer)? {
             evaluate(&trainer, &mut logger)?;
@@ -114,6 +115,7 @@ pub(crate) fn train(group: &ProcessGroup, job: &Job) -> Result<ExitCode> {
         "losses": trainer.losses(),
         "held_out_loss": evaluate(&trainer, &mut logger)?,
         "step_seconds": seconds,
+        "gpu_bytes": group.all_gather_object(&device_bytes)?.into_iter().max(),
     });
     drop(logger);
     patiently(group, group.rank() == 0, || export::write(job, &record))?;
@@ -180,26 +182,4 @@ fn optimizer(weight_decay: f32) -> ModuleOptimizer {
         adamw(0.0).build(),
         None,
     )
-}
-
-/// A checkpoint knows shapes and the number of sequences, which another model or other data may have too.
-fn check_same_run(checkpoints: &mut Checkpoints, job: &Job) -> Result<()> {
-    let Settings { model, lora, from_scratch, lr, weight_decay, out, .. } = &job.settings;
-    let own = BTreeMap::from([
-        ("another --model", model.clone()),
-        ("other data", job.data.summary.digest.clone()),
-        ("another --lora-alpha", format!("{:?}", lora.map(|it| it.alpha))),
-        ("another --from-scratch", from_scratch.to_string()),
-        ("another --lr", lr.to_string()),
-        ("another --weight-decay", weight_decay.to_string()),
-    ]);
-    let saved: BTreeMap<String, String> = checkpoints.state()?.unwrap_or_default();
-    for (subject, saved) in &saved {
-        ensure!(
-            own.get(&**subject) == Some(saved),
-            "{} holds a run with {subject}. Name another folder with --out",
-            out.display()
-        );
-    }
-    Ok(checkpoints.set_state(&own)?)
 }

@@ -1,7 +1,7 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use parquet::basic::Compression;
+use parquet::basic::Compression::{GZIP, SNAPPY, UNCOMPRESSED, ZSTD};
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::schema::types::Type;
 use serde_json::Value;
@@ -11,9 +11,10 @@ pub(super) fn rows(path: &Path, columns: &[&str]) -> Result<Vec<Value>> {
     let file = SerializedFileReader::try_from(path)?;
     for column in file.metadata().row_groups().iter().flat_map(|it| it.columns()) {
         let kind = column.compression();
-        let is_known =
-            matches!(kind, Compression::UNCOMPRESSED | Compression::SNAPPY | Compression::ZSTD(_));
-        ensure!(is_known, "the compression {kind} is not implemented, only Snappy and Zstandard");
+        ensure!(
+            matches!(kind, UNCOMPRESSED | SNAPPY | GZIP(_) | ZSTD(_)),
+            "the compression {kind} is not implemented, only Snappy, gzip and Zstandard"
+        );
     }
     let schema = file.metadata().file_metadata().schema();
     let wanted = schema.get_fields().iter().filter(|it| columns.contains(&it.name()));
@@ -24,6 +25,7 @@ pub(super) fn rows(path: &Path, columns: &[&str]) -> Result<Vec<Value>> {
 #[cfg(test)]
 mod tests {
     use parquet::data_type::{ByteArray, ByteArrayType};
+    use parquet::file::properties::WriterProperties;
     use parquet::file::writer::SerializedFileWriter;
     use parquet::schema::parser::parse_message_type;
     use serde_json::json;
@@ -38,7 +40,7 @@ mod tests {
         let mut writer = SerializedFileWriter::new(
             file.reopen()?,
             parse_message_type(schema)?.into(),
-            Default::default(),
+            WriterProperties::builder().set_compression(GZIP(Default::default())).build().into(),
         )?;
         let mut group = writer.next_row_group()?;
         for values in [["user", "assistant", "user"], ["a", "é", "c"]] {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -52,7 +52,8 @@ pub(super) fn read(path: &Path) -> Result<Vec<(String, Record)>> {
     );
     let text =
         std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    let text =
+        text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace("\n\u{feff}", "\n");
     // Whatever its name, nobody means to learn a file of records as one text.
     let first_line = text.trim_start().lines().next().unwrap_or_default();
     let is_json = ending.contains("json")
@@ -78,17 +79,19 @@ fn parse(text: &str) -> Placed<Value> {
             serde_json::from_str(text).map_err(|error| (line(error.line()), error.into()))?;
         Ok(numbered("item", all))
     } else {
-        let lines = text.lines().zip(1..).filter(|(text, _)| !text.trim().is_empty());
-        let value = |(text, number): (&str, usize)| match serde_json::from_str(
-            text.trim_start_matches('\u{feff}'),
-        ) {
-            Ok(value) => Ok((line(number), value)),
-            Err(error) => Err((
-                line(number),
-                anyhow!("{}", error.to_string().replace("at line 1 column", "at column")),
-            )),
-        };
-        lines.map(value).collect()
+        // A value may be indented, and so take several lines. It is named by its first.
+        let mut stream = serde_json::Deserializer::from_str(text).into_iter();
+        let (mut values, mut start, mut number) = (Vec::new(), 0, 1);
+        loop {
+            let next = text.len() - text[stream.byte_offset()..].trim_start().len();
+            number += text[start..next].matches('\n').count();
+            start = next;
+            match stream.next() {
+                Some(Ok(value)) => values.push((line(number), value)),
+                Some(Err(error)) => return Err((line(number), error.into())),
+                None => return Ok(values),
+            }
+        }
     }
 }
 
@@ -118,7 +121,14 @@ impl Record {
             (Value::Null, _, Value::Null, Value::String(text)) => {
                 return Ok(Self::Text(text.clone()));
             }
-            _ => bail!("it needs a list of `messages`, a `prompt` and a `completion`, or a `text`"),
+            _ => {
+                let names = value.as_object().into_iter().flat_map(|it| it.keys());
+                bail!(
+                    "it needs a list of `messages`, a `prompt` and a `completion`, or a `text`, and its members \
+                     are {:?}. Each example must be a line of the file, or an item of its outermost array",
+                    Vec::from_iter(names.take(8))
+                )
+            }
         };
         let message = |(value, number): (&Value, usize)| {
             Message::of(value).with_context(|| format!("message {number}"))

@@ -80,9 +80,15 @@ impl Config {
             "a head's width is {head_width}, which RoPE cannot pair"
         );
         let max_len = size("max_position_embeddings")?;
+        let (words, padding) = (size("vocab_size")?, setting::<i64>(json, "pad_token_id")?);
+        // As an index in Python, a negative one counts from the end.
+        ensure!(
+            padding.is_none_or(|id| (-(words as i64)..words as i64).contains(&id)),
+            "`pad_token_id` is not among the {words} words"
+        );
         let has_bias = matches!(&*family, "llama" | "qwen3") && is_on("attention_bias")?;
         Ok(Self {
-            words: size("vocab_size")?,
+            words,
             width,
             inner_width: size("intermediate_size")?,
             layers,
@@ -101,7 +107,7 @@ impl Config {
                 Some("float16") => DType::F16,
                 _ => DType::F32,
             },
-            padding: setting(json, "pad_token_id")?,
+            padding: padding.map(|id| id.rem_euclid(words as i64)),
             epsilon: setting(json, "rms_norm_eps")?.unwrap_or(1e-6),
             initial_deviation: setting(json, "initializer_range")?.unwrap_or(0.02),
             has_qkv_bias: has_bias || family == "qwen2",
@@ -165,6 +171,7 @@ mod tests {
             Config::of(&json).map_err(|error| format!("{error:#}"))
         };
         assert_eq!(config("head_dim", Value::Null).unwrap().head_width, 4);
+        assert_eq!(config("pad_token_id", json!(-1)).unwrap().padding, Some(8));
         for (name, value, expected) in [
             ("model_type", json!("gemma"), "\"gemma\" is not implemented"),
             ("architectures", json!(["LlamaForSequenceClassification"]), "`architectures`"),
@@ -179,6 +186,7 @@ mod tests {
                 "`mscale` is not implemented",
             ),
             ("num_key_value_heads", json!(3), "does not divide"),
+            ("pad_token_id", json!(9), "not among the 9 words"),
             ("hidden_size", json!("8"), "`hidden_size`"),
         ] {
             let error = config(name, value).unwrap_err();

@@ -80,7 +80,10 @@ impl Llama {
 
     /// The mean cross-entropy of the `targets`.
     pub(crate) fn loss(&self, tokens: &Tokens, targets: &Targets) -> Tensor<1> {
-        let piece = (LOGITS_AT_ONCE / self.config.words).max(64);
+        // Each piece makes a whole gradient of the head, beside which fewer logits than this save little.
+        let wanted = (LOGITS_AT_ONCE / self.config.words).max(self.config.width.div_ceil(8));
+        let pieces = ((targets.count + wanted / 2) / wanted).max(1);
+        let piece = targets.count.div_ceil(pieces).max(1);
         self.run(tokens, |hidden| {
             let inputs =
                 (hidden.flatten::<2>(0, 1).select(0, targets.places.clone()), targets.ids.clone());

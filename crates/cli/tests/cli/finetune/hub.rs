@@ -112,6 +112,11 @@ fn a_cut_download_or_a_wrong_name_is_an_error_and_nothing_of_it_is_kept() {
             finished.stderr
         );
     }
+    hub.is_down.store(true, Ordering::Relaxed);
+    let offline = run("some/tiny").stderr;
+    assert!(offline.contains("not whole") && offline.contains("model.safetensors"), "{offline}");
+
+    hub.is_down.store(false, Ordering::Relaxed);
     hub.cuts_weights.store(false, Ordering::Relaxed);
     hub.take_served();
     run("some/tiny").success();

@@ -26,7 +26,7 @@ fn every_plan_trains_as_one_process_does() {
         (Folder::pretrained(), "--model @base --data @chats.jsonl --steps 3 --batch 6 --lr 0.01");
     let expected = folder.train("alone", flags);
     assert!(expected[2] < expected[0], "{expected:?}");
-    for plan in ["ddp", "zero", "fsdp", "tensor", "pipeline", "ring"] {
+    for plan in ["ddp", "zero", "fsdp", "fsdp,recompute", "tensor", "pipeline", "ring"] {
         assert_close(&folder.train(plan, &format!("{flags} --parallel {plan} -n 3")), &expected);
     }
 }
@@ -34,7 +34,7 @@ fn every_plan_trains_as_one_process_does() {
 #[test]
 fn a_merged_adapter_is_the_model_that_was_trained_under_any_plan() {
     let folder = Folder::pretrained();
-    for plan in ["fsdp", "tensor", "pipeline"] {
+    for plan in ["fsdp,recompute", "tensor", "pipeline"] {
         let flags = format!(
             "--model @base --data @chats.jsonl --steps 3 --lr 0.03 --lora 2 --parallel {plan} -n 3"
         );
@@ -134,10 +134,12 @@ fn a_killed_run_ends_with_the_same_weights_and_no_other_run_takes_its_folder() {
         .map(|out| fs::read(folder.path(out).join("model.safetensors")).unwrap());
     assert!(whole == killed);
 
-    folder.assert_refused(
-        &format!("{flags} --out @killed --lr 0.1"),
-        "holds a run with another --lr",
-    );
+    for (other, name) in [("--lr 0.1", "--lr"), ("--seed 1 --dry-run", "--seed")] {
+        folder.assert_refused(
+            &format!("{flags} --out @killed {other}"),
+            &format!("holds a run with another {name}"),
+        );
+    }
     folder.assert_refused(
         &format!("{} --out @killed", flags.replace("20", "8")),
         "has taken 20 steps",
@@ -188,7 +190,9 @@ fn files_as_people_save_them_give_the_same_tokens() {
     folder.put("windows.jsonl", format!("\u{feff}{}\r\n", chats().join("\r\n\r\n")));
     folder.put("array.json", format!("[\n{}\n]", chats().join(",\n")));
     folder.put("chats.txt", chats().join("\n"));
-    for name in ["windows.jsonl", "array.json", "chats.txt"] {
+    let indented = |chat: &String| format!("{:#}\n", chat.parse::<Value>().unwrap());
+    folder.put("indented.json", String::from_iter(chats().iter().map(indented)));
+    for name in ["windows.jsonl", "array.json", "chats.txt", "indented.json"] {
         assert_eq!(folder.tokens(&format!("--data @{name} --seq-len 20")), expected, "{name}");
     }
     folder.put(
@@ -206,9 +210,14 @@ fn files_as_people_save_them_give_the_same_tokens() {
 fn bad_input_is_named_once_and_before_training() {
     let folder = Folder::new();
     folder.put("bad.jsonl", format!("{}\n\n{{\"messages\": 3}}", chats()[0]));
+    folder.put("cut.jsonl", format!("{0}\n{{\"text\": \"a\"\n{0}", chats()[0]));
+    folder.put("wrapped.json", format!("{:#}", json!({ "data": [{ "text": "a" }] })));
     folder.put("run.toml", "step = 3");
     for (flags, expected) in [
         ("--data @bad.jsonl", "bad.jsonl, line 3: it needs a list of `messages`"),
+        ("--data @cut.jsonl", "cut.jsonl, line 2: expected `,` or `}`"),
+        ("--data @wrapped.json", "its members are [\"data\"]"),
+        ("--data @chats.jsonl --from-scratch --save-logits @run.toml/logits", "cannot write"),
         ("--data @chats.jsonl --config @run.toml", "unknown field `step`"),
         ("--data @chats.jsonl --seq-len 33", "the model takes at most 32"),
         ("--data @chats.jsonl", "add --from-scratch"),
