@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from reference import Example, load, losses, peft, read_sequences, tokenized, transformers
+from reference import Example, load, losses, read_sequences, tokenized, transformers
+
+peft = importlib.import_module("peft")
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS = 10
@@ -94,7 +96,7 @@ class Comparison:
     def tokens(self) -> None:
         expected = self.write_chats()
         table = importlib.import_module("pyarrow.json").read_json(self.data)
-        for name in ["data.jsonl", "snappy.parquet", "zstd.parquet"]:
+        for name in ["data.jsonl", "snappy.parquet", "gzip.parquet", "zstd.parquet"]:
             path = self.folder / name
             if path.suffix == ".parquet":
                 importlib.import_module("pyarrow.parquet").write_table(
@@ -134,30 +136,36 @@ class Comparison:
             self.check_model(folder.name, folder, 1e-3, ["--parallel tensor -n 3"])
 
     def speed(self) -> None:
+        self.race(recomputes=False)
+
+    def recomputation(self) -> None:
+        self.race(recomputes=True)
+
+    def race(self, recomputes: bool) -> None:
         """Two ranks take steps on one sequence of 512 tokens each."""
         self.write_data([{"text": " ".join(["word"] * 512)}] * 2)
-        command, out = self.command(MODEL, "--steps 4 --batch 2 --seq-len 512 --parallel fsdp -n 2")
-        _, our_peak = run(command)
-        ours = json.loads((out / "training.json").read_text())["step_seconds"]
-        peer = [sys.executable, str(Path(__file__).with_name("fsdp.py")), MODEL]
-        launch = [self.burnring, "run", "-n", "2", "--no-prefix", "--no-summary", "--"]
-        theirs, their_peak = run([*launch, *peer, str(out / "tokens"), "4"])
-        sides = [("burnring", ours, our_peak), ("PyTorch", json.loads(theirs), their_peak)]
-        for name, seconds, peak in sides:
+        plan = f"fsdp,recompute={json.dumps(recomputes)}"
+        flags = f"--steps 4 --batch 2 --seq-len 512 --parallel {plan} -n 2"
+        command, out = self.command(MODEL, flags)
+        launch = [self.burnring, "run", "-n", "2", "--", sys.executable]
+        words = [Path(__file__).with_name("fsdp.py"), MODEL, out / "tokens", out / "peer"]
+        peer = [*launch, *map(str, words), "--steps", "4", *["--recompute"] * recomputes]
+        for name, side, folder in [("burnring", command, out), ("PyTorch", peer, out / "peer")]:
+            peak = run(side)
+            seconds = json.loads((folder / "training.json").read_text())["step_seconds"]
             speed = 1024 / statistics.median(seconds[1:])
-            print(f"{name:<10}{speed:8.1f} tokens per second{peak:8} MiB on the largest rank")
+            print(f"{plan:<22}{name:<10}{speed:6.1f} tokens per second{peak:6} MiB", flush=True)
 
 
-def run(command: list[str]) -> tuple[str, int]:
-    """Returns the output, and the peak of memory of the largest process in MiB."""
-    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        process = subprocess.Popen(command, stdout=output, stderr=errors)
+def run(command: list[str]) -> int:
+    """Returns the peak of memory of the largest process, in MiB."""
+    with tempfile.TemporaryFile("w+") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output)
         _, status, usage = os.wait4(process.pid, 0)
-        output.seek(0)
-        errors.seek(0)
         if status != 0:
-            sys.exit(f"{' '.join(command)} failed:\n{errors.read()}")
-        return output.read(), usage.ru_maxrss // 1024
+            output.seek(0)
+            sys.exit(f"{' '.join(command)} failed:\n{output.read()}")
+        return usage.ru_maxrss // 1024
 
 
 def main(burnring: str, parts: list[str]) -> None:

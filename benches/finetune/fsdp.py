@@ -1,6 +1,8 @@
-"""One rank of `transformers` under PyTorch's FSDP. Rank 0 prints the seconds of each step."""
+"""One rank of `transformers` under PyTorch's FSDP. It writes `training.json` as burnring does."""
 
+import argparse
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -8,27 +10,61 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from reference import count, load, read_sequences, summed_loss, update
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+TYPES = {"f32": None, "bf16": torch.bfloat16}
 
 
-def main(name: str, tokens: Path, steps: int) -> None:
-    dist.init_process_group("gloo")
-    model, sequences = load(name).train(), read_sequences(tokens)
-    for layer in model.model.layers:
-        fully_shard(layer)
-    fully_shard(model)
-    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.0)
-    counted, seconds = sum(map(count, sequences)), []
-    for step in range(1, steps + 1):
+def main(flags: argparse.Namespace) -> None:
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    is_on_card = flags.device == "cuda"
+    if is_on_card:
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+    # The ranks share a host, and PyTorch would otherwise listen on other interfaces too.
+    if sys.platform == "linux":
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    flags.out.mkdir(exist_ok=True)
+    store = (flags.out / "store").absolute().as_uri()
+    dist.init_process_group("nccl" if is_on_card else "gloo", store, world_size=ranks, rank=rank)
+
+    model, sequences = load(flags.model).train(), read_sequences(flags.tokens)
+    if flags.recompute:
+        model.gradient_checkpointing_enable()
+    mesh = init_device_mesh(flags.device, (ranks,))
+    policy = MixedPrecisionPolicy(TYPES[flags.precision], reduce_dtype=torch.float32)
+    for module in [*model.model.layers, model]:
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.0, fused=True)
+
+    counted, seconds, losses = sum(map(count, sequences)), [], []
+    for step in range(1, flags.steps + 1):
         start = time.perf_counter()
-        for examples in sequences[dist.get_rank() :: dist.get_world_size()]:
-            torch.autograd.backward(summed_loss(model, examples, counted) * dist.get_world_size())
-        update(model, optimizer, 2e-5, step, steps)
+        loss = summed_loss(model, sequences[rank], counted)
+        torch.autograd.backward(loss * ranks)
+        # The one read of a step, where burnring has it too.
+        losses.append(loss.item())
+        update(model, optimizer, 2e-5, step, flags.steps)
         seconds.append(time.perf_counter() - start)
-    if dist.get_rank() == 0:
-        print(json.dumps(seconds))
+
+    sums = torch.tensor(losses, device=flags.device)
+    peak = torch.tensor(torch.cuda.max_memory_reserved() if is_on_card else 0, device=flags.device)
+    dist.all_reduce(sums)
+    dist.all_reduce(peak, dist.ReduceOp.MAX)
+    if rank == 0:
+        record = {"losses": sums.tolist(), "step_seconds": seconds, "precision": flags.precision}
+        record["gpu_bytes"] = peak.item() or None
+        (flags.out / "training.json").write_text(json.dumps(record))
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("model")
+    parser.add_argument("tokens", type=Path, help="one packed sequence for each rank")
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--steps", type=int, required=True)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--precision", choices=TYPES, default="f32")
+    parser.add_argument("--recompute", action="store_true")
+    main(parser.parse_args())

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# By name, since the lints run without them.
+# By name, since the lints run without it.
 transformers = importlib.import_module("transformers")
-peft = importlib.import_module("peft")
 
 IGNORED = -100
 
@@ -50,9 +49,9 @@ def summed_loss(model: Any, examples: list[Example], counted_tokens: int) -> Ten
     counted = torch.tensor([[bool(flag) for it in examples for flag in it["counted"]]])
     positions = torch.tensor([[at for it in examples for at in range(len(it["tokens"]))]])
     loss: Tensor = model(
-        input_ids=tokens,
-        position_ids=positions,
-        labels=tokens.where(counted, IGNORED),
+        input_ids=tokens.to(model.device),
+        position_ids=positions.to(model.device),
+        labels=tokens.where(counted, IGNORED).to(model.device),
         num_items_in_batch=counted_tokens,
         use_cache=False,
     ).loss

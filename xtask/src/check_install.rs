@@ -4,9 +4,10 @@
 
 use std::fs;
 use std::path::Path;
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
+use serde_json::json;
 
 use crate::cargo::{cargo, read, run};
 use crate::launchers::burnring_run;
@@ -39,7 +40,7 @@ pub(crate) fn check() -> Result<ExitCode> {
 fn install_and_train(workspace: &Workspace, source: &[&str], dependency: &str) -> Result<()> {
     let home = tempfile::tempdir().context("cannot make a temporary folder")?;
     let project = home.path().join("newcomer");
-    // All share one build folder and one profile, so that Burn compiles once.
+    // All share one build folder and one profile, so that both sources use the same builds of Burn.
     let cargo_in = |folder: &Path, words| {
         let mut command = cargo(words);
         command.current_dir(folder).env("CARGO_TARGET_DIR", &workspace.target_directory);
@@ -47,7 +48,8 @@ fn install_and_train(workspace: &Workspace, source: &[&str], dependency: &str) -
     };
     // Quiet, since cargo warns of each package that the program does not need.
     println!("Running cargo install {}", source.join(" "));
-    run(cargo_in(home.path(), "install --quiet --debug --root .").args(source))?;
+    run(cargo_in(home.path(), "install --quiet --debug --root . --features finetune").args(source))?;
+    finetune(home.path())?;
 
     run(&mut cargo_in(home.path(), "new --vcs none newcomer"))?;
     let manifest = project.join("Cargo.toml");
@@ -60,6 +62,25 @@ fn install_and_train(workspace: &Workspace, source: &[&str], dependency: &str) -
     let output = read(job.arg(workspace.target_directory.join("debug/newcomer")))?;
     print!("{output}");
     judge(&output)
+}
+
+/// Pre-trains a tiny model in `home`, which needs no download.
+fn finetune(home: &Path) -> Result<()> {
+    let config = json!({
+        "model_type": "llama", "vocab_size": 2, "hidden_size": 4, "intermediate_size": 4,
+        "num_hidden_layers": 1, "num_attention_heads": 1, "max_position_embeddings": 4,
+    });
+    let tokenizer = json!({
+        "pre_tokenizer": { "type": "WhitespaceSplit" },
+        "model": { "type": "WordLevel", "unk_token": "a", "vocab": { "a": 0, "b": 1 } },
+    });
+    fs::write(home.join("config.json"), config.to_string())?;
+    fs::write(home.join("tokenizer.json"), tokenizer.to_string())?;
+    fs::write(home.join("text.txt"), "a b ".repeat(40))?;
+    let words = format!("finetune --model . --data text.txt --out tuned --from-scratch -n {RANKS}");
+    run(Command::new(home.join("bin/burnring")).current_dir(home).args(words.split(' ')))?;
+    ensure!(home.join("tuned/model.safetensors").exists(), "`burnring finetune` wrote no weights");
+    Ok(())
 }
 
 /// Every rank must have learnt the slope, which is 3, and all the very same one.

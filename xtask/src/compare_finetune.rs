@@ -7,8 +7,8 @@ use anyhow::Result;
 
 use crate::cargo;
 
-/// `speed` is first, since a child's peak of memory starts at its parent's, which the other parts raise.
-const PARTS: [&str; 5] = ["speed", "tokens", "architectures", "smollm", "lora"];
+/// The two that measure are first, since a child's peak of memory starts at its parent's, which the other parts raise.
+const PARTS: [&str; 6] = ["speed", "recomputation", "tokens", "architectures", "smollm", "lora"];
 
 #[derive(clap::Args)]
 pub(crate) struct Options {

@@ -18,8 +18,8 @@ burnring's GPU checks and benchmarks
 
 It needs the GPU's driver, and a C library no older than that of the machine that built it. For CUDA,
 Burn also needs the toolkit's NVRTC and headers: set CUDA_PATH if they are not in /usr/local/cuda.
-It uses Vulkan's validation layers, NCCL and PyTorch (see --python) where those are installed, and no
-network but loopback.
+It uses Vulkan's validation layers, NCCL, PyTorch and transformers (see --python) where those are
+installed, and no network but loopback.
 ";
 
 #[derive(clap::Args)]
@@ -54,8 +54,8 @@ pub(crate) struct Options {
     #[arg(long, value_name = "N")]
     adapter: Option<usize>,
 
-    /// Run only these checks: runner, moves, staged, imported, training, strategies, nccl, routes,
-    /// collectives, step
+    /// Run only these checks: runner, moves, staged, imported, training, strategies, finetune, nccl,
+    /// routes, collectives, step, finetune-speed
     #[arg(long, value_name = "CHECKS")]
     only: Option<OsString>,
 

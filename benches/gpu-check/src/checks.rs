@@ -11,8 +11,8 @@ use burnring::testkit::{conformance, runners};
 use burnring::{ProcessGroup, TensorData};
 
 use crate::report::SKIPPED;
-use crate::speed::{collectives, routes, step};
-use crate::{Flags, strategies, training};
+use crate::speed::{self, collectives, routes, step};
+use crate::{Flags, finetune, strategies, training};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub(crate) enum Check {
@@ -22,10 +22,12 @@ pub(crate) enum Check {
     Imported,
     Training,
     Strategies,
+    Finetune,
     Nccl,
     Routes,
     Collectives,
     Step,
+    FinetuneSpeed,
 }
 
 /// In `training`, the other ranks compute on the CPU.
@@ -44,28 +46,45 @@ impl Check {
             Self::Imported => "the collective conformance suite, by the imported route",
             Self::Training => "training on the GPU beside two CPUs",
             Self::Strategies => "each strategy on GPUs against the same on CPUs",
+            Self::Finetune => "fine-tuning on GPUs against the same on CPUs",
             Self::Nccl => "the collective conformance suite on NCCL",
             Self::Routes => "the speed and the host copies of each route",
             Self::Collectives => "the speed of collectives beside PyTorch",
             Self::Step => "the speed of a trainer's step beside plain Burn",
+            Self::FinetuneSpeed => "the speed and the memory of fine-tuning beside transformers",
         }
     }
 
     /// Only wgpu has a runner and a choice of routes. CUDA's collectives are timed on NCCL.
     pub(crate) fn suits(self, kind: Kind) -> bool {
         kind == Kind::Wgpu
-            || matches!(self, Self::Staged | Self::Training | Self::Strategies | Self::Step)
+            || matches!(
+                self,
+                Self::Staged
+                    | Self::Training
+                    | Self::Strategies
+                    | Self::Finetune
+                    | Self::Step
+                    | Self::FinetuneSpeed
+            )
     }
 
     pub(crate) fn runs_on_nccl(self) -> bool {
-        matches!(self, Self::Nccl | Self::Strategies | Self::Collectives)
+        matches!(
+            self,
+            Self::Nccl
+                | Self::Strategies
+                | Self::Finetune
+                | Self::Collectives
+                | Self::FinetuneSpeed
+        )
     }
 
     /// How many processes check an adapter.
     pub(crate) fn ranks(self, flags: &Flags) -> usize {
         match self {
             Self::Training => 3,
-            Self::Strategies => 2,
+            Self::Strategies | Self::Finetune => 2,
             Self::Routes | Self::Collectives => flags.speed.ranks.map_or(2, usize::from),
             _ => 1,
         }
@@ -76,8 +95,11 @@ impl Check {
         if self == Self::Training && group.rank() != GPU_RANK {
             return training::check(&group, &Device::flex());
         }
-        // The validation layers would be timed too.
-        let is_validated = !matches!(self, Self::Routes | Self::Collectives | Self::Step);
+        // The validation layers would be timed too. Fine-tuning makes only calls that `strategies` has.
+        let is_validated = !matches!(
+            self,
+            Self::Routes | Self::Collectives | Self::Step | Self::Finetune | Self::FinetuneSpeed
+        );
         let open = |route| {
             let options = device::Options::new().route(route).validation(is_validated);
             open(&group, flags.on_adapter, options)
@@ -94,12 +116,16 @@ impl Check {
             (Self::Moves, _) => check_moves(&gpu)?,
             (Self::Training, _) => training::check(&group, &gpu)?,
             (Self::Strategies, _) => strategies::check(&group, &gpu)?,
+            (Self::Finetune, _) => finetune::check(&group, &gpu)?,
             (Self::Nccl, _) => check_nccl(&group, &gpu),
             (Self::Routes, _) => routes::check(&group, &open(Route::Staged)?, &gpu, &flags.speed)?,
             (Self::Collectives, _) => {
                 collectives::check(&group, &gpu, &flags.python, &flags.speed)?
             }
             (Self::Step, _) => step::check(&group, &gpu, &flags.speed)?,
+            (Self::FinetuneSpeed, _) => {
+                speed::finetune::check(&group, &gpu, &flags.python, &flags.speed)?
+            }
         }
         gpu.sync()?;
         if is_validated && description.kind == Some(Kind::Wgpu) {

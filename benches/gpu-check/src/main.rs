@@ -3,6 +3,7 @@
 //! Each check runs in processes of its own, so that a driver's crash or hang costs only that check.
 
 mod checks;
+mod finetune;
 mod job;
 mod nccl;
 mod pytorch;
@@ -39,7 +40,7 @@ struct Flags {
     #[arg(value_parser = value_parser!(u32).range(1..))]
     deadline: u32,
 
-    /// The Python that has PyTorch
+    /// The Python that has PyTorch, and for fine-tuning also transformers
     #[arg(long, value_name = "PROGRAM", default_value = "python3")]
     python: PathBuf,
 

@@ -36,7 +36,9 @@ pub(crate) fn check(flags: &Flags, adapters: &[Adapter], report: &mut Report) ->
     for check in checks {
         let counts = match check {
             Check::Nccl => vec![1, several],
-            Check::Collectives => vec![flags.speed.ranks.map_or(cards.max(2), usize::from)],
+            Check::Collectives | Check::FinetuneSpeed => {
+                vec![flags.speed.ranks.map_or(cards.max(2), usize::from)]
+            }
             _ => vec![several],
         };
         for count in counts {

@@ -2,6 +2,7 @@
 
 pub(crate) mod collectives;
 mod copies;
+pub(crate) mod finetune;
 pub(crate) mod routes;
 pub(crate) mod step;
 
