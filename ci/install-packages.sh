@@ -7,7 +7,7 @@ usage='usage: install-packages.sh FOLDER_FOR_TORCH FOLDER_FOR_NCCL FOLDER_FOR_LI
 torch=${1:?$usage} nccl=${2:?$usage} linters=${3:?$usage} rust=${4:?$usage}
 
 packages=(
-  iproute2 util-linux
+  iproute2 nftables util-linux
   g++ libclang-dev libgloo-dev libopenmpi-dev mpich openmpi-bin procps
   libegl1 libgl1-mesa-dri mesa-vulkan-drivers vulkan-tools vulkan-validationlayers
 )

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::path::Path;
 use std::process::{Child, ExitCode};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use xtask::Hosts;
@@ -19,6 +20,14 @@ pub(crate) struct Options {
     #[arg(short = 'n', value_name = "N", default_value_t = 1)]
     ranks_per_host: usize,
 
+    /// What each host can send, and receive
+    #[arg(long, value_name = "MBIT/S", value_parser = clap::value_parser!(u32).range(1..))]
+    rate: Option<u32>,
+
+    /// The time of a round trip between two hosts
+    #[arg(long, value_name = "MS", default_value_t = 0)]
+    round_trip: u64,
+
     /// The program and its arguments; `burnring` means the one just built
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -30,7 +39,11 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
     if command[0] == "burnring" {
         command[0] = burnring.clone().into();
     }
-    launch(&burnring, &Hosts::new(options.hosts)?, options.ranks_per_host, &[], &command, &[])
+    let hosts = Hosts::with_round_trip(options.hosts, Duration::from_millis(options.round_trip))?;
+    if let Some(megabits) = options.rate {
+        hosts.limit_rate(u64::from(megabits) * 1_000_000)?;
+    }
+    launch(&burnring, &hosts, options.ranks_per_host, &[], &command, &[])
 }
 
 /// Runs `burnring run` on each of `hosts`. Of those that fail, the lowest gives the exit code.

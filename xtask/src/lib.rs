@@ -4,5 +4,7 @@
 #[cfg(target_os = "linux")]
 pub mod bench;
 mod namespaces;
+#[cfg(target_os = "linux")]
+mod relay;
 
 pub use namespaces::Hosts;

@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::io::{Read, Write};
 use std::net::Ipv4Addr;
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -12,6 +13,8 @@ use anyhow::{Context, Result, bail, ensure};
 /// The namespaces have no names and the bridge has a namespace of its own. So the machine's network
 /// is never touched, and nothing is left however this process ends.
 pub struct Hosts {
+    /// The relays, if there are any.
+    _cables: Vec<Box<dyn Send + Sync>>,
     hosts: Vec<Namespace>,
     switch: Namespace,
 }
@@ -22,22 +25,59 @@ impl Hosts {
 
     /// Makes `count` hosts. This needs root, iproute2 and util-linux.
     pub fn new(count: usize) -> Result<Self> {
+        Self::joined_by(count, |host, switch, port| {
+            let pid = host.holder.id();
+            switch.ip(&[&format!("link add {port} type veth peer name eth0 netns {pid}")])?;
+            Ok(None)
+        })
+    }
+
+    /// Makes hosts between any two of which a round trip takes `time`. Threads of this process add
+    /// it, on Linux only.
+    pub fn with_round_trip(count: usize, time: Duration) -> Result<Self> {
+        if time.is_zero() { Self::new(count) } else { Self::tapped(count, time, |_| ()) }
+    }
+
+    /// The same, with a `tap` that sees each frame that a host sends and may change it. A frame ends
+    /// with its payload, and no checksum gives a change away.
+    #[cfg(target_os = "linux")]
+    pub fn tapped(
+        count: usize,
+        round_trip: Duration,
+        tap: impl Fn(&mut [u8]) + Send + Sync + 'static,
+    ) -> Result<Self> {
+        use crate::relay::{Relay, device};
+        let tap = std::sync::Arc::new(tap);
+        Self::joined_by(count, |host, switch, port| {
+            let (near, far) =
+                (device(host.holder.id(), "eth0")?, device(switch.holder.id(), port)?);
+            Ok(Some(Box::new(Relay::new(near, far, round_trip / 2, tap.clone())?)))
+        })
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    fn tapped(_: usize, _: Duration, _: impl Fn(&mut [u8])) -> Result<Self> {
+        bail!("only Linux has network namespaces")
+    }
+
+    /// `connect` makes a host's `eth0` and the switch's port of the given name.
+    fn joined_by(
+        count: usize,
+        connect: impl Fn(&Namespace, &Namespace, &str) -> Result<Option<Box<dyn Send + Sync>>>,
+    ) -> Result<Self> {
         ensure!((1..=254).contains(&count), "there can be 1 to 254 hosts, not {count}");
         let switch = Namespace::new()?;
         switch.ip(&["link add switch up type bridge"])?;
-        let mut hosts = Vec::new();
+        let (mut hosts, mut _cables) = (Vec::new(), Vec::new());
         for index in 0..count {
             let host = Namespace::new()?;
-            let pid = host.holder.id();
-            switch.ip(&[
-                &format!("link add port{index} type veth peer name eth0 netns {pid}"),
-                &format!("link set port{index} master switch up"),
-            ])?;
+            _cables.extend(connect(&host, &switch, &format!("port{index}"))?);
+            switch.ip(&[&format!("link set port{index} master switch up")])?;
             let address = format!("address add {}/24 dev eth0", Self::address(index));
             host.ip(&[&address, "link set eth0 up", "link set lo up"])?;
             hosts.push(host);
         }
-        Ok(Self { hosts, switch })
+        Ok(Self { _cables, hosts, switch })
     }
 
     /// The address of a host.

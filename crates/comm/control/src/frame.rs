@@ -3,7 +3,7 @@
 use std::io;
 
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 /// Room for the largest store entry, and for the addresses of the largest job.
 pub(crate) const MAX_FRAME_BYTES: usize = (1 << 20) + 4096;
@@ -13,6 +13,12 @@ pub(crate) fn encode(message: &impl Serialize) -> Vec<u8> {
     let length = (frame.len() - 4) as u32;
     frame[..4].copy_from_slice(&length.to_le_bytes());
     frame
+}
+
+/// Returns once the kernel has all of `frame`.
+pub(crate) async fn write(stream: &mut (impl AsyncWrite + Unpin), frame: &[u8]) -> io::Result<()> {
+    stream.write_all(frame).await?;
+    stream.flush().await
 }
 
 /// Reads one frame's body. Memory grows with the bytes that arrive, not with the length claimed.

@@ -10,12 +10,13 @@ use burnring_core::{
 };
 use burnring_tcp::{Address, TcpTransport};
 use tokio::sync::oneshot;
+use tokio::time::{Instant, timeout_at};
 
 use crate::errors::{invalid, startup};
 use crate::mesh::Mesh;
 use crate::rendezvous::{self, Connected, InitMethod, Layout};
 use crate::runtime::block_on;
-use crate::system::random_job_id;
+use crate::system::{random_job_id, random_key};
 use crate::{Observer, Place, Reception, Resolved, StoreHold, system};
 
 /// How long leaving waits for peers to take what was sent on TCP links that are already dropped.
@@ -171,7 +172,7 @@ async fn serve(
     report: mpsc::Sender<CommResult<Formed>>,
     leave: oneshot::Receiver<()>,
 ) -> CommResult<()> {
-    let Connected { layout, endpoint, addresses, local_address, connections } =
+    let Connected { layout, endpoint, addresses, routes, local_address, connections } =
         settings.unless_cancelled(rendezvous::connect(&settings, method)).await?;
     let mesh = Mesh::new(
         &settings,
@@ -181,8 +182,7 @@ async fn serve(
         observer,
     );
     let mut connections = mesh.attach(connections);
-    let transport =
-        Some(TcpTransport::new(endpoint.clone(), addresses.clone(), settings.connect_timeout));
+    let transport = Some(TcpTransport::new(endpoint.clone(), routes, settings.connect_timeout));
     let _ = report.send(Ok(Formed {
         layout,
         local_address,
@@ -190,13 +190,20 @@ async fn serve(
         mesh: Arc::clone(&mesh),
         transport,
     }));
-    tokio::select! {
-        () = mesh.watch() => {}
-        _ = leave => {}
-    }
+    let leaving = async {
+        let _ = leave.await;
+        let deadline = Instant::now() + LINK_FLUSH_TIMEOUT;
+        // Before the goodbye, after which no peer resumes a link.
+        let _ = timeout_at(deadline, endpoint.settle()).await;
+        deadline
+    };
+    let deadline = tokio::select! {
+        () = mesh.watch() => Instant::now(),
+        deadline = leaving => deadline,
+    };
     mesh.leave();
     while connections.join_next().await.is_some() {}
-    endpoint.flush(LINK_FLUSH_TIMEOUT);
+    endpoint.flush(deadline.saturating_duration_since(Instant::now()));
     Ok(())
 }
 
@@ -209,7 +216,13 @@ impl Formed {
         let heartbeat_timeout = settings.heartbeat_timeout;
         let job = random_job_id()?;
         Ok(Self {
-            layout: Layout { job, hosts: vec![0], master_ip: None, heartbeat_timeout },
+            layout: Layout {
+                job,
+                key: random_key()?,
+                hosts: vec![0],
+                master_ip: None,
+                heartbeat_timeout,
+            },
             local_address: Ipv4Addr::LOCALHOST.into(),
             addresses: Arc::default(),
             mesh: Mesh::new(settings, job, heartbeat_timeout, None, observer),
@@ -240,7 +253,7 @@ impl Bootstrap for Job {
     }
 
     fn secret(&self, purpose: &str) -> [u8; 32] {
-        self.settings.key.derive(&[b"secret", &self.formed.layout.job, purpose.as_bytes()])
+        self.formed.layout.key.derive(&[b"secret", &self.formed.layout.job, purpose.as_bytes()])
     }
 
     fn connect_timeout(&self) -> Duration {

@@ -1,7 +1,7 @@
 //! What the operating system knows of this process and its host.
 
-use burnring_core::{CommResult, WorldSize};
-use burnring_tcp::JobId;
+use burnring_core::{CommError, CommResult, WorldSize};
+use burnring_tcp::{JobId, Key};
 
 use crate::errors::startup;
 
@@ -70,7 +70,7 @@ pub fn reserve_descriptors(world_size: WorldSize) -> CommResult<()> {
     let raised = wanted.min(maximum.unwrap_or(wanted));
     let outcome = setrlimit(Resource::Nofile, Rlimit { current: Some(raised), maximum });
     match outcome.map_or(current, |()| raised) {
-        limit if limit < needed => Err(burnring_core::CommError::new(
+        limit if limit < needed => Err(CommError::new(
             burnring_core::ErrorKind::Limit,
             format!(
                 "a job of {world_size} ranks needs {needed} open files in each, but the limit is \
@@ -89,6 +89,14 @@ pub fn reserve_descriptors(_world_size: WorldSize) -> CommResult<()> {
 
 pub(crate) fn random_job_id() -> CommResult<JobId> {
     let mut id = JobId::default();
-    getrandom::fill(&mut id).map_err(|it| startup(format!("cannot draw random bytes: {it}")))?;
+    getrandom::fill(&mut id).map_err(no_randomness)?;
     Ok(id)
+}
+
+pub(crate) fn random_key() -> CommResult<Key> {
+    Key::random().map_err(no_randomness)
+}
+
+fn no_randomness(cause: impl std::fmt::Display) -> CommError {
+    startup(format!("cannot draw random bytes: {cause}"))
 }

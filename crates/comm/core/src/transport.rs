@@ -27,10 +27,17 @@ pub trait Transport: Send {
 /// move no byte now returns [`io::ErrorKind::WouldBlock`]. Any other error ends the link, and so does
 /// a result of no bytes. Reading reports the peer's end only after all that the peer sent.
 ///
-/// What `send` accepted must arrive with no further call, even if the link is dropped at once.
+/// What `send` accepted must arrive with no further call once [`flush`](Self::flush) has succeeded,
+/// even if the link is dropped at once.
 pub trait Link: Send {
     /// Takes the first bytes of `parts`, and returns how many it took. The first part is never empty.
     fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize>;
+
+    /// Passes on what [`send`](Self::send) took and still holds. A link that holds nothing back needs
+    /// none of its own.
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 
     /// Shows the next bytes from the peer without using them up.
     ///
@@ -107,7 +114,8 @@ pub enum Wakeup {
     /// It can go on already.
     Now,
     /// It can go on when the operating system reports this socket ready in one of these directions.
-    /// The socket stays open for as long as the link lives.
+    /// The socket stays open for as long as the link lives, or for a second after the link has shut it
+    /// down to go on with another.
     Socket(RawSocket, Interest),
     /// It cannot tell, so it is tried again at short intervals.
     Poll,
@@ -121,8 +129,8 @@ pub type RawSocket = std::os::fd::RawFd;
 #[cfg(windows)]
 pub type RawSocket = std::os::windows::io::RawSocket;
 
-/// The class of a link's cost per message. It is declared and never measured, so that every run
-/// picks the same algorithms and gives the same bits.
+/// The class of a link's cost per message. Its prices are declared and never measured, so that
+/// every run picks the same algorithms and gives the same bits.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
 )]
@@ -133,4 +141,7 @@ impl LinkCost {
     pub const MEMORY: Self = Self(0);
     /// A message costs a system call or a trip over a network.
     pub const SOCKET: Self = Self(1);
+    /// A round trip takes a millisecond or more. The algorithms and the bits are those of
+    /// [`SOCKET`](Self::SOCKET), and more bytes are on their way at once.
+    pub const DISTANT: Self = Self(2);
 }

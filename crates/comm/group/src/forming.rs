@@ -78,10 +78,12 @@ impl ProcessGroup {
     /// so they do that in a passing group whose plans do not.
     fn compare_ranks(scope: &Scope, site: Site) -> CommResult<(LinkCost, Option<CardPath>)> {
         let Scope { node, members, rank, .. } = scope;
-        let mut routes = members.iter().filter_map(|member| node.routes[*member].as_ref());
+        let routes = members.iter().filter_map(|member| node.routes[*member].as_ref());
+        let dearest = routes.map(|route| route.cost).max().unwrap_or(LinkCost::MEMORY);
         let card_path = CardPath::new(scope);
         let mut flags =
-            [routes.any(|route| route.cost != LinkCost::MEMORY), card_path.is_none()].map(u8::from);
+            [dearest > LinkCost::MEMORY, dearest > LinkCost::SOCKET, card_path.is_none()]
+                .map(u8::from);
 
         let passing =
             Scope::new(node.clone(), hash(&(scope.id, "forming")), members.clone(), *rank);
@@ -92,8 +94,12 @@ impl ProcessGroup {
             operation.round(&signature, |backend, call| backend.all_reduce(call, &mut flags, any))
         });
         result?;
-        let [any_has_socket, any_lacks_cards] = flags.map(|flag| flag != 0);
-        let cost = if any_has_socket { LinkCost::SOCKET } else { LinkCost::MEMORY };
+        let [any_has_socket, any_is_distant, any_lacks_cards] = flags.map(|flag| flag != 0);
+        let cost = match (any_has_socket, any_is_distant) {
+            (_, true) => LinkCost::DISTANT,
+            (true, _) => LinkCost::SOCKET,
+            _ => LinkCost::MEMORY,
+        };
         Ok((cost, card_path.filter(|_| !any_lacks_cards)))
     }
 }

@@ -5,10 +5,10 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use burnring_control::{CancelOnDrop, Job, JoinListener, Resolved, Settings};
-use burnring_core::{Bootstrap, CommError, CommResult, ErrorKind, Rank, WorldSize};
+use burnring_core::{Bootstrap, CommError, CommResult, ErrorKind, Rank, WorldSize, inform};
 
 use crate::node::Node;
-use crate::{BackendType, ProcessGroup};
+use crate::{BackendType, DistributedBackend, ProcessGroup};
 
 impl ProcessGroup {
     /// Joins a job of `world_size` ranks, which meet at rank 0's `master_addr` and `master_port`.
@@ -78,6 +78,13 @@ impl ProcessGroup {
             let join_listener = JoinListener::open(&node.settings, node.job.local_address())?;
             node.keep_open(Arc::new(join_listener));
         }
+        if let Some(library @ (DistributedBackend::MPI | DistributedBackend::Gloo)) =
+            crate::registry::library(&node.settings.backend)
+            && node.job.rank() == 0
+            && let Some(caveat) = node.in_the_clear()
+        {
+            inform(format_args!("collectives go through {library}{caveat}"));
+        }
         Self::of_job(node)
     }
 }
@@ -87,7 +94,7 @@ impl ProcessGroup {
 fn introduced_by_mpi(mut settings: Resolved) -> CommResult<Resolved> {
     let Resolved { world_size, connect_timeout, .. } = settings;
     let library = crate::registry::library(&settings.backend);
-    if library == Some(crate::DistributedBackend::MPI) && settings.lacks_master() {
+    if library == Some(DistributedBackend::MPI) && settings.lacks_master() {
         settings.find_master(|card| burnring_mpi::swap_cards(card, world_size, connect_timeout))?;
     }
     Ok(settings)

@@ -11,6 +11,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
+use socket2::SockRef;
 
 /// How long a socket is kept for a peer that does not read. After that the kernel goes on alone.
 const LINGER: Duration = Duration::from_secs(60);
@@ -62,21 +63,22 @@ fn can_close(stream: &TcpStream) -> bool {
         Ok(discarded) => discarded < DISCARD,
         Err(error) => error.kind() != io::ErrorKind::WouldBlock,
     };
-    peer_has_closed || is_acknowledged(stream)
+    // With no way to ask, the socket is kept until the peer closes its end.
+    peer_has_closed || is_acknowledged(&stream.into()) == Some(true)
 }
 
+/// Whether the peer's kernel has all that was written, if this system tells.
 #[cfg(target_os = "linux")]
 #[allow(unsafe_code)]
-fn is_acknowledged(stream: &TcpStream) -> bool {
+pub(crate) fn is_acknowledged(socket: &SockRef<'_>) -> Option<bool> {
     use std::os::fd::AsRawFd;
     let mut outstanding: libc::c_int = 0;
     // SAFETY: the descriptor is open, and this request writes one int through the pointer.
-    let status = unsafe { libc::ioctl(stream.as_raw_fd(), libc::TIOCOUTQ, &raw mut outstanding) };
-    status == 0 && outstanding == 0
+    let status = unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut outstanding) };
+    (status == 0).then_some(outstanding == 0)
 }
 
-/// With no way to ask, the socket is kept until the peer closes its end.
 #[cfg(not(target_os = "linux"))]
-fn is_acknowledged(_: &TcpStream) -> bool {
-    false
+pub(crate) fn is_acknowledged(_: &SockRef<'_>) -> Option<bool> {
+    None
 }

@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use crate::Address;
 use crate::handshake::{Credentials, Failure, Purpose, Transcript};
 use crate::same_user::key_for;
+use crate::secured::Secured;
 
 /// How long one of a name's addresses may stay silent before the next is tried.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
@@ -32,12 +33,12 @@ pub async fn dial(
     address: &Address,
     purpose: Purpose,
     patience: Patience,
-) -> CommResult<TcpStream> {
+) -> CommResult<Secured> {
     let start = Instant::now();
     let mut cause = Failure::Io(io::ErrorKind::TimedOut.into());
     let attempts = async {
         loop {
-            match try_each_address(me, to, address, purpose).await {
+            match call(me, to, address, purpose).await {
                 Ok(stream) => return Some(stream),
                 Err(failure) => cause = failure,
             }
@@ -85,8 +86,8 @@ pub async fn dial_once(
     address: &Address,
     purpose: Purpose,
     limit: Duration,
-) -> Result<TcpStream, Miss> {
-    let outcome = timeout(limit, try_each_address(me, to, address, purpose)).await;
+) -> Result<Secured, Miss> {
+    let outcome = timeout(limit, call(me, to, address, purpose)).await;
     outcome.unwrap_or_else(|elapsed| Err(Failure::Io(elapsed.into()))).map_err(|failure| {
         match (is_final(&failure, false), is_final(&failure, true)) {
             (true, _) => Miss::Incompatible(failure.to_string()),
@@ -110,35 +111,57 @@ fn is_final(failure: &Failure, peer_is_up: bool) -> bool {
     }
 }
 
-/// Of several failures, returns the one that says most about the peer.
-async fn try_each_address(
+/// One attempt at each of the host's addresses.
+pub(crate) async fn call(
     me: &Credentials,
     to: Rank,
     address: &Address,
     purpose: Purpose,
-) -> Result<TcpStream, Failure> {
+) -> Result<Secured, Failure> {
+    try_each(address, |address| async move {
+        let (mut stream, transcript) = greet(me, to, address, purpose).await?;
+        // Not before the greeting: a connection has no owner until it is accepted.
+        let key = key_for(&stream, stream.peer_addr()?, &me.key)?;
+        let cipher = transcript.prove(&mut stream, &key).await?;
+        Ok(Secured { stream, cipher })
+    })
+    .await
+}
+
+/// Finds out whether rank `to` still listens, and hangs up.
+pub(crate) async fn probe(me: &Credentials, to: Rank, address: &Address) -> Result<(), Failure> {
+    try_each(address, |address| greet(me, to, address, Purpose::Resume)).await.map(drop)
+}
+
+/// Of several failures, returns the one that says most about the peer.
+async fn try_each<T, F: Future<Output = Result<T, Failure>>>(
+    address: &Address,
+    attempt: impl Fn(SocketAddr) -> F,
+) -> Result<T, Failure> {
     let mut failures = Vec::new();
     for address in address.resolve().await? {
-        let attempt = async {
-            let greeting = async {
-                let mut stream = connect(address).await?;
-                let transcript = Transcript::greet(&mut stream, me, to, purpose).await?;
-                Ok::<_, Failure>((stream, transcript))
-            };
-            let greeted = timeout(GREETING_TIMEOUT, greeting).await;
-            let (mut stream, transcript) = greeted.map_err(io::Error::from)??;
-            // Not before the greeting: a connection has no owner until it is accepted.
-            let key = key_for(&stream, stream.peer_addr()?, &me.key)?;
-            transcript.prove(&mut stream, &key).await.map(|()| stream)
-        };
-        match attempt.await {
-            Ok(stream) => return Ok(stream),
+        match attempt(address).await {
+            Ok(value) => return Ok(value),
             Err(failure) => failures.push(failure),
         }
     }
     let telling = |it: &Failure| (is_final(it, false), !is_final(it, true));
     let failure = failures.into_iter().max_by_key(telling);
     Err(failure.unwrap_or_else(|| io::Error::other("the name has no address").into()))
+}
+
+async fn greet(
+    me: &Credentials,
+    to: Rank,
+    address: SocketAddr,
+    purpose: Purpose,
+) -> Result<(TcpStream, Transcript), Failure> {
+    let greeting = async {
+        let mut stream = connect(address).await?;
+        let transcript = Transcript::greet(&mut stream, me, to, purpose).await?;
+        Ok((stream, transcript))
+    };
+    timeout(GREETING_TIMEOUT, greeting).await.map_err(io::Error::from)?
 }
 
 async fn connect(address: SocketAddr) -> io::Result<TcpStream> {

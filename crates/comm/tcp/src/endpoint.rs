@@ -3,14 +3,23 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use burnring_core::{CommError, CommResult, Rank};
+use burnring_core::{CommError, CommResult, Link, LinkCost, Rank};
 use parking_lot::Mutex;
-use tokio::net::TcpStream;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
 use crate::closer::Closer;
-use crate::{Acceptor, Address, Call, Credentials, Listener, Patience, Purpose, dial};
+use crate::distance::is_distant;
+use crate::keeper::{Heartbeat, Keeper};
+use crate::link::TcpLink;
+use crate::secured::Secured;
+use crate::session::Session;
+use crate::sessions::{Report, Sessions};
+use crate::socket::{Socket, buffer_limit, tune};
+use crate::{
+    Acceptor, Address, Call, Channel, Credentials, Encryption, Listener, Patience, Purpose, dial,
+    is_local,
+};
 
 /// How many connections of one peer, for one purpose, may wait for this rank to ask for them.
 const UNCLAIMED_PER_PEER: usize = 16;
@@ -20,16 +29,29 @@ const UNCLAIMED_PER_PEER: usize = 16;
 /// Of two ranks the higher calls the lower. Their connections pair up in the order asked for.
 pub struct Endpoint {
     credentials: Credentials,
+    network: Network,
     peers: Arc<[Peer]>,
-    pub(crate) closer: Arc<Closer>,
+    closer: Arc<Closer>,
     _acceptor: Acceptor,
+}
+
+/// What an [`Endpoint`] needs to know of its job.
+#[derive(Clone, Debug)]
+pub struct Network {
+    /// The number of each rank's host.
+    pub hosts: Vec<usize>,
+    /// Which links are encrypted. All ranks must have the same.
+    pub encryption: Encryption,
+    /// The pace of the control connections.
+    pub heartbeat: Heartbeat,
 }
 
 #[derive(Default)]
 struct Peer {
-    unclaimed: Mutex<HashMap<Purpose, VecDeque<TcpStream>>>,
+    unclaimed: Mutex<HashMap<Purpose, VecDeque<Secured>>>,
     lost: Mutex<Option<CommError>>,
     changed: Notify,
+    sessions: Arc<Sessions>,
 }
 
 impl Endpoint {
@@ -37,12 +59,17 @@ impl Endpoint {
     pub fn open(
         listener: &Listener,
         credentials: Credentials,
-        world_size: usize,
+        network: Network,
     ) -> io::Result<Arc<Self>> {
+        let world_size = network.hosts.len();
         let peers: Arc<[Peer]> = (0..world_size).map(|_| Peer::default()).collect();
         let callers = Arc::clone(&peers);
         let admit = move |call: Call, stream| {
             let Some(peer) = callers.get(call.from) else { return };
+            if call.purpose == Purpose::Resume {
+                tokio::spawn(Arc::clone(&peer.sessions).hand_over(stream));
+                return;
+            }
             let mut unclaimed = peer.unclaimed.lock();
             let queue = unclaimed.entry(call.purpose).or_default();
             if queue.len() < UNCLAIMED_PER_PEER {
@@ -51,7 +78,7 @@ impl Endpoint {
             }
         };
         let _acceptor = listener.serve(credentials.clone(), world_size, admit)?;
-        Ok(Arc::new(Self { credentials, peers, closer: Arc::default(), _acceptor }))
+        Ok(Arc::new(Self { credentials, network, peers, closer: Arc::default(), _acceptor }))
     }
 
     /// This rank.
@@ -68,7 +95,7 @@ impl Endpoint {
         peers: impl IntoIterator<Item = (Rank, Address)>,
         purpose: Purpose,
         timeout: Duration,
-        connected: &mut HashMap<Rank, TcpStream>,
+        connected: &mut HashMap<Rank, Secured>,
     ) -> CommResult<()> {
         let mut tasks = JoinSet::new();
         for (rank, address) in peers {
@@ -82,15 +109,99 @@ impl Endpoint {
         Ok(())
     }
 
-    /// Ends every wait for `rank`, now and later, with `error`.
+    /// Makes the control connection to `rank` of one that [`connect`](Self::connect) gave.
+    ///
+    /// Its user sends heartbeats on it, and carries the [reports](Self::next_report).
+    pub fn control(&self, rank: Rank, address: &Address, connection: Secured) -> Channel {
+        let Secured { stream, cipher } = connection;
+        let session = Session::new(cipher.id(), Socket::Async(stream), None);
+        self.keep(&session, rank, address, true);
+        Channel::new(session, Some(cipher), self.buffer_limit())
+    }
+
+    /// Makes a data link to `rank`, in a job whose ranks listen at `addresses`.
+    pub(crate) fn link(
+        &self,
+        rank: Rank,
+        addresses: &[Address],
+        connection: Secured,
+    ) -> io::Result<Box<dyn Link>> {
+        let Secured { stream, cipher } = connection;
+        let (stream, closer) = (stream.into_std()?, Arc::clone(&self.closer));
+        tune(&stream);
+        // An address that is not this host's may lead out of it and back.
+        let called = &addresses[rank.min(self.rank())];
+        let is_own = || called.is_loopback() || called.ip().is_some_and(is_local);
+        let is_encrypted = match self.network.encryption {
+            Encryption::Always => true,
+            Encryption::On => self.is_remote(rank) || !is_own(),
+            Encryption::Off => false,
+        };
+        if !is_encrypted && !self.is_remote(rank) {
+            return Ok(Box::new(TcpLink::new(stream, closer, self.buffer_limit())));
+        }
+        let is_distant = self.is_remote(rank) && is_distant(&stream);
+        let cost = if is_distant { LinkCost::DISTANT } else { LinkCost::SOCKET };
+        let session = Session::new(cipher.id(), Socket::Direct(stream), Some(closer));
+        self.keep(&session, rank, &addresses[rank], false);
+        let channel = Channel::new(session, is_encrypted.then_some(cipher), self.buffer_limit());
+        Ok(Box::new(channel.with_cost(cost)))
+    }
+
+    /// Waits until there is something to tell `rank` about the connections to it.
+    pub async fn next_report(&self, rank: Rank) -> Report {
+        if !self.is_remote(rank) {
+            std::future::pending::<()>().await;
+        }
+        self.peers[rank].sessions.next_report(self.network.heartbeat.interval).await
+    }
+
+    /// Takes what [`next_report`](Self::next_report) gave on `rank`.
+    pub fn take_report(&self, rank: Rank, report: &Report) {
+        self.peers[rank].sessions.take_report(report);
+    }
+
+    /// Ends every wait for `rank`, now and later, with `error`. No connection to it is resumed.
     pub fn give_up_on(&self, rank: Rank, error: CommError) {
         *self.peers[rank].lost.lock() = Some(error);
         self.peers[rank].changed.notify_waiters();
+        self.peers[rank].sessions.release();
+    }
+
+    /// Waits until no link that has been dropped could still need to be resumed.
+    pub async fn settle(&self) {
+        for peer in self.peers.iter() {
+            peer.sessions.settle().await;
+        }
     }
 
     /// Blocks until the peers have what was sent on links since dropped, for at most `timeout`.
     pub fn flush(&self, timeout: Duration) {
         self.closer.wait(timeout);
+    }
+
+    fn is_remote(&self, rank: Rank) -> bool {
+        self.network.hosts[rank] != self.network.hosts[self.rank()]
+    }
+
+    fn buffer_limit(&self) -> usize {
+        buffer_limit(self.peers.len())
+    }
+
+    /// Has a connection to another host resumed whenever it drops.
+    fn keep(&self, session: &Arc<Session>, peer: Rank, address: &Address, has_heartbeats: bool) {
+        if self.is_remote(peer) && self.peers[peer].lost.lock().is_none() {
+            let calls = self.peers[peer].sessions.add(session);
+            let keeper = Keeper {
+                session: Arc::clone(session),
+                credentials: self.credentials.clone(),
+                peer,
+                address: address.clone(),
+                heartbeat: self.network.heartbeat,
+                has_heartbeats,
+            };
+            tokio::spawn(keeper.run(calls));
+        }
     }
 
     async fn reach(
@@ -99,7 +210,7 @@ impl Endpoint {
         address: &Address,
         purpose: Purpose,
         timeout: Duration,
-    ) -> CommResult<TcpStream> {
+    ) -> CommResult<Secured> {
         let peer = &self.peers[rank];
         if rank > self.rank() {
             return peer.until(|| peer.unclaimed.lock().get_mut(&purpose)?.pop_front()).await;
@@ -123,7 +234,7 @@ impl Endpoint {
 
 impl Peer {
     /// Waits until `claim` yields a connection or the peer is lost.
-    async fn until(&self, claim: impl Fn() -> Option<TcpStream>) -> CommResult<TcpStream> {
+    async fn until(&self, claim: impl Fn() -> Option<Secured>) -> CommResult<Secured> {
         loop {
             let changed = self.changed.notified();
             if let Some(stream) = claim() {

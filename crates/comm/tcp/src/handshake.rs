@@ -2,29 +2,36 @@
 //! little-endian.
 //!
 //! ```text
-//! caller    hello      "burnring", version: u16, job: [u8; 16], from: u32, to: u32, purpose: u8, nonce: [u8; 32]
-//! listener  challenge  "burnring", version: u16, status: u8, nonce: [u8; 32]
-//! caller    proof      HMAC-SHA256(key; "caller", hello, challenge)
-//! listener  verdict    "burnring", version: u16, status: u8, HMAC-SHA256(key; "listener", hello, challenge)
+//! caller    hello      "burnring", version: u16, job: [u8; 16], from: u32, to: u32, purpose: u8
+//! listener  challenge  "burnring", version: u16, status: u8, share: [u8; 33]
+//! caller    proof      share: [u8; 33], Noise's first message: [u8; 48]
+//! listener  verdict    "burnring", version: u16, status: u8, Noise's second message: [u8; 48]
 //! ```
 //!
-//! The caller proves itself first, so calling a listener yields nothing to guess the token from.
+//! The two shares give Noise its pre-shared key: see [`Exchange`]. Its prologue is all that came
+//! before it, so no field can be changed and no recording fits another connection.
 //! Every version starts with the same ten bytes, so that any two can tell that they differ.
 
 use std::{fmt, io};
 
 use burnring_core::Rank;
-use hmac::{Hmac, Mac};
-use sha2::{Digest, Sha256};
+use snow::HandshakeState;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
+use crate::cipher::Cipher;
+use crate::key::{Exchange, Key, Role, SHARE};
+
 /// The version of all that ranks say to each other. Ranks of one job must have the same.
-const PROTOCOL_VERSION: u16 = 2;
+const PROTOCOL_VERSION: u16 = 3;
+
+const NOISE: &str = "Noise_NNpsk0_25519_AESGCM_SHA256";
 
 const MAGIC: &[u8; 8] = b"burnring";
 const PREAMBLE: usize = MAGIC.len() + 2;
-const HELLO: usize = PREAMBLE + 16 + 4 + 4 + 1 + 32;
-const REPLY: usize = PREAMBLE + 1 + 32;
+const HELLO: usize = PREAMBLE + 16 + 4 + 4 + 1;
+const CHALLENGE: usize = PREAMBLE + 1 + SHARE;
+const NOISE_MESSAGE: usize = 48;
+const VERDICT: usize = PREAMBLE + 1 + NOISE_MESSAGE;
 
 const ACCEPTED: u8 = 0;
 const OTHER_VERSION: u8 = 1;
@@ -32,7 +39,7 @@ const OTHER_JOB: u8 = 2;
 const WRONG_TOKEN: u8 = 3;
 const OTHER_USER: u8 = 4;
 
-/// Tells one job from another. It crosses the wire in clear, so it is a secret only on loopback.
+/// Tells one job from another. It crosses the wire in the clear.
 pub type JobId = [u8; 16];
 
 /// Who a rank is, and what it proves that with.
@@ -44,48 +51,6 @@ pub struct Credentials {
     pub job: JobId,
     /// This rank.
     pub rank: Rank,
-}
-
-/// The secret that a job's ranks share, made from its token.
-#[derive(Clone)]
-pub struct Key {
-    mac: Hmac<Sha256>,
-    is_secret: bool,
-}
-
-impl Key {
-    /// Makes the key of `token`. A job with no token uses the empty one.
-    pub fn new(token: &str) -> Self {
-        let digest = Sha256::new_with_prefix("burnring token").chain_update(token).finalize();
-        let mac = Hmac::new_from_slice(&digest).expect("HMAC takes a key of any length");
-        Self { mac, is_secret: !token.is_empty() }
-    }
-
-    pub(crate) fn is_secret(&self) -> bool {
-        self.is_secret
-    }
-
-    /// Derives a secret that differs for each list of `parts`.
-    pub fn derive(&self, parts: &[&[u8]]) -> [u8; 32] {
-        self.mac(parts).finalize().into_bytes().into()
-    }
-
-    /// Compares in constant time.
-    fn verifies(&self, parts: &[&[u8]], proof: &[u8]) -> bool {
-        self.mac(parts).verify_slice(proof).is_ok()
-    }
-
-    fn mac(&self, parts: &[&[u8]]) -> Hmac<Sha256> {
-        parts.iter().fold(self.mac.clone(), |mac, part| {
-            mac.chain_update((part.len() as u64).to_le_bytes()).chain_update(part)
-        })
-    }
-}
-
-impl fmt::Debug for Key {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Key(..)")
-    }
 }
 
 /// What a connection is for.
@@ -100,6 +65,8 @@ pub enum Purpose {
     Data = 2,
     /// Asking to be let into a running job.
     Join = 3,
+    /// Taking the place of a connection that has dropped.
+    Resume = 4,
 }
 
 /// What a caller says of itself.
@@ -160,10 +127,19 @@ impl fmt::Display for Failure {
     }
 }
 
-/// The first two messages, which both proofs cover.
+impl From<snow::Error> for Failure {
+    fn from(error: snow::Error) -> Self {
+        match error {
+            snow::Error::Decrypt => Self::WrongToken,
+            error => Self::Io(io::Error::other(error)),
+        }
+    }
+}
+
+/// The first two messages.
 pub(crate) struct Transcript {
     hello: [u8; HELLO],
-    challenge: [u8; REPLY],
+    challenge: [u8; CHALLENGE],
 }
 
 impl Transcript {
@@ -174,7 +150,7 @@ impl Transcript {
         to: Rank,
         purpose: Purpose,
     ) -> Result<Self, Failure> {
-        let hello = encode_hello(&me.job, Call { from: me.rank, purpose }, to, &nonce()?);
+        let hello = encode_hello(&me.job, Call { from: me.rank, purpose }, to);
         stream.write_all(&hello).await?;
         let challenge = read_message(stream).await?;
         decode_reply(&challenge)?;
@@ -186,11 +162,16 @@ impl Transcript {
         &self,
         stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
         key: &Key,
-    ) -> Result<(), Failure> {
-        stream.write_all(&key.derive(&self.signed_by(b"caller"))).await?;
-        let verdict = read_message(stream).await?;
-        let genuine = key.verifies(&self.signed_by(b"listener"), decode_reply(&verdict)?);
-        if genuine { Ok(()) } else { Err(Failure::WrongToken) }
+    ) -> Result<Cipher, Failure> {
+        let exchange = key.exchange(Role::Caller)?;
+        let (share, mut first) = (exchange.share, [0; NOISE_MESSAGE]);
+        let psk = exchange.finish(decode_reply(&self.challenge)?).ok_or(Failure::Stranger)?;
+        let mut noise = self.noise(Role::Caller, &share, &psk)?;
+        noise.write_message(&[], &mut first)?;
+        stream.write_all(&[&share[..], &first].concat()).await?;
+        let verdict: [u8; VERDICT] = read_message(stream).await?;
+        noise.read_message(decode_reply(&verdict)?, &mut [])?;
+        Ok(Cipher::new(noise)?)
     }
 
     /// The listener's first half. `key` is for the second, or says why this caller gets none.
@@ -198,15 +179,16 @@ impl Transcript {
         stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
         me: &Credentials,
         key: Result<Key, Failure>,
-    ) -> Result<(Self, Call, Key), Failure> {
+    ) -> Result<(Self, Call, Exchange), Failure> {
         let heard = read_message(stream).await;
         match heard.and_then(|hello| Ok((hello, decode_hello(&hello, me)?, key?))) {
             Ok((hello, call, key)) => {
-                let challenge = encode_reply(ACCEPTED, &nonce()?);
+                let exchange = key.exchange(Role::Listener)?;
+                let challenge = encode(&[&[ACCEPTED], &exchange.share]);
                 stream.write_all(&challenge).await?;
-                Ok((Self { hello, challenge }, call, key))
+                Ok((Self { hello, challenge }, call, exchange))
             }
-            Err(failure) => Err(refuse(stream, failure).await),
+            Err(failure) => Err(refuse::<CHALLENGE>(stream, failure).await),
         }
     }
 
@@ -214,24 +196,43 @@ impl Transcript {
     pub(crate) async fn judge(
         &self,
         stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
-        key: &Key,
-    ) -> Result<(), Failure> {
-        let mut proof = [0; 32];
+        exchange: Exchange,
+    ) -> Result<Cipher, Failure> {
+        let mut proof = [0; SHARE + NOISE_MESSAGE];
         stream.read_exact(&mut proof).await?;
-        if !key.verifies(&self.signed_by(b"caller"), &proof) {
-            return Err(refuse(stream, Failure::WrongToken).await);
+        let (share, first) = proof.split_at(SHARE);
+        let psk = exchange.finish(share).ok_or(Failure::Stranger)?;
+        let mut noise = self.noise(Role::Listener, share, &psk)?;
+        if let Err(error) = noise.read_message(first, &mut []) {
+            return Err(refuse::<VERDICT>(stream, error.into()).await);
         }
-        let verdict = encode_reply(ACCEPTED, &key.derive(&self.signed_by(b"listener")));
-        Ok(stream.write_all(&verdict).await?)
+        let mut second = [0; NOISE_MESSAGE];
+        noise.write_message(&[], &mut second)?;
+        stream.write_all(&encode::<VERDICT>(&[&[ACCEPTED], &second])).await?;
+        Ok(Cipher::new(noise)?)
     }
 
-    fn signed_by<'a>(&'a self, role: &'a [u8]) -> [&'a [u8]; 3] {
-        [role, &self.hello, &self.challenge]
+    fn noise(
+        &self,
+        role: Role,
+        callers_share: &[u8],
+        psk: &[u8; 32],
+    ) -> Result<HandshakeState, snow::Error> {
+        let prologue = [&self.hello[..], &self.challenge, callers_share].concat();
+        let builder = snow::Builder::new(NOISE.parse()?).prologue(&prologue)?.psk(0, psk)?;
+        match role {
+            Role::Caller => builder.build_initiator(),
+            Role::Listener => builder.build_responder(),
+        }
     }
 }
 
-/// Tells a burnring process why it is turned away. Anything else is told nothing.
-async fn refuse(stream: &mut (impl AsyncWrite + Unpin), failure: Failure) -> Failure {
+/// Tells a burnring process why it is turned away, in place of a reply of `SIZE` bytes. Anything
+/// else is told nothing.
+async fn refuse<const SIZE: usize>(
+    stream: &mut (impl AsyncWrite + Unpin),
+    failure: Failure,
+) -> Failure {
     let status = match failure {
         Failure::Version(_) => OTHER_VERSION,
         Failure::OtherJob => OTHER_JOB,
@@ -239,7 +240,7 @@ async fn refuse(stream: &mut (impl AsyncWrite + Unpin), failure: Failure) -> Fai
         Failure::OtherUser => OTHER_USER,
         Failure::Io(_) | Failure::Stranger => return failure,
     };
-    let _ = stream.write_all(&encode_reply(status, &[0; 32])).await;
+    let _ = stream.write_all(&encode::<SIZE>(&[&[status], &[0; SIZE][PREAMBLE + 1..]])).await;
     failure
 }
 
@@ -274,26 +275,23 @@ fn encode<const SIZE: usize>(fields: &[&[u8]]) -> [u8; SIZE] {
     message.try_into().expect("the fields fill the message")
 }
 
-fn encode_hello(job: &JobId, call: Call, to: Rank, nonce: &[u8; 32]) -> [u8; HELLO] {
+fn encode_hello(job: &JobId, call: Call, to: Rank) -> [u8; HELLO] {
     let [from, to] = [call.from, to].map(|rank| (rank as u32).to_le_bytes());
-    encode(&[job, &from, &to, &[call.purpose as u8], nonce])
+    encode(&[job, &from, &to, &[call.purpose as u8]])
 }
 
 fn decode_hello(hello: &[u8; HELLO], me: &Credentials) -> Result<Call, Failure> {
     let (job, rest) = hello[PREAMBLE..].split_at(size_of::<JobId>());
     let [from, to] = [0, 1].map(|index| u32::from_le_bytes(rest.as_chunks().0[index]) as Rank);
-    let purpose = [Purpose::Rendezvous, Purpose::Control, Purpose::Data, Purpose::Join]
-        .into_iter()
-        .find(|purpose| *purpose as u8 == rest[8])
-        .ok_or(Failure::Stranger)?;
+    let purpose =
+        [Purpose::Rendezvous, Purpose::Control, Purpose::Data, Purpose::Join, Purpose::Resume]
+            .into_iter()
+            .find(|purpose| *purpose as u8 == rest[8])
+            .ok_or(Failure::Stranger)?;
     if job == me.job && to == me.rank { Ok(Call { from, purpose }) } else { Err(Failure::OtherJob) }
 }
 
-fn encode_reply(status: u8, body: &[u8; 32]) -> [u8; REPLY] {
-    encode(&[&[status], body])
-}
-
-fn decode_reply(reply: &[u8; REPLY]) -> Result<&[u8], Failure> {
+fn decode_reply(reply: &[u8]) -> Result<&[u8], Failure> {
     match reply[PREAMBLE] {
         ACCEPTED => Ok(&reply[PREAMBLE + 1..]),
         OTHER_JOB => Err(Failure::OtherJob),
@@ -303,27 +301,21 @@ fn decode_reply(reply: &[u8; REPLY]) -> Result<&[u8], Failure> {
     }
 }
 
-fn nonce() -> io::Result<[u8; 32]> {
-    let mut nonce = [0; 32];
-    getrandom::fill(&mut nonce).map_err(io::Error::other)?;
-    Ok(nonce)
-}
-
 pub(crate) mod fuzz {
     use std::pin::pin;
     use std::task::{Context, Poll, Waker};
 
     use super::*;
 
-    /// Plays `bytes` to a listener, which must not accept them: no recording fits a fresh nonce.
+    /// Plays `bytes` to a listener, which must not accept them: no recording fits a fresh share.
     pub fn hello(bytes: &[u8]) {
         let (mut me, mut stream) = (credentials(), tokio::io::join(bytes, tokio::io::sink()));
         // The job that the bytes name, or nearly all inputs would end at that check.
         me.job = bytes.get(PREAMBLE..).and_then(<[u8]>::first_chunk).copied().unwrap_or(me.job);
         assert_refused(async {
-            let (transcript, ..) =
+            let (transcript, _, exchange) =
                 Transcript::challenge(&mut stream, &me, Ok(me.key.clone())).await?;
-            transcript.judge(&mut stream, &me.key).await
+            transcript.judge(&mut stream, exchange).await.map(drop)
         });
     }
 
@@ -332,7 +324,7 @@ pub(crate) mod fuzz {
         let (me, mut stream) = (credentials(), tokio::io::join(bytes, tokio::io::sink()));
         assert_refused(async {
             let transcript = Transcript::greet(&mut stream, &me, 0, Purpose::Data).await?;
-            transcript.prove(&mut stream, &me.key).await
+            transcript.prove(&mut stream, &me.key).await.map(drop)
         });
     }
 

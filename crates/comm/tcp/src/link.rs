@@ -1,30 +1,18 @@
+//! A link within a host that needs no encryption: the socket, and nothing in between.
+
 use std::io::{self, IoSlice, Read};
 use std::net::TcpStream;
 use std::ops::Range;
 use std::sync::Arc;
 
-use burnring_core::{Interest, Link, RawSocket, Wakeup};
+use burnring_core::{Interest, Link, Wakeup};
 use socket2::SockRef;
 
 use crate::closer::Closer;
-
-/// The least that a read asks for, so that a header and a small payload cost one system call.
-const SMALL_READ: usize = 4 << 10;
-
-/// The most that a link buffers. It is reduced from while it is still in the cache.
-const LARGE_READ: usize = 256 << 10;
-
-/// What the buffers of all of a rank's links may add up to, down to [`SMALL_READ`] each.
-const BUFFER_BUDGET: usize = 8 << 20;
+use crate::socket::{SEND_FLAGS, SMALL_READ, raw_socket};
 
 /// The most parts that every system takes in one write.
 const MAX_PARTS: usize = 1024;
-
-/// A program may have restored the default action of SIGPIPE, which is to kill it.
-#[cfg(target_os = "linux")]
-const SEND_FLAGS: i32 = libc::MSG_NOSIGNAL;
-#[cfg(not(target_os = "linux"))]
-const SEND_FLAGS: i32 = 0;
 
 /// A non-blocking socket, and a buffer that grows only as far as `peek` is asked to show.
 pub(crate) struct TcpLink {
@@ -37,28 +25,12 @@ pub(crate) struct TcpLink {
 }
 
 impl TcpLink {
-    pub(crate) fn new(stream: TcpStream, closer: Arc<Closer>, world_size: usize) -> Self {
-        #[cfg(target_os = "linux")]
-        if stream.peer_addr().is_ok_and(|peer| peer.ip().is_loopback()) {
-            tune_for_loopback(&stream);
-        }
-        let share = BUFFER_BUDGET / world_size.next_power_of_two();
-        let buffer_limit = share.clamp(SMALL_READ, LARGE_READ);
+    pub(crate) fn new(stream: TcpStream, closer: Arc<Closer>, buffer_limit: usize) -> Self {
         Self { stream: Some(stream), buffer: Vec::new(), unread: 0..0, buffer_limit, closer }
     }
 
     fn stream(&self) -> &TcpStream {
         self.stream.as_ref().expect("the link is alive")
-    }
-
-    #[cfg(unix)]
-    fn raw_socket(&self) -> RawSocket {
-        std::os::fd::AsRawFd::as_raw_fd(self.stream())
-    }
-
-    #[cfg(windows)]
-    fn raw_socket(&self) -> RawSocket {
-        std::os::windows::io::AsRawSocket::as_raw_socket(self.stream())
     }
 }
 
@@ -99,7 +71,7 @@ impl Link for TcpLink {
         if interest.read && !self.unread.is_empty() {
             return Wakeup::Now;
         }
-        Wakeup::Socket(self.raw_socket(), interest)
+        Wakeup::Socket(raw_socket(&self.stream().into()), interest)
     }
 }
 
@@ -109,16 +81,6 @@ impl Drop for TcpLink {
             self.closer.close(stream);
         }
     }
-}
-
-/// Real networks keep the system's choices. The link works the same if either option is refused.
-#[cfg(target_os = "linux")]
-fn tune_for_loopback(stream: &TcpStream) {
-    let socket = SockRef::from(stream);
-    // There is no congestion to control, and the pacing of BBR halves the speed of large messages.
-    let _ = socket.set_tcp_congestion(b"reno");
-    // A sender that runs megabytes ahead pushes its bytes out of the cache before they are read.
-    let _ = socket.set_tcp_notsent_lowat(128 << 10);
 }
 
 fn read(mut stream: &TcpStream, into: &mut [u8]) -> io::Result<usize> {

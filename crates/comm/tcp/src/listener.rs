@@ -14,6 +14,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::handshake::{Call, Credentials, Failure, Transcript};
 use crate::same_user::key_for;
+use crate::secured::Secured;
 
 /// How long a caller has to finish its handshake.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -103,7 +104,7 @@ impl Listener {
         &self,
         credentials: Credentials,
         ranks: usize,
-        admit: impl Fn(Call, TcpStream) + Send + Sync + 'static,
+        admit: impl Fn(Call, Secured) + Send + Sync + 'static,
     ) -> io::Result<Acceptor> {
         let socket = TcpListener::from_std(self.socket.0.try_clone()?.into())?;
         let gate =
@@ -143,7 +144,7 @@ impl Acceptor {
 
 struct Gate {
     credentials: Credentials,
-    admit: Box<dyn Fn(Call, TcpStream) + Send + Sync>,
+    admit: Box<dyn Fn(Call, Secured) + Send + Sync>,
     refusal: Mutex<Option<String>>,
 }
 
@@ -191,13 +192,13 @@ impl Gate {
             stream.set_nodelay(true)?;
             let me = &self.credentials;
             let key = key_for(&stream, stream.local_addr()?, &me.key);
-            let (transcript, call, key) = Transcript::challenge(&mut stream, me, key).await?;
+            let (transcript, call, exchange) = Transcript::challenge(&mut stream, me, key).await?;
             greeted.store(true, Ordering::Relaxed);
-            transcript.judge(&mut stream, &key).await.map(|()| call)
+            transcript.judge(&mut stream, exchange).await.map(|cipher| (call, cipher))
         };
         let outcome = timeout(HANDSHAKE_TIMEOUT, handshake).await;
         match outcome.unwrap_or_else(|elapsed| Err(Failure::Io(elapsed.into()))) {
-            Ok(call) => (self.admit)(call, stream),
+            Ok((call, cipher)) => (self.admit)(call, Secured { stream, cipher }),
             Err(failure) => {
                 let caller = caller.ip().to_canonical();
                 tracing::debug!(target: "burnring", "dropped a caller at {caller}: {failure}");

@@ -5,7 +5,6 @@ use std::time::Duration;
 use burnring_core::{CommError, CommResult, ErrorKind, Link, Rank, RankList, Transport};
 use tokio::runtime::Handle;
 
-use crate::link::TcpLink;
 use crate::{Address, Endpoint, Purpose};
 
 /// How much longer a rank waits for a call than the caller keeps trying.
@@ -23,7 +22,8 @@ pub struct TcpTransport {
 impl TcpTransport {
     /// Creates the transport of a job whose rank `i` listens at `addresses[i]`.
     ///
-    /// Call this inside the runtime that serves `endpoint`. Handshakes run there, and links do not.
+    /// Call this inside the runtime that serves `endpoint`. Handshakes run there, and links only
+    /// while they resume.
     pub fn new(endpoint: Arc<Endpoint>, addresses: Arc<[Address]>, timeout: Duration) -> Self {
         Self { endpoint, addresses, runtime: Handle::current(), timeout }
     }
@@ -45,13 +45,12 @@ impl TcpTransport {
         };
         outcome?;
         let links = streams.into_iter().map(|(peer, stream)| {
-            let stream = stream.into_std().map_err(|error| {
+            let link = endpoint.link(peer, &addresses, stream).map_err(|error| {
                 let message =
                     format!("rank {me} cannot use its connection to rank {peer}: {error}");
                 CommError::new(ErrorKind::Startup, message)
             })?;
-            let link = TcpLink::new(stream, Arc::clone(&endpoint.closer), addresses.len());
-            Ok((peer, Box::new(link) as Box<dyn Link>))
+            Ok((peer, link))
         });
         links.collect()
     }

@@ -7,16 +7,22 @@ mod deadlocks;
 mod device_buffers;
 mod disagreement;
 mod dropped;
+#[cfg(target_os = "linux")]
+mod encryption;
 mod failures;
 #[cfg(target_os = "linux")]
 mod grow;
 mod harness;
+#[cfg(target_os = "linux")]
+mod hosts;
 mod messages;
 mod outside;
 #[cfg(target_os = "linux")]
 mod partitions;
 mod pending;
 mod properties;
+#[cfg(target_os = "linux")]
+mod resumption;
 #[cfg(target_os = "linux")]
 mod shared_buffers;
 #[cfg(unix)]

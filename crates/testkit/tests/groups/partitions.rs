@@ -1,62 +1,19 @@
 //! Survivors on hosts that are network namespaces. Each rank cuts or resets its own host's links.
 
-use std::io::Read;
-use std::process::{Command, Stdio};
-
 use burnring_core::ErrorKind;
 use burnring_group::ProcessGroup;
-use burnring_testkit::skip_unavailable;
 use xtask::Hosts;
 
+use crate::hosts::{OnHosts, connections_to, reset_connections, run};
 use crate::shrink::{assert_no_quorum, assert_works, work_until_it_fails};
-
-const ON_A_HOST: &str = "BURNRING_TEST_ON_A_HOST";
 
 fn on_four_hosts(test: impl FnOnce(ProcessGroup)) {
     on_hosts(&[0, 1, 2, 3], "auto", test);
 }
 
-/// Runs the current test again for each rank, on its host in `placement`, where it calls `test`.
 fn on_hosts(placement: &[usize], transport: &str, test: impl FnOnce(ProcessGroup)) {
-    let size = placement.len();
-    if std::env::var_os(ON_A_HOST).is_some() {
-        let group = ProcessGroup::from_env().unwrap();
-        assert_works(&group, &Vec::from_iter(0..size));
-        return test(group);
-    }
-    let hosts = match Hosts::new(placement[size - 1] + 1) {
-        Ok(hosts) => hosts,
-        Err(why) => return skip_unavailable("partitions", &why.to_string()),
-    };
-    let start = |rank: usize| {
-        let settings = format!(
-            "{ON_A_HOST}=1 RANK={rank} WORLD_SIZE={size} MASTER_ADDR={} BURNRING_TOKEN=secret \
-             BURNRING_HEARTBEAT_TIMEOUT=3 BURNRING_TIMEOUT=100 BURNRING_TRACE_DIR=off \
-             BURNRING_TRANSPORT={transport}",
-            Hosts::address(0)
-        );
-        let mut command = hosts.command(placement[rank], "env");
-        command.args(settings.split(' ')).args(["timeout", "-sKILL", "120"]);
-        command.arg(std::env::current_exe().unwrap());
-        command.args(["--exact", std::thread::current().name().unwrap()]);
-        command.stdout(Stdio::piped()).spawn().unwrap()
-    };
-    let mut failures = String::new();
-    for (rank, mut process) in (0..size).map(start).collect::<Vec<_>>().into_iter().enumerate() {
-        let mut output = String::new();
-        process.stdout.take().unwrap().read_to_string(&mut output).unwrap();
-        if !(process.wait().unwrap().success() && output.contains("1 passed")) {
-            failures += &format!("rank {rank} failed:\n{output}\n");
-        }
-    }
-    assert!(failures.is_empty(), "{failures}");
-}
-
-fn run(command: &str) -> String {
-    let words: Vec<_> = command.split(' ').collect();
-    let output = Command::new(words[0]).args(&words[1..]).output().unwrap();
-    assert!(output.status.success(), "{command}: {}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
+    let variables = &format!("BURNRING_HEARTBEAT_TIMEOUT=3 BURNRING_TRANSPORT={transport}");
+    OnHosts { placement, variables, casualty: None }.run(test);
 }
 
 /// Drops all that this host sends to `hosts`, once the others are out of their last call.
@@ -67,23 +24,12 @@ fn cut_off(hosts: impl IntoIterator<Item = usize>) {
     }
 }
 
-/// Drops all that this host sends on one of its two connections to `host`.
+/// Drops all that this host sends on one of its two connections to `host`, and on any new one.
 fn cut_connection(host: usize, data: bool) {
     std::thread::sleep(std::time::Duration::from_millis(500));
-    let address = Hosts::address(host);
-    let listing = run(&format!("ss -tniHO state established dst {address}"));
-    let parse = |line: &str| {
-        let words: Vec<_> = line.split_whitespace().collect();
-        let port = |at: usize| words[at].rsplit(':').next().unwrap().to_owned();
-        let count = |name| words.iter().find_map(|word| word.strip_prefix(name)?.parse().ok());
-        let bytes: u64 = count("bytes_acked:").max(count("bytes_received:")).unwrap();
-        (bytes, port(2), port(3))
-    };
-    let mut connections: Vec<_> = listing.lines().map(parse).collect();
-    connections.sort();
-    assert_eq!(connections.len(), 2, "{listing}");
-    let (_, own, other) = &connections[usize::from(data)];
-    run(&format!("ip rule add to {address} ipproto tcp sport {own} dport {other} blackhole"));
+    let spared = &connections_to(host)[usize::from(!data)];
+    run(&format!("ip rule add pref 1 {spared} lookup main"));
+    run(&format!("ip rule add pref 2 to {} blackhole", Hosts::address(host)));
 }
 
 fn partition(group: &ProcessGroup, winners: &[usize], words: &str) {
@@ -159,7 +105,7 @@ fn reset_first_host(group: &ProcessGroup) {
     if group.rank() == 0 {
         (0..group.world_size())
             .for_each(|rank| drop(group.store().get(&rank.to_string()).unwrap()));
-        run("ss -Kt state established");
+        reset_connections();
     }
 }
 
@@ -186,9 +132,17 @@ fn a_reset_on_loopback_is_no_exit() {
 }
 
 #[test]
-fn of_two_hosts_whose_connections_are_reset_one_goes_on() {
-    on_hosts(&[0, 0, 1, 1, 1], "auto", |group| {
-        reset_first_host(&group);
+fn of_two_hosts_whose_connections_are_reset_and_refused_one_goes_on() {
+    OnHosts { placement: &[0, 0, 1, 1, 1], variables: "", casualty: None }.run(|group| {
+        group.store().set(&group.rank().to_string(), "ready").unwrap();
+        if let Some(host) = [0, 2].iter().position(|first| *first == group.rank()) {
+            (0..5).for_each(|rank| drop(group.store().get(&rank.to_string()).unwrap()));
+            // Time for the other host to have all five entries too.
+            std::thread::sleep(std::time::Duration::from_secs(2));
+            // Calls to the other host then end on this one, where nobody listens at that address.
+            run(&format!("ip address add {} dev lo", Hosts::address(1 - host)));
+            reset_connections();
+        }
         let error = work_until_it_fails(&group).to_string();
         assert!(error.contains("was reset"), "{error}");
         match group.rank() {

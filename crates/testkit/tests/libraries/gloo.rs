@@ -68,14 +68,17 @@ fn several_hosts_connect_on_the_chosen_interface() {
         let second = format!("address add 10.78.0.{}/24 dev eth0", host + 1);
         assert!(hosts.command(host, "ip").args(second.split(' ')).status().unwrap().success());
         let mut command = hosts.command(host, std::env::current_exe().unwrap());
-        command.args(["--exact", std::thread::current().name().unwrap()]);
+        command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]);
+        command.stderr(Stdio::piped());
         command.envs([(ROLE, "1"), ("RANK", &host.to_string()), ("WORLD_SIZE", "3")]);
         command.envs([("MASTER_ADDR", "10.78.0.1"), ("BURNRING_IFNAME", "10.78.0.0/24")]);
         command.envs([("BURNRING_BACKEND", "gloo"), ("BURNRING_TOKEN", "a token")]);
         command.env("BURNRING_TIMEOUT", "120").stdout(Stdio::piped()).spawn().unwrap()
     };
-    for rank in [0, 1, 2].map(start) {
-        let output = String::from_utf8(rank.wait_with_output().unwrap().stdout).unwrap();
+    for (rank, process) in [0, 1, 2].map(start).into_iter().enumerate() {
+        let output = process.wait_with_output().unwrap();
+        let output = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        assert_eq!(output.contains("go through Gloo, in the clear"), rank == 0, "{output}");
         assert!(output.contains("1 passed"), "{output}");
     }
 }

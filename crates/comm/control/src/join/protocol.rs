@@ -3,10 +3,8 @@
 use std::time::Duration;
 
 use burnring_core::{CommError, Rank, WorldSize};
-use burnring_tcp::Credentials;
+use burnring_tcp::{Channel, Credentials};
 use serde::{Deserialize, Serialize};
-use tokio::io::AsyncWriteExt;
-use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use crate::errors::startup;
@@ -17,7 +15,7 @@ pub(super) const BEAT: Duration = Duration::from_secs(1);
 
 /// What a newcomer must have in common with the job: a value for each of [`SharedSettings::VARIABLES`].
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct SharedSettings([String; 4]);
+pub(super) struct SharedSettings([String; 5]);
 
 /// A newcomer's place in the job's next generation.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -44,13 +42,22 @@ pub(super) enum Message {
 }
 
 impl SharedSettings {
-    const VARIABLES: [&str; 4] =
-        ["BURNRING_JOB_ID", "BURNRING_BACKEND", "BURNRING_TRANSPORT", "BURNRING_ALGORITHM"];
+    const VARIABLES: [&str; 5] = [
+        "BURNRING_JOB_ID",
+        "BURNRING_BACKEND",
+        "BURNRING_TRANSPORT",
+        "BURNRING_ALGORITHM",
+        "BURNRING_ENCRYPTION",
+    ];
 
     pub(super) fn of(settings: &Resolved) -> Self {
         let algorithm = settings.algorithm.map_or("auto", |it| it.name());
         let job_id = settings.job_id.as_deref().unwrap_or("(unset)");
-        Self([job_id, &settings.backend, &settings.transport, algorithm].map(str::to_owned))
+        let encryption = settings.encryption.to_string();
+        Self(
+            [job_id, &settings.backend, &settings.transport, algorithm, &encryption]
+                .map(str::to_owned),
+        )
     }
 
     /// Why a job with these settings cannot let in a newcomer with the `other`.
@@ -68,11 +75,11 @@ pub(super) fn credentials(settings: &Resolved) -> Credentials {
     Credentials { key: settings.key.clone(), job: *b"an elastic job's", rank: 0 }
 }
 
-pub(super) async fn say(stream: &mut TcpStream, message: &Message) -> Option<()> {
-    timeout(BEAT, stream.write_all(&frame::encode(message))).await.ok()?.ok()
+pub(super) async fn say(stream: &mut Channel, message: &Message) -> Option<()> {
+    timeout(BEAT, frame::write(stream, &frame::encode(message))).await.ok()?.ok()
 }
 
-pub(super) async fn hear(stream: &mut TcpStream, within: Duration) -> Option<Message> {
+pub(super) async fn hear(stream: &mut Channel, within: Duration) -> Option<Message> {
     frame::decode(&timeout(within, frame::read(stream)).await.ok()?.ok()?).ok()
 }
 

@@ -1,11 +1,12 @@
 use std::collections::VecDeque;
+use std::fmt;
 use std::io::ErrorKind;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use burnring_core::CommResult;
-use burnring_tcp::{Address, Miss, Purpose, dial_once};
-use tokio::net::TcpStream;
+use burnring_core::{CommResult, Link};
+use burnring_tcp::{Address, Channel, Miss, Purpose, dial_once};
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::cannot_run;
@@ -31,11 +32,11 @@ const ENDED_AFTER: Duration = Duration::from_secs(3);
 const INVITATION_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A newcomer's request to join, from its invitation until the members have decided.
-#[derive(Debug)]
 pub struct JoinRequest {
     /// Where to go, and as whom.
     pub invitation: Invitation,
-    stream: std::net::TcpStream,
+    route: Option<IpAddr>,
+    link: Mutex<Box<dyn Link>>,
 }
 
 impl JoinRequest {
@@ -54,15 +55,21 @@ impl JoinRequest {
 
     /// The address from which this process reached the job.
     pub fn route(&self) -> Option<IpAddr> {
-        self.stream.local_addr().ok().map(|address| address.ip().to_canonical())
+        self.route
     }
 
     /// Whether this process was admitted, once that is known. It does not block.
     pub fn is_admitted(&self) -> Option<bool> {
-        match self.stream.peek(&mut [0]) {
+        match self.link.lock().peek(1) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => None,
-            heard => Some(matches!(heard, Ok(1))),
+            heard => Some(heard.is_ok()),
         }
+    }
+}
+
+impl fmt::Debug for JoinRequest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("JoinRequest").field(&self.invitation).finish()
     }
 }
 
@@ -83,7 +90,8 @@ async fn request(settings: &Resolved, was_here: bool) -> CommResult<JoinRequest>
             Some(Message::Invited(invitation)) if invitation.rank < invitation.world_size => {
                 return Ok(JoinRequest {
                     invitation,
-                    stream: stream.into_std().map_err(cannot_run)?,
+                    route: stream.local_ip(),
+                    link: Mutex::new(stream.into_link().map_err(cannot_run)?),
                 });
             }
             Some(Message::Refused(error)) => return Err(failed(error.to_string())),
@@ -97,7 +105,7 @@ async fn dial(
     settings: &Resolved,
     listeners: &mut VecDeque<Address>,
     has_run: bool,
-) -> Result<TcpStream, String> {
+) -> Result<Channel, String> {
     let (me, timeout) = (credentials(settings), settings.connect_timeout);
     let (start, mut limit) = (Instant::now(), FIRST_ATTEMPT);
     let mut absent_since = start;
@@ -107,7 +115,7 @@ async fn dial(
             let outcome = dial_once(&me, 0, &listeners[0], Purpose::Join, limit.min(timeout)).await;
             listeners.rotate_left(1);
             match outcome {
-                Ok(stream) => return Ok(stream),
+                Ok(stream) => return Ok(stream.into()),
                 Err(Miss::Incompatible(why)) => return Err(why),
                 Err(Miss::Absent(why)) => cause = why,
                 Err(Miss::Silent(why)) => (cause, any_silent) = (why, true),
@@ -130,7 +138,7 @@ async fn dial(
 }
 
 /// Returns the listener's last word, or `None` if it is time to try another rank.
-async fn wait(stream: &mut TcpStream, settings: &Resolved) -> Option<Message> {
+async fn wait(stream: &mut Channel, settings: &Resolved) -> Option<Message> {
     say(stream, &Message::Request(SharedSettings::of(settings))).await?;
     loop {
         match hear(stream, 3 * BEAT).await? {

@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 
 use burnring_core::warn;
-use burnring_tcp::{Call, Credentials, Listener, Purpose};
+use burnring_tcp::{Call, Channel, Credentials, Listener, Purpose};
 use parking_lot::Mutex;
-use tokio::net::TcpStream;
+use tokio::io::AsyncReadExt;
 use tokio::sync::oneshot;
 use tokio::time::sleep;
 
@@ -59,7 +59,7 @@ impl Waitlist {
             let waitlist = Arc::clone(&self);
             let admit = move |call: Call, stream| {
                 if call.purpose == Purpose::Join {
-                    tokio::spawn(Arc::clone(&waitlist).attend(stream));
+                    tokio::spawn(Arc::clone(&waitlist).attend(Channel::from(stream)));
                 }
             };
             match bound.and_then(|listener| listener.serve(credentials.clone(), 0, admit)) {
@@ -75,7 +75,7 @@ impl Waitlist {
     }
 
     /// Keeps one newcomer waiting. Returning early makes it ask again.
-    async fn attend(self: Arc<Self>, mut stream: TcpStream) -> Option<()> {
+    async fn attend(self: Arc<Self>, mut stream: Channel) -> Option<()> {
         let Message::Request(shared) = hear(&mut stream, 3 * BEAT).await? else { return None };
         if let Some(refusal) = self.shared.refusal(&shared) {
             return say(&mut stream, &Message::Refused(refusal)).await;
@@ -92,13 +92,13 @@ impl Waitlist {
             tokio::select! {
                 biased;
                 // It has nothing to say, so this is the end of its connection.
-                _ = stream.peek(&mut byte) => return None,
+                _ = stream.read(&mut byte) => return None,
                 present = &mut called => break present.ok()?,
                 () = sleep(BEAT) => (self.looks.load(Ordering::Relaxed) != looks).then_some(())?,
             }
         };
         say(&mut stream, &Message::Called).await?;
         let Message::Present = hear(&mut stream, BEAT).await? else { return None };
-        present.send(JoiningRank(stream.into_std().ok()?)).ok()
+        present.send(JoiningRank(Mutex::new(stream.into_link().ok()?))).ok()
     }
 }

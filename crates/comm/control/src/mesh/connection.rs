@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use burnring_core::Rank;
+use burnring_tcp::{Channel, Report};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
 use tokio::sync::{mpsc, oneshot};
 
 use super::Departure;
@@ -21,7 +21,7 @@ const FRAME_OVERHEAD: usize = 64;
 
 /// The socket of a control connection.
 pub(crate) enum Connection {
-    Tcp(TcpStream),
+    Tcp(Box<Channel>),
     #[cfg(unix)]
     Unix(tokio::net::UnixStream),
 }
@@ -34,7 +34,7 @@ impl Connection {
     /// Also returns what its end means, if no goodbye came before.
     pub(super) fn into_stream(self) -> (Box<dyn Stream>, Departure) {
         match self {
-            Self::Tcp(stream) => (Box::new(stream), Departure::Disconnected),
+            Self::Tcp(channel) => (channel, Departure::Disconnected),
             #[cfg(unix)]
             Self::Unix(stream) => (Box::new(stream), Departure::Died),
         }
@@ -59,6 +59,8 @@ pub(super) enum Message<'a> {
     Resigned,
     /// The sender is done with this section of the store.
     Release(&'a str),
+    /// How far the sender's connections to the receiver have got.
+    Report(Report),
 }
 
 /// An encoded message, shared by the queues of all who are to get it.

@@ -8,7 +8,8 @@ pub enum Departure {
     Left,
     /// Its Unix socket closed with no goodbye, which only its exit can cause.
     Died,
-    /// Its TCP connection closed with no goodbye. A firewall can do that too, so it may be alive.
+    /// Its TCP connection closed with no goodbye, and could not be resumed. A firewall can do that
+    /// too, so it may be alive.
     Disconnected,
     /// Nothing came from it for this long, the heartbeat timeout.
     Silent(Duration),

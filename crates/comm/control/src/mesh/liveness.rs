@@ -35,8 +35,13 @@ impl Liveness {
         now: Instant,
     ) -> Self {
         let silence = watched.into_iter().map(|it| it.then_some(Duration::ZERO)).collect();
-        let beat_interval = (shortest.min(timeout) / 10).max(Duration::from_millis(1));
+        let beat_interval = Self::beat_interval(shortest.min(timeout));
         Self { timeout, beat_interval, silence, last_tick: now, next_beat: now, woke: None }
+    }
+
+    /// How often a job sends heartbeats, whose most impatient rank has this `timeout`.
+    pub(crate) fn beat_interval(timeout: Duration) -> Duration {
+        (timeout / 10).max(Duration::from_millis(1))
     }
 
     /// How often to call [`tick`](Self::tick).

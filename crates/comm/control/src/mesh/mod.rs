@@ -177,7 +177,10 @@ impl Mesh {
 
     /// Acts on a message. Returns how the peer went, if this was its last.
     fn handle(&self, from: Rank, message: Message) -> Option<Departure> {
-        self.with_peer(from, |_| ())?;
+        if self.with_peer(from, |_| ()).is_none() {
+            // Or the end that follows a goodbye would be taken for a connection to resume.
+            return matches!(message, Message::Goodbye).then_some(Departure::Left);
+        }
         self.liveness.lock().heard(from);
         match message {
             Message::Heartbeat => {}
@@ -201,6 +204,7 @@ impl Mesh {
             }
             Message::Set(key, value) => self.store.insert(from, key, value).unwrap_or_else(warn),
             Message::Release(section) => self.store.release(from, section),
+            Message::Report(report) => self.endpoint.as_ref()?.take_report(from, &report),
         }
         None
     }

@@ -12,7 +12,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use super::connection::{Connection, Frame, Outbox};
+use super::connection::{Connection, Frame, Message, Outbox};
 use super::{Departure, Mesh, Peer};
 use crate::frame;
 
@@ -43,6 +43,7 @@ fn open(mesh: Arc<Mesh>, peer: Rank, connection: Connection) -> (Outbox, impl Fu
             // Only reading tells of a departure, so that it comes after all that the peer sent.
             how = read(&mut reader, &mesh, peer) => mesh.depart(peer, how.unwrap_or(on_end)),
             () = writing => {}
+            () = mesh.report_to(peer) => {}
             () = async { let _ = closing.await; sleep(FLUSH_TIMEOUT).await } => {}
         }
         // The last frame may not have fitted, and the peer would then take a close for an exit.
@@ -81,12 +82,21 @@ async fn write(
 ) {
     let mut broken = false;
     while let Some(frame) = queue.recv().await {
-        broken = broken || writer.write_all(&frame.bytes).await.is_err();
+        broken = broken || frame::write(&mut writer, &frame.bytes).await.is_err();
         queued.fetch_sub(frame.cost(), Ordering::Relaxed);
     }
 }
 
 impl Mesh {
+    /// Never ends.
+    async fn report_to(&self, peer: Rank) {
+        let Some(endpoint) = &self.endpoint else { return std::future::pending().await };
+        loop {
+            let report = endpoint.next_report(peer).await;
+            self.send([peer], &Frame::new(&Message::Report(report), None));
+        }
+    }
+
     /// Starts to serve `streams`. Each task ends when its connection has closed.
     pub(crate) fn attach(self: &Arc<Self>, streams: HashMap<Rank, Connection>) -> JoinSet<()> {
         let serve = |(rank, stream)| {

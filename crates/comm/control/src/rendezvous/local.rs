@@ -11,7 +11,6 @@ use std::io::{self, Read};
 use std::os::unix::net::UnixListener;
 
 use burnring_core::Rank;
-use burnring_tcp::Key;
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 
@@ -22,7 +21,6 @@ use crate::mesh::Connection;
 const SEND_BUFFER: usize = 4 << 20;
 
 pub(super) struct LocalSockets<'a> {
-    key: &'a Key,
     layout: &'a Layout,
     rank: Rank,
     listener: Option<UnixListener>,
@@ -30,8 +28,8 @@ pub(super) struct LocalSockets<'a> {
 }
 
 impl<'a> LocalSockets<'a> {
-    pub(super) fn listen(key: &'a Key, layout: &'a Layout, rank: Rank) -> Self {
-        let mut this = Self { key, layout, rank, listener: None, called: Vec::new() };
+    pub(super) fn listen(layout: &'a Layout, rank: Rank) -> Self {
+        let mut this = Self { layout, rank, listener: None, called: Vec::new() };
         if this.neighbours().next().is_some() {
             let listener = tokio::net::UnixListener::bind(this.path(rank));
             this.listener = listener.and_then(|listener| listener.into_std()).ok();
@@ -100,7 +98,7 @@ impl<'a> LocalSockets<'a> {
     }
 
     fn derive(&self, purpose: &str) -> [u8; 32] {
-        self.key.derive(&[b"control", &self.layout.job, purpose.as_bytes()])
+        self.layout.key.derive(&[b"control", &self.layout.job, purpose.as_bytes()])
     }
 }
 

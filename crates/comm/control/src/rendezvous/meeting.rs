@@ -5,18 +5,17 @@ use std::pin::pin;
 use std::time::Duration;
 
 use burnring_core::{CommError, CommResult, Rank, RankList, WorldSize};
-use burnring_tcp::Address;
+use burnring_tcp::Channel;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncWriteExt, BufReader};
-use tokio::net::TcpStream;
-use tokio::net::tcp::OwnedWriteHalf;
+use tokio::io::{AsyncWriteExt, WriteHalf};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use super::Layout;
 use super::registration::Registration;
+use super::venue::Listening;
 use crate::errors::startup;
 use crate::{Resolved, frame};
 
@@ -39,7 +38,8 @@ pub(super) struct Meeting {
     rank: Rank,
     world_size: WorldSize,
     timeout: Duration,
-    seats: BTreeMap<Rank, OwnedWriteHalf>,
+    /// Each with the address of this rank's end.
+    seats: BTreeMap<Rank, (WriteHalf<Channel>, Option<IpAddr>)>,
     readers: JoinSet<()>,
     sender: mpsc::Sender<Heard>,
     heard: mpsc::Receiver<Heard>,
@@ -130,10 +130,10 @@ impl Meeting {
         Ok(parts.into_values().collect())
     }
 
-    pub(super) fn seat(&mut self, rank: Rank, stream: TcpStream) {
-        let (reader, writer) = stream.into_split();
-        let (mut reader, sender) = (BufReader::with_capacity(512, reader), self.sender.clone());
-        self.seats.insert(rank, writer);
+    pub(super) fn seat(&mut self, rank: Rank, channel: Channel) {
+        let (local_ip, sender) = (channel.local_ip(), self.sender.clone());
+        let (mut reader, writer) = tokio::io::split(channel);
+        self.seats.insert(rank, (writer, local_ip));
         self.readers.spawn(async move {
             loop {
                 let body = frame::read(&mut reader).await;
@@ -145,8 +145,10 @@ impl Meeting {
         });
     }
 
-    pub(super) fn dismiss(&mut self, rank: Rank) {
-        self.seats.remove(&rank);
+    pub(super) async fn dismiss(&mut self, rank: Rank) {
+        if let Some((mut writer, _)) = self.seats.remove(&rank) {
+            let _ = timeout(GRACE, writer.shutdown()).await;
+        }
     }
 
     /// The next message from any rank, or the end of its connection.
@@ -159,15 +161,14 @@ impl Meeting {
     pub(super) async fn tell_all<T: Serialize>(&mut self, message: &Message<T>) {
         let frame = frame::encode(message);
         let deadline = Instant::now() + self.timeout;
-        for writer in self.seats.values_mut() {
-            let _ = timeout_at(deadline, writer.write_all(&frame)).await;
+        for (writer, _) in self.seats.values_mut() {
+            let _ = timeout_at(deadline, frame::write(writer, &frame)).await;
         }
     }
 
     /// This rank's end of its connection to `rank`.
     pub(super) fn local_ip_towards(&self, rank: Rank) -> IpAddr {
-        let address = self.seats.get(&rank).and_then(|writer| writer.local_addr().ok());
-        address.map_or(Ipv4Addr::LOCALHOST.into(), |address| address.ip().to_canonical())
+        self.seats.get(&rank).and_then(|(_, ip)| *ip).unwrap_or(Ipv4Addr::LOCALHOST.into())
     }
 
     /// This rank's address in the meeting.
@@ -201,7 +202,7 @@ pub fn fuzz_rendezvous_stream(bytes: &[u8]) {
     for body in frame::split(bytes) {
         let _ = frame::decode::<Message<Registration>>(&body);
         let _ = frame::decode::<Message<Layout>>(&body);
-        let _ = frame::decode::<Message<Address>>(&body);
-        let _ = frame::decode::<Message<Vec<Address>>>(&body);
+        let _ = frame::decode::<Message<Listening>>(&body);
+        let _ = frame::decode::<Message<Vec<Listening>>>(&body);
     }
 }

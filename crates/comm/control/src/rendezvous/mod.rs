@@ -21,23 +21,27 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use burnring_core::{CommResult, Rank};
-use burnring_tcp::{Address, Credentials, Endpoint, Purpose};
+use burnring_tcp::{Address, Credentials, Endpoint, Heartbeat, Network, Purpose};
 
 pub use meeting::fuzz_rendezvous_stream;
 pub use place::{Place, Reception};
 pub(crate) use registration::Layout;
+use venue::Listening;
 pub use venue::{DEFAULT_PORT, QUIET_PORTS};
 pub(crate) use venue::{Venue, is_this_host};
 
 use crate::Resolved;
 use crate::errors::startup;
-use crate::mesh::Connection;
+use crate::mesh::{Connection, Liveness};
 
 /// A rank that is connected to all the others.
 pub(crate) struct Connected {
     pub(crate) layout: Layout,
     pub(crate) endpoint: Arc<Endpoint>,
+    /// Where other hosts find each rank.
     pub(crate) addresses: Arc<[Address]>,
+    /// Where this rank does.
+    pub(crate) routes: Arc<[Address]>,
     pub(crate) local_address: IpAddr,
     pub(crate) connections: HashMap<Rank, Connection>,
 }
@@ -57,7 +61,7 @@ pub(crate) async fn connect(settings: &Resolved, method: InitMethod) -> CommResu
         InitMethod::Agreed(.., connect_timeout) => Resolved { connect_timeout, ..settings.clone() },
         _ => settings.clone(),
     };
-    let Resolved { rank, world_size, connect_timeout, .. } = *settings;
+    let Resolved { rank, connect_timeout, heartbeat_timeout, encryption, .. } = *settings;
     let (venue, fixed, opened) = match method {
         InitMethod::Fixed(given) => {
             let (venue, listener, addresses) = Venue::among(&given, settings).await?;
@@ -82,25 +86,40 @@ pub(crate) async fn connect(settings: &Resolved, method: InitMethod) -> CommResu
         None => venue::listen_as_rank(settings, &layout, route),
     };
     let opened = listening.and_then(|(address, listener)| {
-        let credentials = Credentials { key: settings.key.clone(), job: layout.job, rank };
-        let endpoint = Endpoint::open(&listener, credentials, world_size)
+        let credentials = Credentials { key: layout.key.clone(), job: layout.job, rank };
+        let interval = Liveness::beat_interval(layout.heartbeat_timeout);
+        let heartbeat = Heartbeat { interval, timeout: heartbeat_timeout };
+        let network = Network { hosts: layout.hosts.clone(), encryption, heartbeat };
+        let endpoint = Endpoint::open(&listener, credentials, network)
             .map_err(|error| startup(format!("rank {rank} cannot listen: {error}")))?;
-        Ok((address, endpoint, listener.address().ip()))
+        Ok((Listening::new(address, &listener), endpoint, listener.address().ip()))
     });
     #[cfg(unix)]
-    let mut local = local::LocalSockets::listen(&settings.key, &layout, rank);
+    let mut local = local::LocalSockets::listen(&layout, rank);
     // Given addresses need no exchange, but this also tells each rank that all others are serving.
     let address = opened.clone().map(|(address, ..)| address);
-    let advertised = meeting.exchange(async { address }).await?;
-    let addresses: Arc<[Address]> = given.unwrap_or(advertised).into();
+    let all = meeting.exchange(async { address }).await?;
+    let (addresses, routes): (Arc<[Address]>, Arc<[Address]>) = match given {
+        Some(given) => (given.clone().into(), given.into()),
+        None => {
+            let route = |(it, host): (&Listening, &usize)| match *host == layout.hosts[rank] {
+                true => it.own.clone(),
+                false => it.advertised.clone(),
+            };
+            let advertised = all.iter().map(|it| it.advertised.clone());
+            (advertised.collect(), all.iter().zip(&layout.hosts).map(route).collect())
+        }
+    };
     let (_, endpoint, bound) = opened?;
 
     let mut streams = HashMap::new();
-    let peers = addresses.iter().cloned().enumerate().filter(|(peer, _)| *peer != rank);
+    let peers = routes.iter().cloned().enumerate().filter(|(peer, _)| *peer != rank);
     let meshing = endpoint.connect(peers, Purpose::Control, connect_timeout, &mut streams);
     meeting.exchange(meshing).await?;
-    let connections = streams.into_iter().map(|(peer, stream)| (peer, Connection::Tcp(stream)));
-    let connections = connections.collect();
+    let control = |(peer, stream)| {
+        (peer, Connection::Tcp(Box::new(endpoint.control(peer, &routes[peer], stream))))
+    };
+    let connections = streams.into_iter().map(control).collect();
     #[cfg(unix)]
     let connections = {
         let ready = meeting.exchange(async { Ok(local.call().await) }).await?;
@@ -113,5 +132,5 @@ pub(crate) async fn connect(settings: &Resolved, method: InitMethod) -> CommResu
     meeting.exchange(async { Ok(false) }).await?;
 
     let local_address = if bound.is_unspecified() { layout.outward(route) } else { bound };
-    Ok(Connected { layout, endpoint, addresses, local_address, connections })
+    Ok(Connected { layout, endpoint, addresses, routes, local_address, connections })
 }

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use burnring_core::{CommError, CommResult, Rank, RankList};
-use burnring_tcp::{Address, Call, Credentials, Listener, Patience, Purpose, dial};
-use tokio::net::TcpStream;
+use burnring_tcp::{
+    Address, Call, Channel, Credentials, Listener, Patience, Purpose, Secured, dial,
+};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
@@ -66,7 +67,7 @@ pub(super) async fn receive(
                 Ok(Message::OutOfTime) => break absent(&present),
                 // It may be started again before the time is up.
                 _ => {
-                    meeting.dismiss(rank);
+                    meeting.dismiss(rank).await;
                     present[rank] = None;
                 }
             },
@@ -111,13 +112,13 @@ pub(super) async fn register(venue: &Venue, settings: &Resolved) -> CommResult<(
     Ok((meeting, layout))
 }
 
-async fn find_rank_0(venue: &Venue, settings: &Resolved) -> CommResult<TcpStream> {
+async fn find_rank_0(venue: &Venue, settings: &Resolved) -> CommResult<Channel> {
     let patience = Patience { timeout: settings.connect_timeout, peer_is_up: false };
     let mut further = JoinSet::new();
     let call = |port| {
         let (me, address) =
             (credentials(venue, settings), Address { host: venue.host.clone(), port });
-        async move { dial(&me, 0, &address, Purpose::Rendezvous, patience).await }
+        async move { dial(&me, 0, &address, Purpose::Rendezvous, patience).await.map(Channel::from) }
     };
     for (index, &port) in (0..).zip(&venue.ports).skip(1) {
         let call = call(port);
@@ -134,9 +135,10 @@ async fn find_rank_0(venue: &Venue, settings: &Resolved) -> CommResult<TcpStream
 
 async fn introduce(
     call: Call,
-    mut stream: TcpStream,
-    arrived: mpsc::UnboundedSender<(Rank, Registration, TcpStream)>,
+    caller: Secured,
+    arrived: mpsc::UnboundedSender<(Rank, Registration, Channel)>,
 ) {
+    let mut stream = Channel::from(caller);
     if call.purpose == Purpose::Rendezvous
         && let Ok(Ok(body)) = timeout(REGISTRATION_TIMEOUT, frame::read(&mut stream)).await
         && let Ok(Message::Value(registration)) = frame::decode(&body)
@@ -145,9 +147,9 @@ async fn introduce(
     }
 }
 
-async fn turn_away(stream: &mut TcpStream, error: &CommError) {
+async fn turn_away(stream: &mut Channel, error: &CommError) {
     let frame = frame::encode(&Message::<()>::Failed(error.clone()));
-    let _ = tokio::io::AsyncWriteExt::write_all(stream, &frame).await;
+    let _ = frame::write(stream, &frame).await;
 }
 
 fn credentials(venue: &Venue, settings: &Resolved) -> Credentials {

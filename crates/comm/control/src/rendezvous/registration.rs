@@ -3,11 +3,11 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use burnring_core::{CommResult, Rank, WorldSize};
-use burnring_tcp::JobId;
+use burnring_tcp::{JobId, Key};
 use serde::{Deserialize, Serialize};
 
 use crate::errors::startup;
-use crate::system::random_job_id;
+use crate::system::{random_job_id, random_key};
 use crate::{Resolved, system};
 
 /// What a rank tells rank 0 of itself.
@@ -17,6 +17,7 @@ pub(super) struct Registration {
     backend: String,
     transport: String,
     algorithm: String,
+    encryption: String,
     min_ranks: Option<usize>,
     heartbeat_timeout: Duration,
     host: String,
@@ -31,6 +32,7 @@ impl Registration {
             backend: settings.backend.clone(),
             transport: settings.transport.clone(),
             algorithm: settings.algorithm.map_or("auto", |it| it.name()).to_owned(),
+            encryption: settings.encryption.to_string(),
             min_ranks: settings.min_ranks,
             heartbeat_timeout: settings.heartbeat_timeout,
             host: system::host_identity(),
@@ -49,6 +51,7 @@ impl Registration {
             ("backend", "BURNRING_BACKEND", &first.backend, &new.backend),
             ("transport", "BURNRING_TRANSPORT", &first.transport, &new.transport),
             ("algorithm", "BURNRING_ALGORITHM", &first.algorithm, &new.algorithm),
+            ("encryption", "BURNRING_ENCRYPTION", &first.encryption, &new.encryption),
             ("fewest ranks", "BURNRING_MIN_RANKS", &least[0], &least[1]),
         ] {
             if ours != theirs {
@@ -77,6 +80,8 @@ impl Registration {
 pub(crate) struct Layout {
     /// Drawn afresh, so that nothing of an earlier job on the same ports is taken for this one's.
     pub(crate) job: JobId,
+    /// Takes the token's place from here on, so that nothing else gives a way to guess the token.
+    pub(crate) key: Key,
     /// Each rank's host, numbered in order of lowest rank.
     pub(crate) hosts: Vec<usize>,
     /// The address at which other hosts reached rank 0, if there are any.
@@ -99,6 +104,7 @@ impl Layout {
         let hosts: Vec<_> = all.iter().map(|it| number(&it.host)).collect();
         Ok(Self {
             job: random_job_id()?,
+            key: random_key()?,
             master_ip: hosts.iter().position(|host| *host != 0).map(reached_at),
             hosts,
             heartbeat_timeout: all.iter().map(|it| it.heartbeat_timeout).min().unwrap_or_default(),

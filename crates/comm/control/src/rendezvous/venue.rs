@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use burnring_core::{CommError, CommResult, Rank};
 use burnring_tcp::{Address, JobId, Listener, is_local};
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::Layout;
@@ -101,6 +102,24 @@ impl Venue {
     pub(super) fn listen(&self) -> CommResult<Listener> {
         let advice = "another job or a second rank 0 may hold it, so choose another MASTER_PORT";
         bind(0, self.ip, &self.ports, advice)
+    }
+}
+
+/// Where a rank's peers find it.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Listening {
+    pub(super) advertised: Address,
+    /// For those on its host, since a router that forwards a port may not do so from the inside.
+    pub(super) own: Address,
+}
+
+impl Listening {
+    pub(super) fn new(advertised: Address, listener: &Listener) -> Self {
+        let mut own = listener.address();
+        if own.ip().is_unspecified() {
+            own.set_ip(LOOPBACK);
+        }
+        Self { advertised, own: own.into() }
     }
 }
 

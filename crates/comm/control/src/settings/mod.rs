@@ -40,6 +40,7 @@ pub struct Settings {
     token: Option<Token>,
     token_file: Option<PathBuf>,
     insecure: Option<bool>,
+    encryption: Option<String>,
     ifname: Option<String>,
     advertise_addr: Option<String>,
     port_range: Option<RangeInclusive<u16>>,
@@ -122,6 +123,12 @@ impl Settings {
     /// `BURNRING_INSECURE`.
     pub fn insecure(self, insecure: bool) -> Self {
         Self { insecure: Some(insecure), ..self }
+    }
+
+    /// Which data links are encrypted: `on` for those between hosts, `always` for every one on TCP, or
+    /// `off` on a network that you trust. `BURNRING_ENCRYPTION`; by default `on`.
+    pub fn encryption(self, encryption: impl Into<String>) -> Self {
+        Self { encryption: Some(encryption.into()), ..self }
     }
 
     /// The network interface that a job on several hosts listens on: a name such as `eth0` or a

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use burnring_core::plan::Algorithm;
-use burnring_tcp::Address;
+use burnring_tcp::{Address, Encryption};
 
 /// Longer timeouts are cut to this, so that adding one to the present time cannot overflow.
 const TEN_YEARS: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
@@ -49,6 +49,15 @@ pub(super) fn flag(text: &str) -> Result<bool, &'static str> {
         "1" | "true" | "yes" | "on" => Ok(true),
         "0" | "false" | "no" | "off" => Ok(false),
         _ => Err("expected 1 or 0"),
+    }
+}
+
+pub(super) fn encryption(text: &str) -> Result<Encryption, &'static str> {
+    match flag(text) {
+        Ok(true) => Ok(Encryption::On),
+        Ok(false) => Ok(Encryption::Off),
+        Err(_) if text.eq_ignore_ascii_case("always") => Ok(Encryption::Always),
+        Err(_) => Err("expected on, always or off"),
     }
 }
 

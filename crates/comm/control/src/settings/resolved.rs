@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use burnring_core::plan::Algorithm;
 use burnring_core::{CommResult, Rank, WorldSize};
-use burnring_tcp::{Address, Key, interface_address, is_local};
+use burnring_tcp::{Address, Encryption, Key, interface_address, is_local};
 
 use super::{Settings, parse, read_token_file, trace_dir};
 use crate::Notes;
@@ -53,6 +53,7 @@ pub struct Resolved {
     /// `None` if there is none, or if the launcher itself listens there.
     pub(crate) master_port: Option<u16>,
     pub(crate) key: Key,
+    pub(crate) encryption: Encryption,
     /// Whether there is a token, or leave to do without.
     pub may_span_hosts: bool,
     /// This host's address on the interface that was asked for.
@@ -158,6 +159,13 @@ impl Resolved {
             master_host: master_host.or(launch.master_host),
             master_port,
             key: Key::new(token.as_deref().unwrap_or_default()),
+            encryption: setting(
+                env,
+                "BURNRING_ENCRYPTION",
+                &settings.encryption,
+                parse::encryption,
+            )?
+            .unwrap_or_default(),
             may_span_hosts: token.is_some() || insecure == Some(true),
             interface: interface.as_deref().map(interface_address).transpose()?,
             advertised_host: setting(env, "BURNRING_ADVERTISE_ADDR", advertised, parse::host)?,

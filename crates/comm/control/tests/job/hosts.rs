@@ -3,7 +3,8 @@
 use std::net::IpAddr;
 use std::process::Command;
 
-use burnring_testkit::skip_unavailable;
+use burnring_testkit::{find_or_skip, skip_unavailable};
+use rustix::process::Signal;
 use xtask::Hosts;
 
 use crate::harness::eventually;
@@ -126,6 +127,44 @@ fn an_advertised_address_is_used_and_a_bad_one_is_named_with_both_ranks() {
         let error = process.next("error");
         assert!(error.starts_with("rank 2 could not connect to rank 1 at 10.99.0.1:"), "{error}");
     }
+}
+
+/// Each site is a router, and a host behind it that has only a private address. The routers forward
+/// nothing that comes from the inside.
+#[test]
+fn two_sites_meet_through_forwarded_ports() {
+    let Some(hosts) = hosts(4) else { return };
+    let Some(nft) = find_or_skip("nft", "apt-get install nftables") else { return };
+    hosts.set_ipv4_option("ip_forward", "1").unwrap();
+    for (router, inner) in [(0, 2), (1, 3)] {
+        let (public, net) = (Hosts::address(router), format!("192.168.{router}"));
+        ip(&hosts, router, &format!("address add {net}.1/24 dev eth0"));
+        ip(&hosts, inner, "address flush dev eth0");
+        ip(&hosts, inner, &format!("address add {net}.2/24 dev eth0"));
+        ip(&hosts, inner, &format!("route add default via {net}.1"));
+        let rules = format!(
+            "add table nat; \
+             add chain nat in {{ type nat hook prerouting priority -100; }}; \
+             add chain nat out {{ type nat hook postrouting priority 100; }}; \
+             add rule nat in ip saddr != {net}.0/24 ip daddr {public} tcp dport 50000-50002 dnat to {net}.2; \
+             add rule nat out ip saddr {net}.0/24 snat to {public}"
+        );
+        assert!(hosts.command(router, &nft).arg(rules).status().unwrap().success());
+    }
+    let mut ranks = start(&hosts, &[2, 2, 3, 3], |rank| {
+        let (master, public) = (["192.168.0.2", "10.77.0.1"][rank / 2], Hosts::address(rank / 2));
+        format!(
+            "MASTER_ADDR={master} MASTER_PORT=50000 BURNRING_PORT_RANGE=50001-50002 \
+             BURNRING_ADVERTISE_ADDR={public} {TOKEN}"
+        )
+    });
+    ranks.iter_mut().for_each(|process| assert_eq!(process.joined()["hosts"], "[0, 0, 1, 1]"));
+    assert!(
+        hosts.command(3, "ss").args(["-Kt", "dst", "10.77.0.1"]).output().unwrap().status.success()
+    );
+    assert_eq!(ranks[0].roll_call(), "[1, 2, 3]");
+    ranks[3].signal(Signal::KILL);
+    assert!(ranks[0].next("departed").starts_with("rank 3 died"));
 }
 
 #[test]

@@ -89,7 +89,8 @@ fn two_processes_that_claim_one_rank_fail_the_job() {
 #[test]
 fn ranks_that_disagree_are_all_told_on_what() {
     type Change = fn(Settings) -> Settings;
-    let cases: [(Change, &str, &str); 3] = [
+    let cases: [(Change, &str, &str); 4] = [
+        (|it| it.encryption("0"), "rank 0 has on and rank 2 has off", "BURNRING_ENCRYPTION"),
         (|it| it.world_size(4), "rank 0 has 3 and rank 2 has 4", "WORLD_SIZE"),
         (|it| it.backend("MPI"), "rank 0 has native and rank 2 has mpi", "BURNRING_BACKEND"),
         (|it| it.transport("tcp"), "rank 0 has auto and rank 2 has tcp", "BURNRING_TRANSPORT"),
@@ -120,7 +121,7 @@ fn both_sides_report_another_protocol_version() {
     stream.write_all(FUTURE).unwrap();
     let mut reply = [0; 10];
     stream.read_exact(&mut reply).unwrap();
-    assert_eq!(&reply, b"burnring\x02\x00");
+    assert_eq!(&reply, b"burnring\x03\x00");
     assert_says(&listener.join().unwrap(), &["rank 1", "protocol version 99"]);
 }
 

@@ -45,11 +45,11 @@ fn a_rank_tells_nothing_to_another_users_listener_that_would_admit_it() {
     let settings = job_of(2).rank(1).master_port(listener.local_addr().unwrap().port());
     let rank = thread::spawn(|| join(settings));
     let after_hello = as_other_user(|| {
-        let (mut stream, mut hello, mut rest) = (listener.accept().unwrap().0, [0; 67], Vec::new());
+        let (mut stream, mut hello, mut rest) = (listener.accept().unwrap().0, [0; 35], Vec::new());
         stream.set_read_timeout(Some(DEADLINE)).unwrap();
         stream.read_exact(&mut hello).unwrap();
-        // The same version, "accepted", and a nonce.
-        stream.write_all(&[&hello[..10], &[0; 33]].concat()).unwrap();
+        // The same version, "accepted", and a share.
+        stream.write_all(&[&hello[..10], &[0; 34]].concat()).unwrap();
         stream.read_to_end(&mut rest).unwrap();
         rest
     });

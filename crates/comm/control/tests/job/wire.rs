@@ -17,7 +17,7 @@ use crate::strangers::call;
 const TOKEN: &str = "a token to look for";
 
 /// The handshake's bytes from the caller, and from the listener.
-const HANDSHAKE: [usize; 2] = [67 + 32, 2 * 43];
+const HANDSHAKE: [usize; 2] = [35 + 81, 44 + 59];
 
 fn join_among(ports: [u16; 2], rank: usize) -> Job {
     let addresses = ports.map(|port| format!("127.0.0.1:{port}"));
@@ -51,21 +51,21 @@ fn record_a_job() -> Vec<Vec<Vec<u8>>> {
 }
 
 #[test]
-fn the_token_is_not_on_the_wire_and_a_replay_is_refused() {
+fn neither_the_token_nor_a_setting_is_on_the_wire_and_a_replay_is_refused() {
     let recordings = record_a_job().concat();
     let shows = |text: &str| {
         recordings.iter().any(|bytes| bytes.windows(text.len()).any(|it| it == text.as_bytes()))
     };
-    assert!(shows("native") && !shows(TOKEN));
+    assert!(shows("burnring") && !shows("native") && !shows(TOKEN));
 
     let port = free_ports(2);
     thread::scope(|scope| {
         scope.spawn(|| join_among([port, port + 1], 0));
         let mut replay = call(port);
         replay.write_all(&recordings[0][..HANDSHAKE[0]]).unwrap();
-        let mut replies = [[0; 43]; 2];
-        replay.read_exact(replies.as_flattened_mut()).unwrap();
-        assert_eq!(replies.map(|reply| reply[10]), [0, 3], "a challenge, then 'wrong token'");
+        let mut replies = [0; HANDSHAKE[1]];
+        replay.read_exact(&mut replies).unwrap();
+        assert_eq!([replies[10], replies[44 + 10]], [0, 3], "a challenge, then 'wrong token'");
         join_among([port, port + 1], 1);
     });
 }
@@ -78,9 +78,15 @@ fn no_decoder_is_upset_by_noise_or_by_mutations_of_real_traffic() {
     for connection in record_a_job() {
         for ((bytes, handshake), length) in connection.iter().zip([hello, reply]).zip(HANDSHAKE) {
             fuzz(handshake, &bytes[..length]);
-            fuzz(rendezvous_stream, &bytes[length..]);
         }
     }
+    // A registration, a layout, and where a rank listens.
+    let framed = |body: &[u8]| [&(body.len() as u32).to_le_bytes(), body].concat();
+    fuzz(rendezvous_stream, &framed(b"\0\x02\x06native\x04auto\x04auto\x02on\0\x1e\0\x01h\x01p"));
+    fuzz(rendezvous_stream, &framed(&[&[0][..], &[7; 48], b"\x02\x02\0\x01\0\x1e\0"].concat()));
+    fuzz(rendezvous_stream, &framed(b"\0\x02h0\x50\x02h1\x51"));
+    // A report on one connection.
+    fuzz(control_stream, &framed(b"\x0b\x01\x07\x20\x10\x01"));
     // A heartbeat, a notice, a question and its answer. Then an entry, its release and a goodbye.
     fuzz(
         control_stream,
@@ -88,7 +94,7 @@ fn no_decoder_is_upset_by_noise_or_by_mutations_of_real_traffic() {
     );
     fuzz(control_stream, b"\x07\0\0\0\x06\x03s/k\x01v\x03\0\0\0\x09\x01s\x01\0\0\0\x01");
     // A request, and an invitation to be rank 2 of 3.
-    fuzz(join_stream, b"\x16\0\0\0\0\x03job\x06native\x04auto\x04auto");
+    fuzz(join_stream, b"\x19\0\0\0\0\x03job\x06native\x04auto\x04auto\x02on");
     fuzz(join_stream, b"\x19\0\0\0\x05\x02h0\x50an id of sixteen\x02\x03\x01\x01");
 }
 

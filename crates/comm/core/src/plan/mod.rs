@@ -27,6 +27,7 @@ pub use collective::{Algorithm, Collective};
 pub(crate) use phase::{
     Block, Mode, Phase, PhaseBuilder, Place, Send, Source, Write, relayed_segment_len,
 };
+pub(crate) use prices::LANES;
 pub use topology::Topology;
 
 use crate::Rank;
@@ -84,7 +85,8 @@ impl Plan {
             }
             Algorithm::Eager => Self::of(handshake::carrying(transfers, rank, size)),
             _ => {
-                let body = Phase { relays: topology.relays(collective, algorithm), ..transfers };
+                let relays = topology.relays(collective, algorithm);
+                let body = Phase { relays, lanes: Some(topology.prices().lanes), ..transfers };
                 Self { handshake: handshake::barrier(topology, rank), body }
             }
         }

@@ -16,6 +16,8 @@ pub(crate) struct Phase {
     pub(super) too_long: Option<usize>,
     /// In a chain, how many hosts lie between the first and the last.
     pub(crate) relays: usize,
+    /// The most segments that are under way together, if the topology has a say.
+    pub(crate) lanes: Option<usize>,
 }
 
 /// The length of a segment of a block of `len` bytes that passes through `relays` hosts.

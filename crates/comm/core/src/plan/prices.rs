@@ -14,17 +14,35 @@ pub(super) struct Prices {
     pub(super) radix: usize,
     /// Long enough that a message costs little beside it, and short enough to stay in the cache.
     pub(super) segment_len: usize,
+    /// How many segments are under way together.
+    pub(super) lanes: usize,
 }
 
-pub(super) const MEMORY: Prices =
-    Prices { message: 100.0, hop: 300.0, byte: 0.1, radix: 8, segment_len: 256 << 10 };
+/// One segment is reduced while the next arrives.
+pub(crate) const LANES: usize = 2;
+
+pub(super) const MEMORY: Prices = Prices {
+    message: 100.0,
+    hop: 300.0,
+    byte: 0.1,
+    radix: 8,
+    segment_len: 256 << 10,
+    lanes: LANES,
+};
 
 const SOCKET: Prices =
-    Prices { message: 3e3, hop: 10e3, byte: 0.4, radix: 4, segment_len: 512 << 10 };
+    Prices { message: 3e3, hop: 10e3, byte: 0.4, radix: 4, segment_len: 512 << 10, lanes: LANES };
+
+/// A step of a ring waits for the one before, so a link carries only its lanes in each trip.
+const DISTANT: Prices = Prices { lanes: 32, ..SOCKET };
 
 impl Prices {
     pub(super) fn of(link: LinkCost) -> Self {
-        if link == LinkCost::MEMORY { MEMORY } else { SOCKET }
+        match link {
+            LinkCost::MEMORY => MEMORY,
+            LinkCost::DISTANT => DISTANT,
+            _ => SOCKET,
+        }
     }
 
     pub(super) fn time(self, hops: f64, messages: f64, bytes: f64) -> f64 {

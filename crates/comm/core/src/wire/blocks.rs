@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::plan::{Block, Phase, Place, relayed_segment_len};
+use crate::plan::{Block, LANES, Phase, Place, relayed_segment_len};
 
 /// The caller's memory, in the order that the plan's [`Collective`](crate::plan::Collective) states.
 #[derive(Default)]
@@ -66,7 +66,12 @@ impl Segments {
         }
         let full_len = relayed_segment_len(self.full_len, longest, phase.relays);
         (self.segment_len, self.lanes, self.passes) = match full_len {
-            len if longest > len => (len, 2, longest.div_ceil(2 * len)),
+            len if longest > len => {
+                // Passes of one length, since a short last one would leave the links half idle.
+                let segments = longest.div_ceil(len);
+                let passes = segments.div_ceil(phase.lanes.unwrap_or(LANES));
+                (len, segments.div_ceil(passes), passes)
+            }
             _ => (longest, 1, 1),
         };
         let scratch_len = phase.scratch_slots * self.lanes * self.segment_len;

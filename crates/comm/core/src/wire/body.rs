@@ -123,7 +123,7 @@ impl Body {
         let peer = context.members[send.to];
         let payload = self.segments.read(blocks, send.from, self.sends.segment());
         if !payload.is_empty() {
-            if self.windows.is_full(send.to) {
+            if self.windows.is_full(send.to, links.cost(peer)) {
                 // A write from this peer parks the receipts that it passes. Searching the link as
                 // well would park that write's own data.
                 let receipts = context.start.stream.receipts();

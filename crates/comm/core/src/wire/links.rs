@@ -1,5 +1,5 @@
 use std::collections::VecDeque;
-use std::io;
+use std::{fmt, io};
 
 use super::frame::{Header, Stream};
 use super::inbox::Inbox;
@@ -7,7 +7,7 @@ use super::loopback::Loopback;
 use super::outbox::{Mark, Outbox};
 use super::parking::{self, ALLOWANCE};
 use super::queues::Queues;
-use crate::{Interest, Link, Rank, Wakeup};
+use crate::{Interest, Link, LinkCost, Rank, Wakeup};
 
 /// One rank's links to all ranks of its job, shared by all its operations.
 pub struct Links {
@@ -38,6 +38,31 @@ pub struct LinkError {
     /// What went wrong.
     pub error: io::Error,
 }
+
+/// The error of a link whose bytes are not those that the peer sent.
+#[derive(Debug)]
+pub struct Altered;
+
+impl Altered {
+    /// Whether `error` is this one.
+    pub fn is(error: &io::Error) -> bool {
+        error.get_ref().is_some_and(|cause| cause.is::<Self>())
+    }
+}
+
+impl From<Altered> for io::Error {
+    fn from(altered: Altered) -> Self {
+        Self::new(io::ErrorKind::InvalidData, altered)
+    }
+}
+
+impl fmt::Display for Altered {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("bytes that were changed on the way, by a fault or an attack in the network")
+    }
+}
+
+impl std::error::Error for Altered {}
 
 /// `None` when the link would block.
 pub(super) type Attempt<T> = Result<Option<T>, LinkError>;
@@ -112,6 +137,10 @@ impl Links {
         let Peer { link, inbox, .. } = &mut self.peers[peer];
         let would_block = |error: io::Error| error.kind() == io::ErrorKind::WouldBlock;
         (inbox.total < sent && link.peek(1).is_err_and(would_block)).then_some(inbox.total)
+    }
+
+    pub(super) fn cost(&self, peer: Rank) -> LinkCost {
+        self.peers[peer].link.cost()
     }
 
     pub(super) fn note_progress(&mut self) {

@@ -25,6 +25,6 @@ pub use blocks::Blocks;
 pub use context::Start;
 pub use execution::{Execution, Outcome};
 pub use frame::Stream;
-pub use links::{LinkError, Links};
+pub use links::{Altered, LinkError, Links};
 pub use message::{EAGER_LEN, Receiving, Sending};
 pub use queues::Line;

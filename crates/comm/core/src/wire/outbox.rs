@@ -25,7 +25,7 @@ pub(super) struct Outbox {
 pub(super) struct Mark(i64);
 
 impl Outbox {
-    /// Takes a whole frame at once. If some of it had to be copied, returns the mark to flush to.
+    /// Takes a whole frame at once. If some of it has yet to leave, returns the mark to flush to.
     #[inline]
     pub(super) fn post(
         &mut self,
@@ -57,7 +57,7 @@ impl Outbox {
             self.total += count as u64;
             self.moved = true;
         }
-        Ok(())
+        link.flush()
     }
 
     /// Goes on with a frame of which `sent` bytes are out, without copying it.
@@ -125,7 +125,7 @@ impl Outbox {
             self.total += count as u64;
             self.moved = true;
         }
-        Ok(())
+        link.flush()
     }
 }
 

@@ -20,6 +20,7 @@ struct PipeLink {
     incoming: Pipe,
     capacity: usize,
     shown: Vec<u8>,
+    cost: LinkCost,
 }
 
 impl Link for PipeLink {
@@ -38,16 +39,25 @@ impl Link for PipeLink {
     fn consume(&mut self, count: usize) {
         self.incoming.lock().unwrap().drain(..count);
     }
+
+    fn cost(&self) -> LinkCost {
+        self.cost
+    }
 }
 
 /// Returns each rank's links, and the pipes by sender and receiver.
 fn network(size: usize, capacity: usize) -> (Vec<Links>, Vec<Vec<Pipe>>) {
+    network_of(LinkCost::SOCKET, size, capacity)
+}
+
+fn network_of(cost: LinkCost, size: usize, capacity: usize) -> (Vec<Links>, Vec<Vec<Pipe>>) {
     let row = |_| (0..size).map(|_| Pipe::default()).collect::<Vec<_>>();
     let pipes: Vec<_> = (0..size).map(row).collect();
     let links_of = |rank: Rank| {
         let link = |peer: Rank| {
             let (outgoing, incoming) = (pipes[rank][peer].clone(), pipes[peer][rank].clone());
-            Box::new(PipeLink { outgoing, incoming, capacity, shown: Vec::new() }) as Box<dyn Link>
+            Box::new(PipeLink { outgoing, incoming, capacity, shown: Vec::new(), cost })
+                as Box<dyn Link>
         };
         Links::new(rank, (0..size).filter(|peer| *peer != rank).map(link).collect())
     };
@@ -196,13 +206,22 @@ fn a_huge_length_is_refused_before_anything_is_allocated() {
 
 #[test]
 fn a_sender_stops_at_its_window_while_the_receiver_is_busy_with_another_call() {
-    let (mut links, pipes) = network(2, usize::MAX);
-    let topology = Topology::new(&[0, 1], LinkCost::SOCKET);
+    assert_window(LinkCost::SOCKET, 4 << 20);
+    assert_window(LinkCost::DISTANT, 32 << 20);
+}
+
+fn assert_window(cost: LinkCost, window: usize) {
+    let (mut links, pipes) = network_of(cost, 2, usize::MAX);
+    let topology = Topology::new(&[0, 1], cost);
     let start =
         Start { stream: Stream::collective(0, 0), fingerprint: 0, dissent: false, reduction: None };
     let mut ends = [0, 1].map(|rank| {
         let plan = Plan::new(Collective::Broadcast(0), Algorithm::Ring, &topology, rank);
-        (plan, Execution::new([0, 1].into(), 1 << 16, start), vec![1 - rank as u8; 20 << 20])
+        (
+            plan,
+            Execution::new([0, 1].into(), 1 << 16, start),
+            vec![1 - rank as u8; window + (16 << 20)],
+        )
     });
     let mut advance = |rank: Rank| {
         let (plan, execution, data) = &mut ends[rank];
@@ -213,8 +232,20 @@ fn a_sender_stops_at_its_window_while_the_receiver_is_busy_with_another_call() {
 
     advance(1);
     assert!((0..1000).all(|_| advance(0).is_none()));
-    assert!((4 << 20..5 << 20).contains(&pipes[0][1].lock().unwrap().len()));
+    assert!((window..window + (1 << 20)).contains(&pipes[0][1].lock().unwrap().len()));
 
     assert!((0..1000).any(|_| advance(0).is_some() & advance(1).is_some()));
     assert!(ends[1].2 == ends[0].2);
+}
+
+#[test]
+fn a_ring_of_distant_ranks_sends_many_segments_before_it_waits() {
+    for (cost, segments) in [(LinkCost::SOCKET, 2), (LinkCost::DISTANT, 32)] {
+        let topology = Topology::new(&[0, 1, 2], cost);
+        let plan = Plan::new(Collective::AllReduce, Algorithm::Ring, &topology, 0);
+        let mut data = vec![0; 3 * 64 * 128];
+        let mut cut = super::blocks::Segments::new(128);
+        cut.prepare(&plan.body, &Blocks { inputs: &[], outputs: &mut [&mut data] }, 3);
+        assert_eq!((cut.lanes, cut.passes), (segments, 64 / segments));
+    }
 }

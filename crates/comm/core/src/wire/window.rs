@@ -1,14 +1,21 @@
 //! Flow control for one operation, which bounds what its receivers may have to park.
 //!
 //! A sender asks for a receipt each time it has sent [`RECEIPT_EVERY`] bytes to a peer, and stops
-//! while two are due. It collects them all before it ends, so that none is left on a link.
+//! while too many are due. It collects them all before it ends, so that none is left on a link.
 
 use super::frame::MAX_FRAME_LEN;
+use crate::LinkCost;
 
 const RECEIPT_EVERY: usize = 2 << 20;
 
+const MAX_DUE: u8 = 2;
+
+/// 32 MiB, which is a round trip of 250 ms at 1 Gbit/s.
+const MAX_DUE_IF_DISTANT: u8 = 16;
+
 /// More than a sender can have on its way to one peer, with the handshake and all headers.
-pub(super) const MAX_IN_FLIGHT: usize = 2 * (RECEIPT_EVERY + 2 * MAX_FRAME_LEN);
+pub(super) const MAX_IN_FLIGHT: usize =
+    MAX_DUE_IF_DISTANT as usize * (RECEIPT_EVERY + 2 * MAX_FRAME_LEN);
 
 #[derive(Default)]
 pub(super) struct Windows {
@@ -30,8 +37,8 @@ impl Windows {
         self.due = 0;
     }
 
-    pub(super) fn is_full(&self, peer: usize) -> bool {
-        self.peers[peer].due >= 2
+    pub(super) fn is_full(&self, peer: usize, link: LinkCost) -> bool {
+        self.peers[peer].due >= if link == LinkCost::DISTANT { MAX_DUE_IF_DISTANT } else { MAX_DUE }
     }
 
     pub(super) fn wants_receipt(&self, peer: usize, len: usize) -> bool {

@@ -7,7 +7,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use burnring_control::Departure;
-use burnring_core::wire::LinkError;
+use burnring_core::wire::{Altered, LinkError};
 use burnring_core::{CommError, ErrorKind, Rank, RankList};
 use serde::{Deserialize, Serialize};
 
@@ -234,6 +234,7 @@ pub fn link_failure(
     let about_peer =
         |kind, message| Verdict::from(CommError::new(kind, message).about(roster.rank_of(*peer)));
     match error.kind() {
+        _ if Altered::is(error) => cut(witness, *peer, &format!("their link carried {error}")),
         io::ErrorKind::InvalidData => about_peer(
             ErrorKind::Protocol,
             format!("{other} broke the protocol with {own}: {error}"),

@@ -112,6 +112,12 @@ impl Node {
         }
     }
 
+    /// What to add to the line which says that a library carries the job's bytes, if they leave a host.
+    pub(crate) fn in_the_clear(&self) -> Option<&'static str> {
+        let spans_hosts = self.neighbours().count() < self.job.world_size();
+        spans_hosts.then_some(", in the clear: only burnring's own connections are encrypted")
+    }
+
     /// The ranks of the job that run on this host.
     pub(crate) fn neighbours(&self) -> impl Iterator<Item = Rank> {
         neighbours::neighbours(&*self.job)

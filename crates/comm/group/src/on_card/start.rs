@@ -31,7 +31,9 @@ impl CardPath {
         let opened = match errors.into_iter().flatten().next().map_or(own, Err) {
             Ok(backend) => {
                 let (api, library) = (card.api, backend.name());
-                let line = format!("tensors on {api} cards stay there, and go through {library}");
+                let caveat = scope.node.in_the_clear().unwrap_or_default();
+                let line =
+                    format!("tensors on {api} cards stay there, and go through {library}{caveat}");
                 if scope.node.job.rank() == 0 && scope.node.is_news(&line) {
                     inform(line);
                 }
