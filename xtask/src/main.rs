@@ -2,6 +2,8 @@
 
 mod bench_libraries;
 #[cfg(target_os = "linux")]
+mod bench_links;
+#[cfg(target_os = "linux")]
 mod bench_memory;
 #[cfg(target_os = "linux")]
 mod bench_train;
@@ -69,6 +71,9 @@ enum Task {
     CompareFinetune(compare_finetune::Options),
     /// Time all-reduce through burnring against calling MPI and Gloo directly
     BenchLibraries(bench_libraries::Options),
+    /// Time all-reduce with and without encryption, on fast, slow and distant links (needs root)
+    #[cfg(target_os = "linux")]
+    BenchLinks(bench_links::Options),
     /// Train under random kills, stops, joins and partitions, and time the recovery
     #[cfg(target_os = "linux")]
     Chaos(chaos::Options),
@@ -98,6 +103,8 @@ fn main() -> ExitCode {
         Task::CompareAutocast(options) => compare_autocast::run(&options),
         Task::CompareFinetune(options) => compare_finetune::run(&options),
         Task::BenchLibraries(options) => bench_libraries::run(&options),
+        #[cfg(target_os = "linux")]
+        Task::BenchLinks(options) => bench_links::run(&options),
         Task::Hosts(options) => hosts::run(&options),
     };
     outcome.unwrap_or_else(|error| {
