@@ -1,5 +1,7 @@
 //! Commands for working on burnring: `cargo xtask --help`.
 
+#[cfg(target_os = "linux")]
+mod bench_diloco;
 mod bench_libraries;
 #[cfg(target_os = "linux")]
 mod bench_links;
@@ -74,6 +76,9 @@ enum Task {
     /// Time all-reduce with and without encryption, on fast, slow and distant links (needs root)
     #[cfg(target_os = "linux")]
     BenchLinks(bench_links::Options),
+    /// Train the demo with DiLoCo on slow and distant links, beside data parallelism (needs root)
+    #[cfg(target_os = "linux")]
+    BenchDiloco(bench_diloco::Options),
     /// Train under random kills, stops, joins and partitions, and time the recovery
     #[cfg(target_os = "linux")]
     Chaos(chaos::Options),
@@ -105,6 +110,8 @@ fn main() -> ExitCode {
         Task::BenchLibraries(options) => bench_libraries::run(&options),
         #[cfg(target_os = "linux")]
         Task::BenchLinks(options) => bench_links::run(&options),
+        #[cfg(target_os = "linux")]
+        Task::BenchDiloco(options) => bench_diloco::run(&options),
         Task::Hosts(options) => hosts::run(&options),
     };
     outcome.unwrap_or_else(|error| {

@@ -91,6 +91,10 @@ pub struct Flags {
     #[arg(long, value_name = "PLAN")]
     parallel: Option<String>,
 
+    /// Let the replicas train apart and synchronise once in this many steps (DiLoCo), for a slow link
+    #[arg(long, value_name = "H")]
+    sync_every: Option<u64>,
+
     /// What to compute on: cpu, wgpu, cuda or auto, or a list with one entry for each rank [default: auto]
     #[arg(long, value_name = "KINDS")]
     device: Option<String>,
@@ -146,6 +150,7 @@ pub(crate) struct Settings {
     pub held_out: f64,
     pub seed: u64,
     pub parallel: Option<PlanConfig>,
+    pub sync_every: Option<u64>,
     pub device: Option<Vec<Kind>>,
     pub precision: Option<Precision>,
     pub dtype: Option<DType>,
@@ -248,6 +253,7 @@ impl Flags {
             );
         }
         ensure!(self.save_every != Some(0), "--save-every must be at least 1");
+        ensure!(self.sync_every != Some(0), "--sync-every must be at least 1");
         ensure!(self.lr.is_none_or(|it| it > 0.0), "--lr must be above 0");
         ensure!(self.lora_alpha.is_none_or(|it| it > 0.0), "--lora-alpha must be above 0");
         ensure!(self.weight_decay.is_none_or(|it| it >= 0.0), "--weight-decay must be at least 0");
@@ -279,6 +285,7 @@ impl Flags {
             held_out: self.held_out.unwrap_or(0.02),
             seed: self.seed.unwrap_or(42),
             parallel: self.parallel.map(|it| it.parse().context("--parallel")).transpose()?,
+            sync_every: self.sync_every,
             device: self
                 .device
                 .map(|it| {

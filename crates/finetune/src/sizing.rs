@@ -64,6 +64,12 @@ impl Work<'_> {
             .to_vec();
         let splits = (2..=self.config.key_heads).filter(|&it| self.ranks.is_multiple_of(it));
         plans.extend(splits.map(|ranks| format!("fsdp,tensor={ranks},recompute")));
+        if self.settings.sync_every.is_some() {
+            // Only what is divided within a replica keeps off the slow link.
+            plans.retain(|plan| plan.starts_with("ddp"));
+            let sizes = (2..self.ranks).filter(|&it| self.ranks.is_multiple_of(it));
+            plans.extend(sizes.map(|ranks| format!("fsdp={ranks},recompute")));
+        }
         let mut least = f64::INFINITY;
         for plan in plans {
             let (plan, needs) = self.size(plan.parse()?)?;
@@ -96,6 +102,16 @@ impl Work<'_> {
             tensor <= key_heads as f64,
             "the plan splits the model's {key_heads} heads of keys among {tensor} ranks"
         );
+        let period = self.settings.sync_every;
+        ensure!(
+            period.is_none() || data > 1.0,
+            "--sync-every needs several replicas, and the plan has one"
+        );
+        ensure!(
+            period.is_none() || self.settings.batch as f64 >= data * zero * fsdp,
+            "--sync-every needs a --batch of at least {}, so that each replica has sequences",
+            data * zero * fsdp
+        );
         let own_sequences = (self.settings.batch as f64 / (data * zero * fsdp)).ceil();
         let micro_batches = (own_sequences / self.settings.micro_batch as f64).ceil();
         let (recomputes, own_layers) =
@@ -124,7 +140,12 @@ impl Work<'_> {
 
         let others = |ranks: f64| (ranks - 1.0) / ranks;
         let passes = if recomputes { 2.0 } else { 1.0 };
-        let of_sums = 8.0 * trained / fsdp * others(data * zero * ring);
+        let of_sums = match period {
+            Some(period) => {
+                trained / fsdp * (8.0 * others(zero * ring) + (data - 1.0) / period as f64)
+            }
+            None => 8.0 * trained / fsdp * others(data * zero * ring),
+        };
         let of_shards = (passes * value * all + 4.0 * trained) * others(fsdp);
         let of_layers = own_layers
             * (passes + 1.0)
@@ -217,6 +238,10 @@ mod tests {
         assert_eq!(choice("", 8, 110).unwrap(), "zero,micro_batches=1");
         assert_eq!(choice("", 4, 80).unwrap(), "fsdp,recompute=true,micro_batches=2");
         assert_eq!(choice("--lora", 1, 80).unwrap(), "data,recompute=true,micro_batches=8");
+        assert_eq!(
+            choice("--sync-every 50", 8, 80).unwrap(),
+            "fsdp=4,recompute=true,micro_batches=1"
+        );
         assert!(choice("", 2, 24).unwrap_err().to_string().contains("one has 24.0 GB"));
     }
 

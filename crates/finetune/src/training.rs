@@ -12,7 +12,8 @@ use burnring::ProcessGroup;
 use burnring::checkpoint::{Checkpoints, Pretrained, Source};
 use burnring::plan::Plan;
 use burnring::train::{
-    DistributedSampler, Logger, Loss, PREEMPTED_EXIT_CODE, Precision, Trainer, TrainerOptions,
+    Diloco, DistributedSampler, Logger, Loss, PREEMPTED_EXIT_CODE, Precision, Trainer,
+    TrainerOptions,
 };
 use serde_json::json;
 
@@ -37,6 +38,7 @@ pub(crate) fn train(group: &ProcessGroup, job: &Job) -> Result<ExitCode> {
     let options = TrainerOptions::default()
         .precision(job.precision)
         .clip_norm(1.0)
+        .diloco(settings.sync_every.map(Diloco::every))
         .max_skipped_steps(MAX_SKIPPED_STEPS);
     let options = if cfg!(unix) { options.stop_on_signal(GRACE) } else { options };
     let (model, schedule) =
@@ -107,7 +109,7 @@ pub(crate) fn train(group: &ProcessGroup, job: &Job) -> Result<ExitCode> {
         return Ok(PREEMPTED_EXIT_CODE.into());
     }
 
-    check_skipped(group, job, trainer.updates())?;
+    check_skipped(group, job, trainer.losses())?;
     let record = json!({
         "plan": job.plan.to_string(),
         "precision": job.precision.to_string(),
@@ -127,7 +129,8 @@ pub(crate) fn train(group: &ProcessGroup, job: &Job) -> Result<ExitCode> {
 }
 
 /// A run that has diverged skips its steps, and may end before the trainer gives up.
-fn check_skipped(group: &ProcessGroup, job: &Job, updates: u64) -> Result<()> {
+fn check_skipped(group: &ProcessGroup, job: &Job, losses: &[f64]) -> Result<()> {
+    let updates = losses.iter().filter(|loss| loss.is_finite()).count() as u64;
     let (steps, skipped) = (job.steps, job.steps - updates);
     // `f16` skips steps to find the scale of the loss.
     let allowed =

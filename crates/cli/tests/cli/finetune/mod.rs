@@ -32,6 +32,24 @@ fn every_plan_trains_as_one_process_does() {
 }
 
 #[test]
+fn replicas_that_train_apart_write_the_model_that_they_end_with() {
+    let (folder, data) = (Folder::pretrained(), "--data @chats.jsonl --batch 6 --lr 0.01");
+    let tuned =
+        folder.train("apart", &format!("--model @base {data} --steps 3 --sync-every 2 -n 3"));
+    let together = folder.train("together", &format!("--model @base {data} --steps 3"));
+    assert_close(&tuned[..1], &together[..1]);
+    assert!(
+        tuned[2] < tuned[0] && (tuned[2] - together[2]).abs() > 1e-3,
+        "{tuned:?}, {together:?}"
+    );
+    assert_close(&folder.train("again", &format!("--model @apart {data} --steps 0")), &tuned[3..]);
+    folder.assert_refused(
+        &format!("--model @base {data} --sync-every 2 --parallel fsdp --out @one -n 3"),
+        "several replicas",
+    );
+}
+
+#[test]
 fn a_merged_adapter_is_the_model_that_was_trained_under_any_plan() {
     let folder = Folder::pretrained();
     for plan in ["fsdp,recompute", "tensor", "pipeline"] {
