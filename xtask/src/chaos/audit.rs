@@ -14,12 +14,15 @@ use super::protocol::Step;
 /// Rounding differs with the number of ranks, and builds up over thousands of steps.
 const LOSS_TOLERANCE: f64 = 1e-3;
 
+/// By part.
+type Digests = HashMap<usize, u64>;
+
 #[derive(Default)]
 pub(super) struct Audit {
     /// By number, in the latest layout that took it.
     steps: BTreeMap<u64, Step>,
     /// By layout and number, the first report and the weights of each part.
-    reports: HashMap<(u64, u64), (usize, Step, HashMap<usize, u64>)>,
+    reports: HashMap<(u64, u64), (usize, Step, Digests)>,
     /// By layout, the times of its first and its last step.
     spans: BTreeMap<u64, (SystemTime, SystemTime)>,
     /// The layouts that began at a checkpoint.

@@ -32,7 +32,7 @@ impl ProcessGroup {
     fn make_subgroup(
         &self,
         ranks: &[Rank],
-        scope: fn(&Arc<Scope>, u64, Arc<[Rank]>, Rank) -> Arc<Scope>,
+        scope: impl FnOnce(&Arc<Scope>, u64, Arc<[Rank]>, Rank) -> Arc<Scope>,
     ) -> CommResult<ProcessGroup> {
         let site = Site::here("subgroup");
         let invalid = |why: String| {

@@ -174,17 +174,15 @@ fn arrange(reports: &[Report], eligible: &[Rank], shape: Shape) -> Vec<Rank> {
     kept.sort_unstable();
 
     let (mut free, mut ranks) = (eligible.to_vec(), vec![None; shape.ranks()]);
-    let preferences: [&dyn Fn(Option<Place>, (usize, usize)) -> bool; 3] = [
-        &|had, (replica, position)| {
-            had.is_some_and(|it| (Some(&it.replica), it.position) == (kept.get(replica), position))
-        },
-        &|had, (_, position)| had.is_some_and(|it| it.position == position),
-        &|_, _| true,
-    ];
-    for suits in preferences {
+    for (same_replica, same_position) in [(true, true), (false, true), (false, false)] {
         for (index, chosen) in ranks.iter_mut().enumerate().filter(|(_, chosen)| chosen.is_none()) {
-            let found = free.iter().position(|&rank| suits(place(rank), shape.locate(index)));
-            *chosen = found.map(|at| free.remove(at));
+            let (replica, position) = shape.locate(index);
+            let suits = |&rank: &Rank| {
+                (!same_replica
+                    || place(rank).is_some_and(|it| Some(&it.replica) == kept.get(replica)))
+                    && (!same_position || place(rank).is_some_and(|it| it.position == position))
+            };
+            *chosen = free.iter().position(suits).map(|at| free.remove(at));
         }
     }
     ranks.into_iter().flatten().collect()
