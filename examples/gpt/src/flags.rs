@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use burnring::ProcessGroup;
 use burnring::device::Kind;
 use burnring::plan::{Plan, PlanConfig};
-use burnring::train::Precision;
+use burnring::train::{Diloco, Precision};
 use clap::Parser;
 
 use crate::data::{PROMPT_LEN, Text};
@@ -70,11 +70,19 @@ pub(crate) struct Flags {
 
     /// Let replicas train apart and synchronise once in this many steps (DiLoCo), for a very slow link
     #[arg(long, value_name = "H", value_parser = within(1..=100_000_000))]
-    pub sync_every: Option<usize>,
+    sync_every: Option<usize>,
 
     /// Bits for each weight that --sync-every sends: 4, 8 or 32
     #[arg(long, value_name = "N", default_value_t = 8, requires = "sync_every")]
-    pub sync_bits: u8,
+    sync_bits: u8,
+
+    /// The learning rate of its outer optimizer
+    #[arg(long, value_name = "X", default_value_t = 0.7, requires = "sync_every")]
+    outer_lr: f32,
+
+    /// The momentum of that. With a rate of 1 and none, the replicas plainly average their weights
+    #[arg(long, value_name = "X", default_value_t = 0.9, requires = "sync_every")]
+    outer_momentum: f32,
 
     /// Bytes of text to generate at the end
     #[arg(long, value_name = "N", default_value_t = 240, value_parser = within(0..=100_000))]
@@ -142,6 +150,11 @@ impl Flags {
             "{mode} cannot divide the {PROMPT_LEN} bytes of a prompt among {ring} ranks"
         );
         Ok(())
+    }
+
+    pub(crate) fn diloco(&self) -> Option<Diloco> {
+        let diloco = Diloco::every(self.sync_every? as u64).bits(self.sync_bits);
+        Some(diloco.outer_sgd(self.outer_lr, self.outer_momentum))
     }
 
     /// The kinds of device, as `burnring::device` takes them.

@@ -29,9 +29,7 @@ use burn::optim::AdamWConfig;
 use burn::prelude::*;
 use burnring::checkpoint::Checkpoints;
 use burnring::plan::Plan;
-use burnring::train::{
-    Diloco, DistributedSampler, Logger, PREEMPTED_EXIT_CODE, Trainer, TrainerOptions,
-};
+use burnring::train::{DistributedSampler, Logger, PREEMPTED_EXIT_CODE, Trainer, TrainerOptions};
 use burnring::{CommError, CommResult, ErrorKind, ProcessGroup, ReduceOp, device};
 
 use crate::data::{Batch, Text, TextBatcher};
@@ -145,8 +143,7 @@ fn schedule() -> Result<ModuleLrScheduler> {
 
 fn options(flags: &Flags) -> TrainerOptions {
     let options = TrainerOptions::default().clip_norm(1.0).stop_on_signal(GRACE);
-    let diloco = flags.sync_every.map(|period| Diloco::every(period as u64).bits(flags.sync_bits));
-    options.bf16_gradients(flags.bf16_gradients).precision(flags.precision).diloco(diloco)
+    options.bf16_gradients(flags.bf16_gradients).precision(flags.precision).diloco(flags.diloco())
 }
 
 fn checkpoints(folder: &Path, flags: &Flags) -> Checkpoints {
