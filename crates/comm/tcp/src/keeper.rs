@@ -76,6 +76,8 @@ impl Keeper {
         loop {
             sleep(self.heartbeat.interval).await;
             self.session.beat(self.has_heartbeats);
+            // A call that was given up may have left bytes that the peer counts on.
+            let _ = self.session.flush();
         }
     }
 

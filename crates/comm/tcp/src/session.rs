@@ -247,7 +247,9 @@ impl Session {
         let Some(keeping) = &mut state.keeping else { return true };
         keeping.is_resending &= !is_written;
         let is_delivered = || is_written && is_acknowledged(&state.socket.options()) != Some(false);
-        keeping.is_dropped && (state.fault == Some(ErrorKind::UnexpectedEof) || is_delivered())
+        // A peer that is resuming discards what the old socket still holds.
+        let may_end = keeping.is_dropped && !keeping.is_paused;
+        may_end && (state.fault == Some(ErrorKind::UnexpectedEof) || is_delivered())
     }
 
     /// Stops reading, and returns how many bytes have been received.
