@@ -62,6 +62,15 @@ pub(crate) fn verdict<T>(group: &ProcessGroup, own: CommResult<T>) -> CommResult
     }))
 }
 
+/// Waits until all ranks have an `error` that they have found together. A rank that went on to shrink the job would
+/// otherwise end the call from which a slower one is yet to learn that it must leave.
+pub(crate) fn let_all_hear(group: &ProcessGroup, error: &CommError) {
+    if !ends_group(error) && error.kind() != ErrorKind::Deadlock {
+        // A loss is met again in the next call.
+        let _ = group.barrier();
+    }
+}
+
 /// Waits until the results that `group` has only queued are there, on every rank's card. Nothing may
 /// be kept of them before.
 pub(crate) fn confirm_queued(group: &ProcessGroup) -> CommResult<()> {

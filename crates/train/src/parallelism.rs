@@ -68,7 +68,7 @@ impl<M: Module> Parallelism<M> {
     ) -> CommResult<Self> {
         let Some(diloco) = options.diloco else { return Self::of_step(all, replica, options) };
         let ((within, across), is_start) =
-            (all.divide_into_replicas(mesh)?, replica.origin != Origin::Job);
+            (all.divide_into_replicas(mesh)?, replica.origin != Origin::Rebuilt);
         let of_replica = agreed(&all.whole, Self::of_step(within, replica, options))?;
         agreed(&all.whole, replica.compare_optimizers(&across, true))?;
         if is_start {
@@ -219,7 +219,7 @@ fn check_model<M: Module>(groups: &MeshGroups, replica: &Replica<M>) -> CommResu
         if has_state { Err(CommError::new(ErrorKind::InvalidCall, message)) } else { Ok(()) }
     });
     agreed(&groups.whole, own)?;
-    if replica.origin == Origin::Job {
+    if replica.origin == Origin::Rebuilt {
         return Ok(());
     }
     agreed(&groups.whole, check_parts(replica.model(), &groups.averaging, groups.tensor.as_ref()))
@@ -232,8 +232,7 @@ fn equalize<M: Module>(
     replica: &mut Replica<M>,
     options: &TrainerOptions,
 ) -> CommResult<()> {
-    // A model that is rebuilt gets its values later.
-    let (whole, has_own_values) = (&groups.whole, replica.origin != Origin::Job);
+    let (whole, has_own_values) = (&groups.whole, replica.origin != Origin::Rebuilt);
     replica.catch_up(&groups.averaging)?;
     let holdings = match &groups.pipeline {
         Some(stages) => agreed(whole, tied_holdings(stages, replica.model(), &replica.parameters))?,

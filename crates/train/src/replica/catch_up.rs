@@ -42,6 +42,7 @@ impl<M: Module> Replica<M> {
                                got it. Start the job anew";
                 Err(CommError::new(ErrorKind::TooFewRanks, message))
             }
+            Origin::Rebuilt => Ok(()),
             Origin::Job if all.iter().all(|standing| *standing == best) => Ok(()),
             origin => self.copy_from(group, leader, origin == Origin::Founder || own < best),
         }

@@ -80,6 +80,8 @@ pub(crate) enum Origin {
     /// Its own, in a job that is starting.
     Founder,
     Job,
+    /// None yet, like all of the ranks that have just built their models anew. They get the job's together.
+    Rebuilt,
 }
 
 impl<M: Module> Replica<M> {

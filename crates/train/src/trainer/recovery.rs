@@ -16,6 +16,7 @@ use super::Trainer;
 use super::membership::Turn;
 use crate::accumulator::Accumulator;
 use crate::diloco::OuterLoop;
+use crate::outcome::let_all_hear;
 use crate::reducer::StepRequests;
 use crate::replica::Replica;
 use crate::step::{Needs, StepState, step};
@@ -283,6 +284,9 @@ impl<M: Module> Trainer<M> {
                 && batches.compared_in != Some(self.membership.generation)
             {
                 let divided = batches.divide_on(&self.parallelism.all);
+                if let (Err(error), Some(_)) = (&divided, &self.membership.rebuilding) {
+                    let_all_hear(&self.parallelism.all.whole, error);
+                }
                 divided.map_err(|error| self.membership.blame_for_data(error))?;
                 batches.compared_in = Some(self.membership.generation);
                 self.membership.trust_layout();

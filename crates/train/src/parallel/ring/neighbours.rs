@@ -56,12 +56,15 @@ impl Ring {
         device: &Device,
         work: impl FnOnce() -> T,
     ) -> CommResult<([Option<Message>; 2], T)> {
-        if self.size() == 1 || messages.iter().all(Option::is_none) {
+        if self.0.is_none() || messages.iter().all(Option::is_none) {
             return Ok((messages, work()));
         }
         let Some(group) = self.0.as_ref().and_then(|it| it.as_group()) else {
             return self.through_host(messages, device, work);
         };
+        if self.size() == 1 {
+            return Ok((messages, work()));
+        }
         let start = |message| {
             let sent =
                 group.send_to_unbuffered(Handle::from(message), self.source(self.size() - 1), TAG);

@@ -105,8 +105,7 @@ impl<M: Module> Membership<M> {
 
     /// Makes ranks that each hold the whole state, or that never change, ready to train with one state.
     pub(super) fn form_whole(&mut self, replica: &mut Replica<M>) -> CommResult<Parallelism<M>> {
-        let formed = agree(&self.group, &self.settings).and_then(|()| self.form(replica));
-        formed.map_err(|error| self.blame_named_newcomer(error))
+        self.form(replica).map_err(|error| self.blame_named_newcomer(error))
     }
 
     pub(super) fn can_recover_from(&self, error: &CommError) -> bool {
@@ -222,7 +221,8 @@ impl<M: Module> Membership<M> {
         let zero = self.options.zero.or(self.plan.as_ref().and_then(Plan::zero));
         let (whole, options) =
             (groups.whole.clone(), TrainerOptions { zero, ..self.options.clone() });
-        let formed = agreed(&whole, agree(&groups.averaging, &replica.parameters.facts))
+        let formed = agree(&whole, &self.settings)
+            .and_then(|()| agreed(&whole, agree(&groups.averaging, &replica.parameters.facts)))
             .and_then(|()| options.check())
             .and_then(|()| Parallelism::new(groups, self.mesh.as_ref(), replica, &options));
         formed.inspect_err(|error| {

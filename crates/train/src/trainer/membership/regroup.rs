@@ -13,7 +13,7 @@ use super::decision::{Decision, Layout, Place, Report, Source, Turn, decide};
 use super::rebuilding::{Claim, InDoubt, Rebuilding, Standing};
 use super::{Membership, POLL_INTERVAL};
 use crate::agreement::agree;
-use crate::outcome::{agreed, ends_group};
+use crate::outcome::{agreed, ends_group, let_all_hear};
 use crate::parallelism::Parallelism;
 use crate::reducer::StepRequests;
 use crate::replica::{Origin, Replica};
@@ -51,8 +51,10 @@ impl<M: Module> Membership<M> {
             } else if is_formed {
                 self.group.roll_call(is_spare)?;
             } else {
-                agree(&self.group, &self.settings)
-                    .map_err(|error| self.blame_named_newcomer(error))?;
+                // A newcomer that is not to be rebuilt begins with the same calls, and so is told why it does not fit.
+                let compared =
+                    self.group.duplicate().and_then(|group| agree(&group, &self.settings));
+                compared.map_err(|error| self.blame_named_newcomer(error))?;
             }
             let own = self.report((!is_spare).then_some(turn), replica);
             let reports = self.group.all_gather_object_as("meet", String::new(), &own)?;
@@ -77,6 +79,7 @@ impl<M: Module> Membership<M> {
                     self.has_grown = layout.ranks.iter().any(|&rank| reports[rank].is_new_process);
                     let is_culprit = layout.ranks.contains(&self.group.rank());
                     let rebuilt = self.rebuild(&layout, replica);
+                    let rebuilt = rebuilt.inspect_err(|error| let_all_hear(&self.group, error));
                     let rebuilt =
                         rebuilt.map_err(|error| self.blame_newcomer(error, is_culprit))?;
                     if rebuilt.is_some() {
@@ -242,8 +245,9 @@ impl<M: Module> Membership<M> {
         if !is_start {
             new.forget_optimizer_state();
         }
-        new.origin = if is_start { Origin::Founder } else { Origin::Job };
+        new.origin = if is_start { Origin::Founder } else { Origin::Rebuilt };
         let parallelism = self.form(&mut new)?;
+        new.origin = Origin::Job;
         agreed(&training, new.check_copyable())?;
 
         let groups = &parallelism.groups;
