@@ -259,9 +259,13 @@ impl Storm<'_> {
             Ok(members(job, fates)?.len() == job.running().len()
                 && job.running().iter().all(may_run))
         })?;
+        let since = SystemTime::now();
         self.await_training()?;
+        // Only a step shows that the job has kept a process, and a spare takes none.
+        let trains =
+            |name: &usize| self.job.processes[*name].last_step.is_some_and(|it| it.at > since);
         let running = self.job.running();
-        self.fates.retain(|name, _| !running.contains(name));
+        self.fates.retain(|name, _| !(running.contains(name) && trains(name)));
         Ok(())
     }
 

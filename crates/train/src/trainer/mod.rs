@@ -298,7 +298,8 @@ impl<M: Module> Trainer<M> {
             membership.settings.insert(0, Fact::new("the plan", config));
             membership.options.grace.map(preemption::watch).transpose()?;
             let parallelism = membership.start(&mut replica)?;
-            if membership.is_elastic() {
+            // A model that is rebuilt has been checked before it got any state.
+            if membership.is_elastic() && membership.rebuilding.is_none() {
                 replica.check_copyable()?;
             }
             let mut trainer = Self {

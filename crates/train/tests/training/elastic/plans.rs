@@ -3,8 +3,10 @@
 use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::SeqCst;
 
-use burn::module::ParamGroup;
-use burn::optim::{AdamConfig, ModuleOptimizer, MuonConfig};
+use burn::Tensor;
+use burn::module::{Param, ParamGroup};
+use burn::optim::{AdamConfig, ModuleOptimizer, MuonConfig, SgdConfig};
+use burn::tensor::DType;
 use burnring_core::{CommError, CommResult, ErrorKind};
 use burnring_group::ProcessGroup;
 use burnring_testkit::on_threads;
@@ -15,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use super::job::{Job, die, publish, shared, within_deadline};
 use super::lossy::{self, LIMIT, SENT};
-use crate::fixture::{Numbers, assert_close, device};
+use crate::fixture::{Numbers, assert_close, device, loss, numbers};
 use crate::planned::model::{Model, Texts, init, text};
 
 const STEPS: u64 = 7;
@@ -114,9 +116,7 @@ impl Program {
             interfere(Moment::After(step.number));
             checkpoints.as_mut().map(|it| it.save_if_due(&mut trainer)).transpose()?;
             if self.arrival == Some(step.number) {
-                let waiting =
-                    || trainer.group().all_gather_object(&trainer.group().newcomers()).unwrap();
-                within_deadline(|| waiting().contains(&1).then_some(()));
+                await_newcomer(trainer.group());
             }
             if self.evaluation == Some(step.number) {
                 trainer.together(|trainer| {
@@ -149,6 +149,12 @@ impl Program {
     fn with_deaths(self, ranks: usize, min_ranks: usize, victims: &[(usize, Moment)]) -> Run {
         self.start(ranks, min_ranks, |name, moment| _ = victims.contains(&(name, moment)).then(die))
     }
+}
+
+fn await_newcomer(group: &ProcessGroup) {
+    within_deadline(|| {
+        group.all_gather_object(&group.newcomers()).unwrap().contains(&1).then_some(())
+    });
 }
 
 fn results(trainer: &Trainer<Model>) -> CommResult<Vec<f64>> {
@@ -343,6 +349,35 @@ fn a_newcomer_with_other_data_takes_no_shard_with_it() {
 #[test]
 fn a_newcomer_that_cannot_build_its_model_does_not_end_the_job() {
     leaves_and_costs_nothing(Defect::NoModel, "its weights are missing");
+}
+
+/// The trainer tries the optimizer on a model with `f64` weights, which must not meet the rows that it has been sent.
+#[test]
+fn a_newcomer_under_zero_may_have_f64_weights_that_need_no_state() {
+    let mut job = Job::start(2, Some(2), |name, settings| {
+        let group = ProcessGroup::with_settings(&settings).unwrap();
+        let wide: Param<Tensor<1>> = Param::from_tensor(Tensor::ones([2], (&device(), DType::F64)));
+        let plain = ParamGroup::from_ids(vec![wide.id]);
+        let optimizer = AdamConfig::new().init().with_group(plain, SgdConfig::new().build(), None);
+        let narrow: Param<Tensor<2>> = Param::from_tensor(Tensor::ones([6, 2], &device()));
+        let options = TrainerOptions::default().zero(Zero::Gradients);
+        let mut trainer =
+            Trainer::with_options(&group, (narrow, wide), optimizer, 0.1, options).unwrap();
+        let mut batches = numbers(24, 6).training(0);
+        while let Some(step) =
+            trainer.step(&mut batches, |model, _| loss(model.0.val().flatten(0, 1))).unwrap()
+        {
+            if step.number == 1 {
+                publish("started", "");
+                await_newcomer(trainer.group());
+            }
+        }
+        publish(&name.to_string(), trainer.group().world_size());
+    });
+    job.read("started");
+    job.add();
+    assert!(job.wait(2).success());
+    assert_eq!(job.read("2"), "3");
 }
 
 #[test]
