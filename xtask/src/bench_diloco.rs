@@ -20,14 +20,19 @@ const ROUND_TRIP: Duration = Duration::from_millis(50);
 #[derive(clap::Args)]
 pub(crate) struct Options {
     /// The demo's flags for both runs
-    #[arg(long, value_name = "FLAGS", default_value = "--steps 1000", allow_hyphen_values = true)]
+    #[arg(
+        long,
+        value_name = "FLAGS",
+        default_value = "--layers 2 --width 48 --steps 2400",
+        allow_hyphen_values = true
+    )]
     demo: String,
 
     /// Its further flags for DiLoCo
     #[arg(
         long,
         value_name = "FLAGS",
-        default_value = "--sync-every 40 --sync-bits 4",
+        default_value = "--sync-every 48 --sync-bits 4 --outer-lr 1 --outer-momentum 0.6",
         allow_hyphen_values = true
     )]
     diloco: String,
@@ -61,7 +66,7 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
     write_texts(folder.path())?;
     let job = |hosts, flags| Job { demo: &demo, folder: folder.path(), hosts, flags };
 
-    // Its loss and its bytes do not depend on the link, and over the slow one it would take an hour.
+    // Its loss and its bytes do not depend on the link, and over the slow one it would take far longer.
     let plain = job(Hosts::new(REPLICAS)?, options.demo.clone()).run(false)?;
     let distant = Hosts::with_round_trip(REPLICAS + 1, ROUND_TRIP)?;
     distant.limit_rate(BITS_PER_SECOND)?;
