@@ -16,7 +16,9 @@ pub(crate) const TINY: [&str; 6] = ["--layers", "1", "--width", "8", "--sample",
 #[serde(deny_unknown_fields)]
 pub(crate) struct Summary {
     pub losses: Vec<f64>,
+    pub held_out_loss: Option<f64>,
     pub tokens_per_second: f64,
+    pub waiting: f64,
     pub weight_digests: Vec<String>,
     pub per_step: PerStep,
 }

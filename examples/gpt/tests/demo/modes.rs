@@ -42,6 +42,26 @@ fn every_mode_on_two_ranks_follows_one_process_and_writes_the_same_text() {
 }
 
 #[test]
+fn the_held_out_loss_is_that_of_one_process_and_replicas_that_train_apart_end_with_one_model() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("other"), "Text that the model has not seen. ".repeat(9))
+        .unwrap();
+    let summary = |ranks, more: &[&str]| {
+        train(folder.path(), ranks, 3, &[&["--held-out", "other"], more].concat()).summary()
+    };
+    let expected = summary(1, &[]).held_out_loss.unwrap();
+    for mode in ["fsdp", "pipeline", "ring"] {
+        let loss = summary(3, &["--parallel", mode]).held_out_loss.unwrap();
+        assert!((loss / expected - 1.0).abs() < 1e-5, "{mode}: {loss}, not {expected}");
+    }
+
+    let apart = summary(3, &["--sync-every", "2"]);
+    assert!(apart.weight_digests.iter().all(|digest| *digest == apart.weight_digests[0]));
+    assert!(apart.held_out_loss.is_some_and(|loss| loss.is_finite() && loss != expected));
+    assert!((0.0..1.0).contains(&apart.waiting), "{}", apart.waiting);
+}
+
+#[test]
 fn every_mode_takes_bf16_and_fsdp_then_gathers_half_the_bytes() {
     let folder = tempfile::tempdir().unwrap();
     let in_f32 = train(folder.path(), 3, 3, &["--parallel", "fsdp"]).summary();
