@@ -55,10 +55,9 @@ mod waits;
 mod weights;
 
 pub use data::{Batches, DatasetShard, DistributedSampler, StreamSampler};
-pub use diloco::Diloco;
 pub use hook::Update;
 pub use logger::Logger;
-pub use options::TrainerOptions;
+pub use options::{Diloco, TrainerOptions};
 pub use precision::{Precision, autocast, in_f32};
 pub use preemption::PREEMPTED_EXIT_CODE;
 pub use report::{Loss, Step};

@@ -2,9 +2,7 @@
 //! Streaming DiLoCo (2025).
 
 mod fragments;
-mod options;
 mod outer_loop;
 mod quantize;
 
-pub use options::Diloco;
 pub(crate) use outer_loop::OuterLoop;

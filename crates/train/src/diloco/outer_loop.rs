@@ -17,13 +17,13 @@ use burnring_group::{Payload, Pending, ProcessGroup};
 use bytemuck::cast_slice;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::fragments;
 use super::quantize::{decode, encode};
-use super::{Diloco, fragments};
-use crate::Step;
 use crate::parameters::Role;
 use crate::reducer::StepRequests;
 use crate::replica::{OuterSlot, Replica};
 use crate::waits::timed;
+use crate::{Diloco, Step};
 
 pub(crate) struct OuterLoop {
     options: Diloco,

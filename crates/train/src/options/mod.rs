@@ -1,11 +1,13 @@
+mod diloco;
+
 use std::time::Duration;
 
 use burnring_core::{CommError, CommResult, ErrorKind};
 
 use crate::agreement::Fact;
-use crate::diloco::Diloco;
 use crate::precision::Precision;
 use crate::sharding::Zero;
+pub use diloco::Diloco;
 
 /// Options for [`Trainer::with_options`](crate::Trainer::with_options), the same on every rank.
 #[derive(Clone, Debug)]

@@ -18,12 +18,12 @@ const DEFAULT_FRAGMENTS: u64 = 8;
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[doc(alias = "local_sgd", alias = "sync_every")]
 pub struct Diloco {
-    pub(super) period: u64,
+    pub(crate) period: u64,
     fragments: Option<u64>,
     overlap: Option<u64>,
-    pub(super) bits: u8,
-    pub(super) rate: f32,
-    pub(super) momentum: f32,
+    pub(crate) bits: u8,
+    pub(crate) rate: f32,
+    pub(crate) momentum: f32,
 }
 
 impl Diloco {
@@ -59,16 +59,16 @@ impl Diloco {
         Self { rate, momentum, ..self }
     }
 
-    pub(super) fn fragment_count(&self) -> u64 {
+    pub(crate) fn fragment_count(&self) -> u64 {
         self.fragments.unwrap_or(DEFAULT_FRAGMENTS.min(self.period))
     }
 
-    pub(super) fn steps_of_overlap(&self) -> u64 {
+    pub(crate) fn steps_of_overlap(&self) -> u64 {
         self.overlap.unwrap_or_else(|| (self.period / self.fragment_count()).min(self.period - 1))
     }
 
     /// The fragment that leaves after this many `updates`.
-    pub(super) fn fragment_after(&self, updates: u64) -> Option<usize> {
+    pub(crate) fn fragment_after(&self, updates: u64) -> Option<usize> {
         let (count, within) =
             (u128::from(self.fragment_count()), updates.checked_sub(1)? % self.period);
         let left_by = |steps: u64| u128::from(steps) * count / u128::from(self.period);
