@@ -58,7 +58,9 @@ impl Audit {
             _ if *weights.entry(step.part).or_insert(step.weights) != step.weights => {
                 "the weights differ"
             }
-            Step { loss, .. } if loss != known.loss => "the losses differ",
+            Step { loss, .. } if loss.map(f64::to_bits) != known.loss.map(f64::to_bits) => {
+                "the losses differ"
+            }
             _ => return Ok(()),
         };
         bail!("{problem}: see processes {other} and {name} in step {}", step.number)
