@@ -91,5 +91,6 @@ fn a_model_with_51_000_tensors_saves_resumes_and_exports() {
         step(&mut second, [()], terms);
         assert!(values(second.model()) == values(first.model()));
     };
-    Ranks::new(1).deadline(std::time::Duration::from_secs(1200)).on_threads(test);
+    // Each backward pass of Burn's looks at all graphs in its process, so these would slow every other test.
+    Ranks::new(1).deadline(std::time::Duration::from_secs(1200)).on_processes(test);
 }
