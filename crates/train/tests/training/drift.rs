@@ -61,6 +61,8 @@ fn one_value_that_differs_is_not_saved() {
         let error = Checkpoints::new(directory.path()).save(&mut trainer).unwrap_err();
 
         assert_mismatch(error, &[2], "the copies of `0` have drifted apart");
+        // The folder of the locks goes with the last rank's.
+        group.barrier().unwrap();
         let saved = std::fs::read_dir(directory.path()).unwrap().flatten();
         assert_eq!(saved.filter(|entry| entry.path().is_dir()).count(), 0);
     });
