@@ -66,8 +66,14 @@ fn every_library_gets_every_collective_right() {
     assert!(table.contains("reduce-scatter, 3 ranks, loopback TCP"), "{table}");
     assert!(report["waits"][1]["shares_of_a_core"]["burnring"].is_f64());
     if is_whole(&report) {
-        assert_eq!(entrants[..8], ["burnring open-mpi shared-buffer untuned-mpi"; 8]);
-        assert_eq!(entrants[9..], ["burnring gloo open-mpi pytorch untuned-mpi"; 9]);
+        assert_eq!(
+            entrants[..8],
+            ["burnring mpich open-mpi open-mpi5 shared-buffer untuned-mpi"; 8]
+        );
+        assert_eq!(
+            entrants[9..],
+            ["burnring gloo mpich open-mpi open-mpi5 pytorch untuned-mpi"; 9]
+        );
         assert!(plot.contains("3 ranks, shared memory") && plot.contains("20 KiB"), "{plot}");
     }
 }
@@ -87,6 +93,13 @@ fn the_bare_loops_run_on_every_link_and_a_missing_peer_is_named() {
         assert_eq!(report["targets"][0]["name"], "all-reduce, 2 ranks, shared memory");
         assert_eq!(report["targets"][0]["is_met"], Value::Null);
     }
+}
+
+#[test]
+fn the_bare_loops_get_every_collective_right() {
+    let flags = "-n 2 -l shm,tcp -s 300K --timeout 600 --contenders bare-staged,bare-tcp";
+    let (_, report, _) = bench("bare-collectives", WORKER.as_ref(), flags).unwrap();
+    assert_eq!(entrants(&report), [["bare-staged"; 9], ["bare-tcp"; 9]].concat());
 }
 
 #[test]

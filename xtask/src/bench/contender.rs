@@ -14,8 +14,13 @@ pub(super) enum Contender {
     Burnring,
     /// burnring in a SharedBuffer
     SharedBuffer,
+    /// The system's Open MPI
     OpenMpi,
-    /// Open MPI told nothing but the transport
+    /// Open MPI 5 from conda-forge
+    OpenMpi5,
+    /// MPICH 5 from conda-forge
+    Mpich,
+    /// The system's Open MPI, told nothing but the transport
     UntunedMpi,
     /// Gloo, called from C++
     Gloo,
@@ -32,7 +37,7 @@ pub(super) enum Contender {
 use Contender::*;
 
 impl Contender {
-    pub(super) const PEERS: [Self; 4] = [OpenMpi, UntunedMpi, Gloo, Pytorch];
+    pub(super) const PEERS: [Self; 6] = [OpenMpi, OpenMpi5, Mpich, UntunedMpi, Gloo, Pytorch];
     pub(super) const BARE_LOOPS: [Self; 3] = [BareStaged, BareShared, BareTcp];
 
     pub(super) fn is_ours(self) -> bool {
@@ -40,17 +45,18 @@ impl Contender {
     }
 
     pub(super) fn is_mpi(self) -> bool {
-        matches!(self, OpenMpi | UntunedMpi)
+        matches!(self, OpenMpi | OpenMpi5 | Mpich | UntunedMpi)
     }
 
     pub(super) fn enters(self, case: &Case) -> bool {
         let is_shm = case.link == Link::Shm;
-        let suits_bare_loop = case.ranks == 2 && case.collective == Collective::AllReduce;
+        let suits_bare_loop = case.ranks == 2 && !case.is_about_waiting();
         match self {
-            Burnring | OpenMpi | UntunedMpi => true,
+            Burnring | OpenMpi | OpenMpi5 | Mpich | UntunedMpi => true,
             SharedBuffer => is_shm && case.collective.has_size(),
             Gloo | Pytorch => !is_shm,
-            BareStaged | BareShared => is_shm && suits_bare_loop,
+            BareStaged => is_shm && suits_bare_loop,
+            BareShared => is_shm && suits_bare_loop && case.collective == Collective::AllReduce,
             BareTcp => !is_shm && suits_bare_loop,
         }
     }
@@ -62,6 +68,8 @@ impl fmt::Display for Contender {
             Burnring => "burnring",
             SharedBuffer => "SharedBuffer",
             OpenMpi => "Open MPI",
+            OpenMpi5 => "Open MPI 5",
+            Mpich => "MPICH",
             UntunedMpi => "untuned MPI",
             Gloo => "Gloo",
             Pytorch => "PyTorch",

@@ -9,8 +9,9 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rustix::fs::{MemfdFlags, memfd_create};
 
+use super::contender::Contender;
 use super::network::Network;
-use super::programs::{Programs, open_mpi};
+use super::programs::{Programs, mpi_tool};
 use super::setups::Setup;
 use super::team::Team;
 
@@ -46,7 +47,7 @@ impl<'a> Launcher<'a> {
         let ranks = (0..self.ranks).map(|rank| self.rank(rank, &setup, network));
         let mut commands: Vec<Command> = ranks.collect();
         if setup.contender.is_mpi() {
-            commands = vec![mpirun(&commands, network, folder.path())];
+            commands = vec![mpirun(setup.contender, &commands, network, folder.path())];
         }
         for command in &mut commands {
             command.envs(variables.clone()).envs(&setup.variables);
@@ -89,14 +90,17 @@ impl<'a> Launcher<'a> {
     }
 }
 
-fn mpirun(ranks: &[Command], network: &Network, folder: &Path) -> Command {
-    let mut mpirun = network.command(0, open_mpi("mpirun"));
-    mpirun.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]);
+fn mpirun(contender: Contender, ranks: &[Command], network: &Network, folder: &Path) -> Command {
+    let mut mpirun = network.command(0, mpi_tool(contender, "mpirun"));
+    if contender != Contender::Mpich {
+        mpirun.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]);
+    }
     for (index, rank) in ranks.iter().enumerate() {
         mpirun.args((index > 0).then_some(":")).args(["-n", "1"]);
         mpirun.arg(rank.get_program()).args(rank.get_args());
     }
-    for name in ["OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include"] {
+    let of_open_mpi = ["OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include"];
+    for name in of_open_mpi.into_iter().chain(["UCX_NET_DEVICES", "FI_TCP_IFACE"]) {
         mpirun.env(name, network.interface());
     }
     if matches!(network, Network::Switched(_)) {

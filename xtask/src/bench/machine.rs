@@ -35,8 +35,8 @@ impl Machine {
             Some((name.into_string().ok()?, value.into_string().ok()?))
         });
         let is_setting = |name: &str| {
-            // The benchmark sets the first four itself, and the ranks do not read the last.
-            let ignored = ["BACKEND", "TRANSPORT", "IFNAME", "TOKEN", "TEST_"];
+            // The benchmark sets the first five itself, and the ranks do not read the last.
+            let ignored = ["BACKEND", "TRANSPORT", "ENCRYPTION", "IFNAME", "TOKEN", "TEST_"];
             name.strip_prefix("BURNRING_")
                 .is_some_and(|rest| !ignored.iter().any(|start| rest.starts_with(start)))
         };

@@ -106,9 +106,9 @@ const LINES: &[(&[Contender], &str, RGBColor)] = {
         (&[Burnring], "burnring", RGBColor(0xe8, 0x59, 0x0c)),
         (&[SharedBuffer], "in a SharedBuffer", RGBColor(0xc2, 0x91, 0x00)),
         (&[OpenMpi], "Open MPI", RGBColor(0x2f, 0x81, 0xf7)),
-        (&[UntunedMpi], "untuned MPI", RGBColor(0x6c, 0xb0, 0xe0)),
-        (&[Gloo], "Gloo", RGBColor(0x1a, 0x9e, 0x8f)),
-        (&[Pytorch], "Gloo in PyTorch", RGBColor(0xa3, 0x71, 0xf7)),
+        (&[OpenMpi5], "Open MPI 5", RGBColor(0x6c, 0xb0, 0xe0)),
+        (&[Mpich], "MPICH", RGBColor(0xa3, 0x71, 0xf7)),
+        (&[Gloo, Pytorch], "Gloo", RGBColor(0x1a, 0x9e, 0x8f)),
         (&Contender::BARE_LOOPS, "bare loop", INK),
     ]
 };

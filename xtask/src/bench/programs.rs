@@ -7,9 +7,9 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-use super::Options;
 use super::contender::Contender;
 use super::machine::Machine;
+use super::{Options, name_of};
 
 // The folder is a link to benches/contenders, which puts the files in this crate's package.
 macro_rules! sources {
@@ -23,7 +23,7 @@ const SOURCES: [(&str, &str); 8] = sources![
     "gloo.cc",
     "harness.c",
     "harness.h",
-    "open_mpi.c",
+    "mpi.c",
     "pytorch.py",
     "values.c",
     "values.h"
@@ -54,11 +54,11 @@ impl Programs {
             })
             .with_context(|| format!("cannot write to {}", folder.display()))?;
 
-        let of_ci = std::env::home_dir().map(|home| home.join(".cache/burnring/torch/bin/python"));
-        let python = options.python.clone().or(of_ci.filter(|python| python.exists()));
+        let of_ci = Some(installed("torch/bin/python")).filter(|python| python.exists());
+        let python = options.python.clone().or(of_ci);
         let python = python.unwrap_or_else(|| "python3".into());
         let programs = Self { folder, worker: worker.to_owned(), python };
-        programs.compile(HARNESS, "cc", "-shared -fPIC harness.c values.c -lm")?;
+        programs.compile(HARNESS, Command::new("cc"), "-shared -fPIC harness.c values.c -lm")?;
         Ok(programs)
     }
 
@@ -66,9 +66,19 @@ impl Programs {
     pub(super) fn missing(&self, contender: Contender) -> Option<&'static str> {
         let (program, arguments, remedy): (PathBuf, &[&str], _) = match contender {
             Contender::OpenMpi | Contender::UntunedMpi => (
-                open_mpi("mpicc"),
+                mpi_tool(contender, "mpicc"),
                 &["--showme:version"],
                 "apt-get install libopenmpi-dev openmpi-bin",
+            ),
+            Contender::OpenMpi5 => (
+                mpi_tool(contender, "mpirun"),
+                &["--version"],
+                "micromamba create -p ~/.cache/burnring/openmpi5 -c conda-forge openmpi=5",
+            ),
+            Contender::Mpich => (
+                mpi_tool(contender, "mpirun"),
+                &["--version"],
+                "micromamba create -p ~/.cache/burnring/mpich5 -c conda-forge mpich=5",
             ),
             Contender::Gloo => (
                 "c++".into(),
@@ -91,26 +101,31 @@ impl Programs {
         let harness = "-L. -lharness -Wl,-rpath,$ORIGIN";
         match contender {
             Contender::Burnring | Contender::SharedBuffer | Contender::Pytorch => Ok(()),
-            Contender::OpenMpi | Contender::UntunedMpi => {
-                self.compile("open_mpi", open_mpi("mpicc"), &format!("open_mpi.c {harness}"))
+            Contender::OpenMpi | Contender::OpenMpi5 | Contender::Mpich | Contender::UntunedMpi => {
+                let compiler = mpi_tool(contender, "mpicc");
+                let libraries = compiler.parent().and_then(Path::parent).map(|it| it.join("lib"));
+                let mut command = Command::new(compiler);
+                // conda-forge's wrappers ask for a compiler of their own, and MPICH's sets no path.
+                command.env("OMPI_CC", "cc").env("MPICH_CC", "cc");
+                command.args(libraries.map(|it| format!("-Wl,-rpath,{}", it.display())));
+                self.compile(&name_of(&contender), command, &format!("mpi.c {harness}"))
             }
             Contender::Gloo => {
                 let arguments = format!("-std=c++17 gloo.cc -lgloo -pthread {harness}");
-                self.compile("gloo", "c++", &arguments)
+                self.compile("gloo", Command::new("c++"), &arguments)
             }
             Contender::BareStaged | Contender::BareShared | Contender::BareTcp => {
-                self.compile("bare", "cc", &format!("bare.c {harness}"))
+                self.compile("bare", Command::new("cc"), &format!("bare.c {harness}"))
             }
         }
     }
 
-    fn compile(&self, name: &str, compiler: impl AsRef<Path>, arguments: &str) -> Result<()> {
+    fn compile(&self, name: &str, mut command: Command, arguments: &str) -> Result<()> {
         let (program, unfinished) = (self.folder.join(name), self.folder.join("unfinished"));
         if program.exists() {
             return Ok(());
         }
-        let compiler = compiler.as_ref();
-        let mut command = Command::new(compiler);
+        let compiler = command.get_program().to_owned();
         command.args(["-O3", "-march=native", "-Wall", "-o"]).arg(&unfinished);
         let status = command.args(arguments.split(' ')).current_dir(&self.folder).status();
         let status = status.with_context(|| format!("cannot run {}", compiler.display()))?;
@@ -124,11 +139,13 @@ impl Programs {
 
     /// What each rank runs.
     pub(super) fn command_line(&self, contender: Contender) -> Vec<OsString> {
-        let built = |name| self.folder.join(name).into_os_string();
+        let built = |name: &str| self.folder.join(name).into_os_string();
         match contender {
             Contender::Burnring => vec![self.worker.clone().into()],
             Contender::SharedBuffer => vec![self.worker.clone().into(), "shared".into()],
-            Contender::OpenMpi | Contender::UntunedMpi => vec![built("open_mpi")],
+            Contender::OpenMpi | Contender::OpenMpi5 | Contender::Mpich | Contender::UntunedMpi => {
+                vec![built(&name_of(&contender))]
+            }
             Contender::Gloo => vec![built("gloo")],
             Contender::Pytorch => vec![self.python.clone().into(), built("pytorch.py")],
             Contender::BareStaged => vec![built("bare"), "staged".into()],
@@ -138,8 +155,19 @@ impl Programs {
     }
 }
 
-/// On Debian the plain names may lead to MPICH.
-pub(super) fn open_mpi(tool: &str) -> PathBuf {
+/// A program of the MPI library that `contender` uses.
+pub(super) fn mpi_tool(contender: Contender, tool: &str) -> PathBuf {
+    // On Debian the plain names may lead to MPICH.
     let debian = PathBuf::from(format!("/usr/bin/{tool}.openmpi"));
-    if debian.exists() { debian } else { tool.into() }
+    match contender {
+        Contender::OpenMpi5 => installed("openmpi5/bin").join(tool),
+        Contender::Mpich => installed("mpich5/bin").join(tool),
+        _ if debian.exists() => debian,
+        _ => tool.into(),
+    }
+}
+
+/// A path among what `.ci/run` installs.
+fn installed(path: &str) -> PathBuf {
+    std::env::home_dir().unwrap_or_default().join(".cache/burnring").join(path)
 }

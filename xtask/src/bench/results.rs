@@ -1,6 +1,7 @@
 //! What a run found, in the shape of bench.json.
 
 use std::collections::BTreeMap;
+use std::iter::zip;
 
 use serde::Serialize;
 
@@ -88,21 +89,38 @@ impl Measurement {
         Self { case, count, calls_per_batch, outcomes, trial_bytes, trials: Vec::new() }
     }
 
-    /// How many times as fast as `other` the `contender` was: the median of the rounds' ratios.
-    pub(super) fn ratio(&self, contender: Contender, other: Contender) -> Option<f64> {
+    /// How many times as fast as `other` the `contender` was in each round.
+    fn ratios(&self, contender: Contender, other: Contender) -> Option<Vec<f64>> {
         let rounds = |contender| self.outcomes.get(&contender).map(|outcome| &outcome.rounds_us);
-        let ratios = rounds(other)?.iter().zip(rounds(contender)?).map(|(other, own)| other / own);
-        Some(median(&ratios.collect::<Vec<_>>()))
+        Some(zip(rounds(other)?, rounds(contender)?).map(|(other, own)| other / own).collect())
+    }
+
+    /// The median of those.
+    pub(super) fn ratio(&self, contender: Contender, other: Contender) -> Option<f64> {
+        self.ratios(contender, other).map(|ratios| median(&ratios))
     }
 
     /// The ratio against whichever peer makes it least.
     pub(super) fn lead(&self, contender: Contender) -> Option<f64> {
-        Contender::PEERS.into_iter().filter_map(|peer| self.ratio(contender, peer)).reduce(f64::min)
+        self.lead_quartiles(contender).map(|[_, median, _]| median)
+    }
+
+    /// The lead, between the lower and the upper quartile of its rounds.
+    pub(super) fn lead_quartiles(&self, contender: Contender) -> Option<[f64; 3]> {
+        let ratios = Contender::PEERS.into_iter().filter_map(|peer| self.ratios(contender, peer));
+        let quartiles = |ratios: Vec<f64>| [0.25, 0.5, 0.75].map(|share| quantile(&ratios, share));
+        ratios.map(quartiles).min_by(|a, b| a[1].total_cmp(&b[1]))
     }
 }
 
 pub(super) fn median(values: &[f64]) -> f64 {
+    quantile(values, 0.5)
+}
+
+fn quantile(values: &[f64], share: f64) -> f64 {
     let mut sorted = values.to_vec();
     sorted.sort_by(f64::total_cmp);
-    sorted[(sorted.len() - 1) / 2].midpoint(sorted[sorted.len() / 2])
+    let place = share * (sorted.len() - 1) as f64;
+    let [below, above] = [place.floor(), place.ceil()].map(|index| sorted[index as usize]);
+    below + place.fract() * (above - below)
 }

@@ -53,10 +53,13 @@ pub(super) fn of(contender: Contender, conditions: Conditions) -> Vec<Setup> {
     match contender {
         Contender::Burnring | Contender::SharedBuffer => {
             let transport = if conditions.link == Link::Shm { "shm" } else { "tcp" };
-            vec![plain.with("BURNRING_", &[("BACKEND", "native"), ("TRANSPORT", transport)])]
+            // No peer encrypts.
+            let settings = [("BACKEND", "native"), ("TRANSPORT", transport), ("ENCRYPTION", "off")];
+            vec![plain.with("BURNRING_", &settings)]
         }
         Contender::UntunedMpi => vec![plain.with_mpi_basics(conditions)],
-        Contender::OpenMpi => {
+        Contender::Mpich => with_each_queue(mpich(tuned, conditions)),
+        Contender::OpenMpi | Contender::OpenMpi5 => {
             let all = with_each_queue(open_mpi(tuned, conditions.link)).into_iter();
             let all = all.map(|setup| setup.with_mpi_basics(conditions));
             all.map(|setup| setup.with(MCA, &[("coll_tuned_use_dynamic_rules", "1")])).collect()
@@ -73,11 +76,15 @@ pub(super) fn of(contender: Contender, conditions: Conditions) -> Vec<Setup> {
 
 const MCA: &str = "OMPI_MCA_";
 
-/// A component of Open MPI 4 with algorithms of its own, in place of those of `tuned`.
+/// A component of Open MPI with algorithms of its own, in place of those of `tuned`.
 const COLL_SM: &str = "coll sm";
 
 fn open_mpi(base: Setup, link: Link) -> Vec<Setup> {
-    let btl = if link == Link::Shm { "OMPI_MCA_btl_vader_" } else { "OMPI_MCA_btl_tcp_" };
+    let btl = match (link, base.contender) {
+        (Link::Shm, Contender::OpenMpi5) => "OMPI_MCA_btl_sm_",
+        (Link::Shm, _) => "OMPI_MCA_btl_vader_",
+        _ => "OMPI_MCA_btl_tcp_",
+    };
     // Each limit has room for a header beside a round number of bytes.
     let eager = |name, bytes| {
         let limits = ["eager_limit", "rndv_eager_limit", "max_send_size"].map(|it| (it, bytes));
@@ -86,14 +93,52 @@ fn open_mpi(base: Setup, link: Link) -> Vec<Setup> {
     if link != Link::Shm {
         return vec![base.clone(), eager("eager 2M", "2097300")];
     }
-    let two_copies =
-        [("single_copy_mechanism", "none"), ("segment_size", "67108864"), ("fbox_size", "65536")];
+    let two_copies = |name, bytes| {
+        let room = [("segment_size", "67108864"), ("fbox_size", "65536")];
+        // Version 4 has the first switch, and version 5 the second.
+        let switches = [("btl_vader_single_copy_mechanism", "none"), ("smsc", "^cma")];
+        eager(name, bytes).with(btl, &room).with(MCA, &switches)
+    };
     vec![
         base.clone(),
-        eager("two copies of 32K", "32900").with(btl, &two_copies),
-        eager("two copies of 128K", "131200").with(btl, &two_copies),
-        eager("two copies of 512K", "524500").with(btl, &two_copies),
+        two_copies("two copies of 32K", "32900"),
+        two_copies("two copies of 128K", "131200"),
+        two_copies("two copies of 512K", "524500"),
         base.named(COLL_SM).with(MCA, &[("coll_sm_priority", "100")]),
+    ]
+}
+
+const CVAR: &str = "MPIR_CVAR_";
+
+/// MPICH's own algorithms for shared memory, in place of those that send messages.
+const POSIX: &str = "posix";
+
+fn mpich(mut base: Setup, Conditions { link, is_crowded, .. }: Conditions) -> Vec<Setup> {
+    if is_crowded {
+        // That makes it yield whenever it finds nothing to do.
+        let yielding = [("", "1"), ("_NO_PROGRESS_COUNT", "1")];
+        base = base.with("MPIR_CVAR_CH4_PROGRESS_THROTTLE", &yielding);
+    }
+    // With these, the algorithm that is asked for is the one that runs.
+    let generic = [("DEVICE_COLLECTIVES", "none")];
+    if link != Link::Shm {
+        let only_tcp = [("UCX_TLS", "tcp,self"), ("FI_PROVIDER", "tcp")];
+        let base = base.with("", &only_tcp).with(CVAR, &generic).with(CVAR, &[("NOLOCAL", "1")]);
+        let over = |name| base.named(name).with(CVAR, &[("CH4_NETMOD", name)]);
+        return vec![over("ucx"), over("ofi")];
+    }
+    let two_copies = [("CH4_CMA_ENABLE", "0"), ("CH4_SHM_POSIX_IQUEUE_CELL_SIZE", "66000")];
+    let posix = [
+        ("ALLREDUCE_POSIX_INTRA_ALGORITHM", "release_gather"),
+        ("BARRIER_POSIX_INTRA_ALGORITHM", "release_gather"),
+        ("BCAST_POSIX_INTRA_ALGORITHM", "release_gather"),
+        ("REDUCE_POSIX_INTRA_ALGORITHM", "release_gather"),
+    ];
+    vec![
+        base.clone(),
+        base.named("generic").with(CVAR, &generic),
+        base.named("two copies").with(CVAR, &generic).with(CVAR, &two_copies),
+        base.named(POSIX).with(CVAR, &posix),
     ]
 }
 
@@ -130,8 +175,12 @@ impl Setup {
             | Contender::SharedBuffer
             | Contender::UntunedMpi
             | Contender::Pytorch => words("default"),
-            Contender::OpenMpi if self.name == COLL_SM => words("default"),
-            Contender::OpenMpi => [words("default"), words(tuned_algorithms(case))].concat(),
+            _ if [COLL_SM, POSIX].contains(&self.name) => words("default"),
+            Contender::Mpich if self.name.is_empty() => words("default"),
+            Contender::Mpich => [words("default"), words(mpich_algorithms(case))].concat(),
+            Contender::OpenMpi | Contender::OpenMpi5 => {
+                [words("default"), words(tuned_algorithms(case))].concat()
+            }
             Contender::Gloo => {
                 let (functions, classes) = gloo_algorithms(case);
                 let mut all = [words(functions), words(classes)].concat();
@@ -164,6 +213,19 @@ fn tuned_algorithms(case: &Case) -> &'static str {
         Collective::Scatter => "basic_linear binomial linear_nb",
         Collective::Barrier => "linear recursive_doubling bruck tree",
         Collective::LatePeer => "",
+    }
+}
+
+fn mpich_algorithms(case: &Case) -> &'static str {
+    match case.collective {
+        Collective::AllReduce => "recursive_doubling reduce_scatter_allgather ring",
+        Collective::Broadcast => "binomial scatter_ring_allgather",
+        Collective::Reduce => "binomial reduce_scatter_gather",
+        Collective::AllGather => "brucks recursive_doubling ring",
+        Collective::ReduceScatter => "pairwise recursive_halving",
+        Collective::AllToAll => "brucks pairwise scattered",
+        Collective::Barrier => "k_dissemination recexch",
+        Collective::Gather | Collective::Scatter | Collective::LatePeer => "",
     }
 }
 

@@ -10,7 +10,10 @@ pub(super) fn preamble(machine: &Machine) -> String {
     let mut lines = vec![format!("{} cores of {cpu}, {kernel}", cores.len())];
     lines.extend(burnring_variables.iter().map(|(name, value)| format!("{name}={value}")));
     lines.push("Times are microseconds for one call on f32 values.".into());
-    lines.push("A lead is the fastest peer's time over ours, within each round.".into());
+    lines.push(
+        "A lead is the fastest peer's time over ours in a round: the median, and its quartiles."
+            .into(),
+    );
     lines.join("\n")
 }
 
@@ -19,7 +22,7 @@ pub(super) fn heading(case: &Case, contenders: &[Contender]) -> String {
     line.extend(contenders.iter().map(|contender| format!("{contender:>14}")));
     if contenders.iter().any(|contender| Contender::PEERS.contains(contender)) {
         line.extend(contenders.iter().filter(|it| it.is_ours()).map(|&contender| {
-            format!("{:>8}", if contender == Contender::Burnring { "lead" } else { "shared" })
+            format!("{:>18}", if contender == Contender::Burnring { "lead" } else { "shared" })
         }));
         line += "  fastest peer";
     }
@@ -34,8 +37,9 @@ pub(super) fn row(measurement: &Measurement) -> String {
         let decimals = [100.0, 10.0].into_iter().filter(|&limit| outcome.time_us < limit).count();
         line += &format!("{:>14.decimals$}", outcome.time_us);
     }
-    let leads = outcomes.keys().filter(|it| it.is_ours()).filter_map(|&it| measurement.lead(it));
-    line.extend(leads.map(|lead| format!("{lead:>8.2}")));
+    let leads =
+        outcomes.keys().filter(|it| it.is_ours()).filter_map(|&it| measurement.lead_quartiles(it));
+    line.extend(leads.map(|[low, lead, high]| format!("{lead:>6.2} ({low:.2}-{high:.2})")));
     let peers = outcomes.iter().filter(|(contender, _)| Contender::PEERS.contains(contender));
     if let Some((peer, best)) = peers.min_by(|a, b| a.1.time_us.total_cmp(&b.1.time_us)) {
         let settings = format!("{}; {}", best.setup, best.algorithm);
@@ -59,7 +63,7 @@ pub(super) fn conclusion(report: &Report) -> String {
     if !report.targets.is_empty() {
         let row = |[name, goal, measured, verdict, untuned, bare]: [&str; 6]| {
             let line =
-                format!("{name:<41}{goal:<21}{measured:<34}{verdict:<8}{untuned:>17}{bare:>11}");
+                format!("{name:<41}{goal:<21}{measured:<46}{verdict:<8}{untuned:>17}{bare:>11}");
             line.trim_end().to_owned()
         };
         lines.push(row(["target", "goal", "measured", "", "over untuned MPI", "bare loop"]));

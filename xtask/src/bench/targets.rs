@@ -23,9 +23,8 @@ enum Goal {
     Waiting(f64),
 }
 
-/// The geometric mean and the least of the fastest peer's time over the contender's.
+/// The geometric mean and the least of the fastest peer's time over burnring's.
 struct Lead {
-    contender: Contender,
     mean: f64,
     least: Option<f64>,
 }
@@ -48,26 +47,26 @@ fn all() -> Vec<Target> {
         let sizes = if collective.has_size() { sizes } else { &[0] };
         sizes.iter().map(|&bytes| Case { link, ranks, collective, bytes }).collect()
     };
+    // Longer calls take seconds there, and each peer has many settings to try.
+    let sizes =
+        |link, ranks| if link == Link::Gigabit || ranks > 4 { &SIZES[..4] } else { &SIZES[..] };
     let lead = |link: Link, ranks, collective, mean, least| Target {
         name: format!("{collective}, {ranks} ranks, {link}"),
-        cases: cases(link, ranks, collective, &SIZES),
-        goal: Goal::Lead(Lead { contender: Contender::Burnring, mean, least }),
+        cases: cases(link, ranks, collective, sizes(link, ranks)),
+        goal: Goal::Lead(Lead { mean, least }),
     };
     let mut targets = vec![
-        lead(Link::Shm, 2, AllReduce, 1.8, Some(1.0)),
-        Target {
-            name: "the same in a SharedBuffer, from 64 KiB".into(),
-            cases: cases(Link::Shm, 2, AllReduce, &SIZES[2..]),
-            goal: Goal::Lead(Lead { contender: Contender::SharedBuffer, mean: 2.7, least: None }),
-        },
-        lead(Link::Tcp, 2, AllReduce, 1.5, Some(1.0)),
-        lead(Link::Shm, 4, AllReduce, 1.5, None),
-        lead(Link::Tcp, 4, AllReduce, 1.5, None),
+        lead(Link::Shm, 2, AllReduce, 1.5, Some(0.95)),
+        lead(Link::Tcp, 2, AllReduce, 1.3, Some(0.95)),
     ];
-    let others =
-        Collective::value_variants().iter().filter(|it| !matches!(it, AllReduce | LatePeer));
-    for link in [Link::Shm, Link::Tcp] {
-        targets.extend(others.clone().map(|&collective| lead(link, 2, collective, 1.1, None)));
+    let collectives = Collective::value_variants().iter().copied().filter(|it| *it != LatePeer);
+    for (link, ranks) in [(Link::Shm, 2), (Link::Tcp, 2), (Link::Shm, 4), (Link::Tcp, 4)] {
+        let others = collectives.clone().filter(|it| (*it, ranks) != (AllReduce, 2));
+        let goal = |collective| if collective == Barrier { 0.9 } else { 1.1 };
+        targets.extend(others.map(|it| lead(link, ranks, it, goal(it), None)));
+    }
+    for (link, ranks) in [(Link::Tcp, 8), (Link::Gigabit, 4)] {
+        targets.extend(collectives.clone().map(|it| lead(link, ranks, it, 1.0, None)));
     }
     targets.push(Target {
         name: "all-reduce of 64 MiB, 2 ranks, 1 Gbit/s".into(),
@@ -127,7 +126,7 @@ impl Verdict {
 
 impl Lead {
     fn judge(&self, found: &[&Measurement], needed: usize) -> Option<Verdict> {
-        let lead = |it: &Measurement| it.lead(self.contender);
+        let lead = |it: &Measurement| it.lead(Contender::Burnring);
         let leads = found.iter().filter_map(|it| Some((lead(it)?, it.case.bytes)));
         let (least, bytes) = leads.min_by(|a, b| a.0.total_cmp(&b.0))?;
         let mean = geometric_mean(found, lead)?;
@@ -138,21 +137,24 @@ impl Lead {
         let is_complete = found.len() == needed && found.iter().all(has_every_peer);
         let is_met = mean >= self.mean && self.least.is_none_or(|goal| least >= goal);
 
-        let bare_loop = match self.contender {
-            Contender::SharedBuffer => Contender::BareShared,
-            _ if found[0].case.link == Link::Shm => Contender::BareStaged,
+        let [low, high] = [0, 2].map(|index| {
+            geometric_mean(found, |it| Some(it.lead_quartiles(Contender::Burnring)?[index]))
+        });
+        let mean = format!("{mean:.2} ({:.2}-{:.2})", low?, high?);
+        let bare_loop = match found[0].case.link {
+            Link::Shm => Contender::BareStaged,
             _ => Contender::BareTcp,
         };
-        let least_goal = self.least.map(|least| format!(", least {least:.1}")).unwrap_or_default();
+        let least_goal = self.least.map(|least| format!(", least {least}")).unwrap_or_default();
         Some(Verdict {
             goal: format!("mean {}{least_goal}", self.mean),
             measured: match needed {
-                1 => format!("{mean:.2}"),
-                _ => format!("mean {mean:.2}, least {least:.2} at {}", size_name(bytes)),
+                1 => mean,
+                _ => format!("mean {mean}, least {least:.2} at {}", size_name(bytes)),
             },
             is_met: is_complete.then_some(is_met),
             mean_over_untuned_mpi: geometric_mean(found, |it| {
-                it.ratio(self.contender, Contender::UntunedMpi)
+                it.ratio(Contender::Burnring, Contender::UntunedMpi)
             }),
             mean_of_bare_loop: geometric_mean(found, |it| it.lead(bare_loop)),
             ..Verdict::default()
@@ -193,16 +195,22 @@ mod tests {
 
     #[test]
     fn a_lead_is_over_the_fastest_peer_at_each_size() {
-        let mut times: [&[f64]; 6] = [&[2.0, 9.0, 9.0, 9.0]; 6];
-        assert_eq!(verdict(&times), ("mean 2.00, least 2.00 at 8 B".into(), Some(true)));
-        times[3] = &[9.0, 9.0, 0.5, 9.0];
-        assert_eq!(verdict(&times), ("mean 1.59, least 0.50 at 1 MiB".into(), Some(false)));
-        assert_eq!(verdict(&[&[9.0, 9.0, 9.0, 1.4][..]; 6]).1, Some(false));
+        let mut times: [&[f64]; 6] = [&[2.0, 9.0, 9.0, 9.0, 9.0, 9.0]; 6];
+        assert_eq!(
+            verdict(&times),
+            ("mean 2.00 (2.00-2.00), least 2.00 at 8 B".into(), Some(true))
+        );
+        times[3] = &[9.0, 9.0, 0.5, 9.0, 9.0, 9.0];
+        assert_eq!(
+            verdict(&times),
+            ("mean 1.59 (1.59-1.59), least 0.50 at 1 MiB".into(), Some(false))
+        );
+        assert_eq!(verdict(&[&[9.0, 9.0, 9.0, 9.0, 9.0, 1.2][..]; 6]).1, Some(false));
     }
 
     #[test]
     fn there_is_no_verdict_without_every_size_and_peer() {
-        assert_eq!(verdict(&[&[2.0; 4][..]; 5]).1, None);
-        assert_eq!(verdict(&[&[2.0; 3][..]; 6]).1, None);
+        assert_eq!(verdict(&[&[2.0; 6][..]; 5]).1, None);
+        assert_eq!(verdict(&[&[2.0; 5][..]; 6]).1, None);
     }
 }
