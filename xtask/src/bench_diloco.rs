@@ -32,7 +32,7 @@ pub(crate) struct Options {
     #[arg(
         long,
         value_name = "FLAGS",
-        default_value = "--sync-every 48 --sync-bits 4 --outer-lr 1 --outer-momentum 0.6",
+        default_value = "--sync-every 48 --sync-bits 4",
         allow_hyphen_values = true
     )]
     diloco: String,

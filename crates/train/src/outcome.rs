@@ -48,6 +48,15 @@ pub(crate) fn agreed<T>(group: &ProcessGroup, own: CommResult<T>) -> CommResult<
     verdict(group, own)?
 }
 
+/// Like [`agreed`], after work that communicates. An error that has ended a group is not shared, since the other
+/// ranks may never come to hear of it.
+pub(crate) fn agreed_unless_ended<T>(group: &ProcessGroup, own: CommResult<T>) -> CommResult<T> {
+    match own {
+        Err(error) if ends_group(&error) => Err(error),
+        own => agreed(group, own),
+    }
+}
+
 /// Like [`agreed`], with a failure to communicate kept apart as the outer error.
 pub(crate) fn verdict<T>(group: &ProcessGroup, own: CommResult<T>) -> CommResult<CommResult<T>> {
     let errors = group.all_gather_object(&own.as_ref().err().cloned())?;

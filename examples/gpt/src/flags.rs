@@ -77,7 +77,7 @@ pub(crate) struct Flags {
     sync_bits: u8,
 
     /// The learning rate of its outer optimizer
-    #[arg(long, value_name = "X", default_value_t = 0.7, requires = "sync_every")]
+    #[arg(long, value_name = "X", default_value_t = 1.0, requires = "sync_every")]
     outer_lr: f32,
 
     /// The momentum of that. With a rate of 1 and none, the replicas plainly average their weights

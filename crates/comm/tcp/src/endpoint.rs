@@ -3,7 +3,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use burnring_core::{CommError, CommResult, Link, LinkCost, Rank};
+use burnring_core::{CommError, CommResult, ErrorKind, Link, LinkCost, Rank};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
@@ -97,16 +97,34 @@ impl Endpoint {
         timeout: Duration,
         connected: &mut HashMap<Rank, Secured>,
     ) -> CommResult<()> {
-        let mut tasks = JoinSet::new();
-        for (rank, address) in peers {
+        let reach = |(rank, address)| {
             let this = Arc::clone(self);
-            tasks.spawn(async move { (rank, this.reach(rank, &address, purpose, timeout).await) });
-        }
-        while let Some(outcome) = tasks.join_next().await {
-            let (rank, stream) = outcome.expect("connecting does not panic");
-            connected.insert(rank, stream?);
-        }
-        Ok(())
+            async move { Ok((rank, this.reach(rank, &address, purpose, timeout).await?)) }
+        };
+        gather(peers.into_iter().map(reach), connected).await
+    }
+
+    /// Like [`connect`](Self::connect), for data links.
+    pub(crate) async fn link_to(
+        self: &Arc<Self>,
+        peers: impl IntoIterator<Item = (Rank, Address)>,
+        timeout: Duration,
+        linked: &mut HashMap<Rank, Box<dyn Link>>,
+    ) -> CommResult<()> {
+        let link = |(rank, address)| {
+            let this = Arc::clone(self);
+            async move {
+                let connection = this.reach(rank, &address, Purpose::Data, timeout).await?;
+                let link = this.link(rank, &address, connection).await.map_err(|error| {
+                    let me = this.rank();
+                    let message =
+                        format!("rank {me} cannot use its connection to rank {rank}: {error}");
+                    CommError::new(ErrorKind::Startup, message).about([rank])
+                });
+                Ok((rank, link?))
+            }
+        };
+        gather(peers.into_iter().map(link), linked).await
     }
 
     /// Makes the control connection to `rank` of one that [`connect`](Self::connect) gave.
@@ -119,33 +137,47 @@ impl Endpoint {
         Channel::new(session, Some(cipher), self.buffer_limit())
     }
 
-    /// Makes a data link to `rank`, in a job whose ranks listen at `addresses`.
-    pub(crate) fn link(
+    /// Makes a data link to `rank`, which listens at `address`.
+    async fn link(
         &self,
         rank: Rank,
-        addresses: &[Address],
-        connection: Secured,
+        address: &Address,
+        mut connection: Secured,
     ) -> io::Result<Box<dyn Link>> {
+        let is_encrypted = match self.network.encryption {
+            Encryption::Off => false,
+            Encryption::On if !self.is_remote(rank) => {
+                !self.stays_on_host(rank, address, &mut connection).await?
+            }
+            Encryption::On | Encryption::Always => true,
+        };
         let Secured { stream, cipher } = connection;
         let (stream, closer) = (stream.into_std()?, Arc::clone(&self.closer));
         tune(&stream);
-        // An address that is not this host's may lead out of it and back.
-        let called = &addresses[rank.min(self.rank())];
-        let is_own = || called.is_loopback() || called.ip().is_some_and(is_local);
-        let is_encrypted = match self.network.encryption {
-            Encryption::Always => true,
-            Encryption::On => self.is_remote(rank) || !is_own(),
-            Encryption::Off => false,
-        };
         if !is_encrypted && !self.is_remote(rank) {
             return Ok(Box::new(TcpLink::new(stream, closer, self.buffer_limit())));
         }
         let is_distant = self.is_remote(rank) && is_distant(&stream);
         let cost = if is_distant { LinkCost::DISTANT } else { LinkCost::SOCKET };
         let session = Session::new(cipher.id(), Socket::Direct(stream), Some(closer));
-        self.keep(&session, rank, &addresses[rank], false);
+        self.keep(&session, rank, address, false);
         let channel = Channel::new(session, is_encrypted.then_some(cipher), self.buffer_limit());
         Ok(Box::new(channel.with_cost(cost)))
+    }
+
+    /// Whether the `connection` to a rank that seems to share this host has no way out of it. Cloned machines seem
+    /// to be one, and only the caller knows whether the address that it called is its own, so it tells the other.
+    async fn stays_on_host(
+        &self,
+        rank: Rank,
+        address: &Address,
+        connection: &mut Secured,
+    ) -> io::Result<bool> {
+        if rank > self.rank() {
+            return Ok(connection.receive_number().await? != 0);
+        }
+        let is_own = address.is_loopback() || address.ip().is_some_and(is_local);
+        connection.send_number(is_own.into()).await.map(|()| is_own)
     }
 
     /// Waits until there is something to tell `rank` about the connections to it.
@@ -230,6 +262,18 @@ impl Endpoint {
             lost = lost => lost,
         }
     }
+}
+
+/// Runs `attempts` side by side until one fails, and adds what each gives to `found`.
+async fn gather<T: Send + 'static>(
+    attempts: impl Iterator<Item: Future<Output = CommResult<(Rank, T)>> + Send + 'static>,
+    found: &mut HashMap<Rank, T>,
+) -> CommResult<()> {
+    let mut tasks = JoinSet::from_iter(attempts);
+    while let Some(outcome) = tasks.join_next().await {
+        found.extend([outcome.expect("connecting does not panic")?]);
+    }
+    Ok(())
 }
 
 impl Peer {

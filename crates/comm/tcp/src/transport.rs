@@ -5,7 +5,7 @@ use std::time::Duration;
 use burnring_core::{CommError, CommResult, ErrorKind, Link, Rank, RankList, Transport};
 use tokio::runtime::Handle;
 
-use crate::{Address, Endpoint, Purpose};
+use crate::{Address, Endpoint};
 
 /// How much longer a rank waits for a call than the caller keeps trying.
 const CALLERS_HEAD_START: Duration = Duration::from_secs(1);
@@ -31,28 +31,18 @@ impl TcpTransport {
     async fn link_to(self, peers: Vec<Rank>) -> CommResult<HashMap<Rank, Box<dyn Link>>> {
         let Self { endpoint, addresses, timeout, .. } = self;
         let me = endpoint.rank();
-        let mut streams = HashMap::new();
-        let wanted = peers.iter().map(|&peer| (peer, addresses[peer].clone()));
-        let connecting = endpoint.connect(wanted, Purpose::Data, timeout, &mut streams);
+        let mut links = HashMap::new();
+        let wanted = Vec::from_iter(peers.iter().map(|&peer| (peer, addresses[peer].clone())));
+        let connecting = endpoint.link_to(wanted, timeout, &mut links);
         let Ok(outcome) = tokio::time::timeout(timeout + CALLERS_HEAD_START, connecting).await
         else {
-            let missing: Vec<_> =
-                peers.into_iter().filter(|it| !streams.contains_key(it)).collect();
+            let missing: Vec<_> = peers.into_iter().filter(|it| !links.contains_key(it)).collect();
             let (list, address) = (RankList(&missing), &addresses[me]);
             let message =
                 format!("{list} did not connect to rank {me} at {address} in {timeout:?}");
             return Err(CommError::new(ErrorKind::Startup, message).about(missing));
         };
-        outcome?;
-        let links = streams.into_iter().map(|(peer, stream)| {
-            let link = endpoint.link(peer, &addresses, stream).map_err(|error| {
-                let message =
-                    format!("rank {me} cannot use its connection to rank {peer}: {error}");
-                CommError::new(ErrorKind::Startup, message)
-            })?;
-            Ok((peer, link))
-        });
-        links.collect()
+        outcome.map(|()| links)
     }
 }
 

@@ -4,7 +4,6 @@
 //! sends its own to all others. Some steps later all work out the same mean, step the outer optimizer, and put the
 //! new global weights under what they have learned since sending.
 
-use std::collections::btree_map::Entry;
 use std::collections::{HashMap, VecDeque};
 use std::iter::zip;
 use std::sync::Arc;
@@ -23,7 +22,7 @@ use crate::parameters::Role;
 use crate::reducer::StepRequests;
 use crate::replica::{OuterSlot, Replica};
 use crate::waits::timed;
-use crate::{Diloco, Step};
+use crate::{Diloco, Step, flat};
 
 pub(crate) struct OuterLoop {
     options: Diloco,
@@ -178,15 +177,11 @@ impl OuterLoop {
     /// Where there are no global weights yet, they are the present ones.
     fn begin<M: Module>(&mut self, replica: &mut Replica<M>) -> CommResult<&mut Run> {
         if self.run.is_none() {
-            let values = replica.values();
-            for &slot in self.fragments.iter().flatten() {
-                if let Entry::Vacant(entry) = replica.outer.slots.entry(slot) {
-                    let weights = read(&values[slot])?;
-                    entry.insert(OuterSlot {
-                        momentum: vec![0.0; weights.len()].into(),
-                        weights: weights.into(),
-                    });
-                }
+            let mut slots = self.fragments.concat();
+            slots.retain(|slot| !replica.outer.slots.contains_key(slot));
+            for (slot, weights) in zip(&slots, read(replica, &slots)?) {
+                let momentum = vec![0.0; weights.len()].into();
+                replica.outer.slots.insert(*slot, OuterSlot { momentum, weights: weights.into() });
             }
         }
         let (advanced_to, count) = (replica.progress.updates(), self.fragments.len());
@@ -208,15 +203,12 @@ impl OuterLoop {
         let StepRequests { stop, admit } = std::mem::take(&mut run.requests);
         let mut message = vec![stop.into(), admit.into()];
         message.extend(std::mem::take(&mut run.samples[fragment]).to_le_bytes());
-        let (values, mut sent) = (replica.values(), Vec::new());
-        for &slot in &self.fragments[fragment] {
-            let (own, bits) = (
-                read(&values[slot])?,
-                bits(self.options, kind, replica.parameters.slots[slot].role),
-            );
+        let sent = read(replica, &self.fragments[fragment])?;
+        for (&slot, own) in zip(&self.fragments[fragment], &sent) {
+            let bits = bits(self.options, kind, replica.parameters.slots[slot].role);
             let residual = run.residuals.entry(slot).or_insert_with(|| vec![0.0; own.len()]);
             for ((residual, global), own) in
-                zip(zip(&mut *residual, &*replica.outer.slots[&slot].weights), &own)
+                zip(zip(&mut *residual, &*replica.outer.slots[&slot].weights), own)
             {
                 *residual += difference(*global, *own);
             }
@@ -231,7 +223,6 @@ impl OuterLoop {
             encode(residual, bits, &mut message);
             zip(residual, decode(&mut &message[start..], own.len(), bits))
                 .for_each(|(rest, sent)| *rest -= sent);
-            sent.push(own);
         }
         let messages = self.across.all_gather_async(message);
         run.under_way.push_back(Exchange { fragment, kind, due, sent, messages });
@@ -247,7 +238,7 @@ impl OuterLoop {
         let (run, mut requests) =
             (self.run.as_mut().expect("it has begun"), StepRequests::default());
         while let Some(exchange) = run.under_way.pop_front_if(|it| it.due <= updates) {
-            let Exchange { fragment, kind, sent, messages, .. } = exchange;
+            let Exchange { fragment, kind, due, sent, messages } = exchange;
             let (messages, mut parts) = (timed(|| messages.wait())?, Vec::new());
             for message in &messages {
                 let (&[stop, admit, ref samples @ ..], rest) =
@@ -260,8 +251,8 @@ impl OuterLoop {
                 if total > 0.0 { samples / total } else { 1.0 / messages.len() as f64 }
             };
 
-            let (values, mut updated) = (replica.values(), Vec::new());
-            for (&index, sent) in zip(&self.fragments[fragment], sent) {
+            let (slots, mut updated) = (&self.fragments[fragment], Vec::new());
+            for (&index, (now, sent)) in zip(slots, zip(read(replica, slots)?, sent)) {
                 let (slot, mut mean) = (&replica.parameters.slots[index], vec![0.0; sent.len()]);
                 for (samples, rest) in &mut parts {
                     let (theirs, share) = (
@@ -273,18 +264,17 @@ impl OuterLoop {
                 }
                 let outer = replica.outer.slots.get_mut(&index).expect("it has begun");
                 let mut new = match (kind, slot.role) {
-                    (Kind::OuterStep, Role::Weight) => descend(outer, &mean, self.options),
-                    (Kind::OuterStep, Role::Statistic) => {
-                        descend(outer, &mean, self.options.outer_sgd(1.0, 0.0))
+                    (Kind::OuterStep, Role::Weight) => {
+                        descend(outer, &mean, self.options.outer_sgd_after(due))
                     }
+                    (Kind::OuterStep, Role::Statistic) => descend(outer, &mean, [1.0, 0.0]),
                     (Kind::Average, _) => {
                         zip(&*outer.weights, mean).map(|(global, mean)| global - mean).collect()
                     }
                 };
                 // A running variance must stay above 0, and so keeps none of its latest change.
                 if slot.role == Role::Weight {
-                    let since =
-                        zip(read(&values[index])?, sent).map(|(now, then)| difference(now, then));
+                    let since = zip(now, sent).map(|(now, then)| difference(now, then));
                     zip(&mut new, since).for_each(|(new, since)| *new += since);
                 }
                 let new = TensorData::new(new, [slot.len]);
@@ -298,11 +288,7 @@ impl OuterLoop {
 }
 
 /// Takes a step of SGD with Nesterov momentum, and returns the new global weights.
-fn descend(
-    outer: &mut OuterSlot,
-    gradient: &[f32],
-    Diloco { rate, momentum, .. }: Diloco,
-) -> Vec<f32> {
+fn descend(outer: &mut OuterSlot, gradient: &[f32], [rate, momentum]: [f32; 2]) -> Vec<f32> {
     let state = zip(Arc::make_mut(&mut outer.weights), Arc::make_mut(&mut outer.momentum));
     for ((weight, velocity), gradient) in zip(state, gradient) {
         *velocity = momentum * *velocity + gradient;
@@ -325,6 +311,14 @@ fn difference(a: f32, b: f32) -> f32 {
     if a == b { 0.0 } else { a - b }
 }
 
-fn read(values: &Tensor<1>) -> CommResult<Vec<f32>> {
-    Ok(values.clone().into_host()?.0.iter().collect())
+/// The values of each of `slots`, in few reads of the device.
+fn read<M: Module>(replica: &Replica<M>, slots: &[usize]) -> CommResult<Vec<Vec<f32>>> {
+    let (tensors, described, mut all) = (replica.values(), &replica.parameters.slots, Vec::new());
+    for run in flat::runs(slots, |&slot| (described[slot].dtype, described[slot].len)) {
+        let joined = flat::joined(run.iter().map(|&slot| tensors[slot].clone()).collect());
+        let (data, _) = joined.expect("no run is empty").into_host()?;
+        let mut values = data.iter();
+        all.extend(run.iter().map(|&slot| values.by_ref().take(described[slot].len).collect()));
+    }
+    Ok(all)
 }

@@ -2,6 +2,9 @@ use burnring_core::{CommError, CommResult, ErrorKind};
 
 const DEFAULT_FRAGMENTS: u64 = 8;
 
+/// After this many periods the outer momentum may be one half.
+const WARM_UP_PERIODS: f32 = 8.0;
+
 /// Training with rare synchronisation, for links that are too slow to carry every step's gradients.
 ///
 /// Each replica along the data axis takes its own steps on its own share of each batch. Every `period` steps the
@@ -22,14 +25,14 @@ pub struct Diloco {
     fragments: Option<u64>,
     overlap: Option<u64>,
     pub(crate) bits: u8,
-    pub(crate) rate: f32,
-    pub(crate) momentum: f32,
+    rate: f32,
+    momentum: f32,
 }
 
 impl Diloco {
     /// Synchronises each weight once in `period` steps.
     pub fn every(period: u64) -> Self {
-        Self { period, fragments: None, overlap: None, bits: 8, rate: 0.7, momentum: 0.9 }
+        Self { period, fragments: None, overlap: None, bits: 8, rate: 1.0, momentum: 0.9 }
     }
 
     /// Divides the model into `count` fragments, whose turns are spread evenly over the period. The default is 8,
@@ -53,7 +56,10 @@ impl Diloco {
     }
 
     /// Sets the learning `rate` and the Nesterov `momentum` of the outer optimizer, which is SGD. The defaults are
-    /// 0.7 and 0.9. With 1 and 0 the replicas plainly average their weights.
+    /// 1 and 0.9. With no momentum the replicas plainly average their weights.
+    ///
+    /// The momentum warms up: after `t` periods it is at most `t / (t + 8)`. Early in training one period's progress
+    /// says little about the next, and the full momentum would overshoot.
     #[must_use]
     pub fn outer_sgd(self, rate: f32, momentum: f32) -> Self {
         Self { rate, momentum, ..self }
@@ -65,6 +71,12 @@ impl Diloco {
 
     pub(crate) fn steps_of_overlap(&self) -> u64 {
         self.overlap.unwrap_or_else(|| (self.period / self.fragment_count()).min(self.period - 1))
+    }
+
+    /// The rate and the momentum of an outer step after this many `updates`.
+    pub(crate) fn outer_sgd_after(&self, updates: u64) -> [f32; 2] {
+        let periods = updates as f32 / self.period as f32;
+        [self.rate, self.momentum.min(periods / (periods + WARM_UP_PERIODS))]
     }
 
     /// The fragment that leaves after this many `updates`.

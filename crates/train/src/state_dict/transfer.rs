@@ -17,7 +17,7 @@ use super::misfit;
 use super::runs::copy;
 use super::snapshot::{self, Index};
 use super::tensor_file::value_size;
-use crate::outcome::{agreed, ends_group};
+use crate::outcome::{agreed, agreed_unless_ended};
 use crate::placement::{Holding, Region};
 use crate::replica::Replica;
 
@@ -70,10 +70,7 @@ pub(crate) fn transfer<M: Module>(
     };
     manifest.tensors.insert(LOSSES.into(), entry);
     let needs = new.as_ref().map(|(training, new)| Needs::of(training, new, &manifest, false));
-    let needs = match needs.transpose() {
-        Err(error) if ends_group(&error) => return Err(error),
-        needs => agreed(group, needs)?,
-    };
+    let needs = agreed_unless_ended(group, needs.transpose())?;
 
     let mut wanted = needs.as_ref().map(|needs| needs.regions.clone()).unwrap_or_default();
     wanted.remove(LOSSES);

@@ -115,8 +115,10 @@ fn by_hand(coordinate: usize, overlap: u64) -> f64 {
             sent = own;
         }
         if step >= 3 && step % 3 == overlap {
-            velocity = 0.9 * velocity + (global - mean(sent));
-            global -= 0.7 * ((global - mean(sent)) + 0.9 * velocity);
+            // The warm-up holds the momentum below its setting in the first outer step.
+            let momentum = (step as f64 / (step + 8 * 3) as f64).min(0.15);
+            velocity = momentum * velocity + (global - mean(sent));
+            global -= 0.7 * ((global - mean(sent)) + momentum * velocity);
             own = std::array::from_fn(|rank| global + own[rank] - sent[rank]);
         }
     }
@@ -126,7 +128,7 @@ fn by_hand(coordinate: usize, overlap: u64) -> f64 {
 #[test]
 fn the_outer_optimizer_follows_the_mean_progress_by_samples_and_keeps_what_was_learned_meanwhile() {
     for overlap in [0, 1] {
-        let diloco = Diloco::every(3).fragments(1).overlap(overlap).bits(32);
+        let diloco = Diloco::every(3).fragments(1).overlap(overlap).bits(32).outer_sgd(0.7, 0.15);
         let all = on_threads(3, |group| Descent::new(&group, diloco, 11).unwrap().finish());
         assert_close(&all[0], &[by_hand(0, overlap), by_hand(1, overlap)], 1e-5);
         assert_eq!([&all[1], &all[2]], [&all[0]; 2]);

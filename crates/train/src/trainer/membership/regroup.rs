@@ -13,7 +13,7 @@ use super::decision::{Decision, Layout, Place, Report, Source, Turn, decide};
 use super::rebuilding::{Claim, InDoubt, Rebuilding, Standing};
 use super::{Membership, POLL_INTERVAL};
 use crate::agreement::agree;
-use crate::outcome::{agreed, ends_group, let_all_hear};
+use crate::outcome::{agreed, agreed_unless_ended, let_all_hear};
 use crate::parallelism::Parallelism;
 use crate::reducer::StepRequests;
 use crate::replica::{Origin, Replica};
@@ -157,7 +157,7 @@ impl<M: Module> Membership<M> {
             old.saves.wait();
         }
         let built = ranks.contains(&group.rank()).then(|| self.build(layout, old)).transpose();
-        let mut built = self.on_all(built)?;
+        let mut built = agreed_unless_ended(&self.group, built)?;
         let of_leader = (group.rank() == leader).then(|| {
             (
                 old.progress.clone(),
@@ -192,7 +192,7 @@ impl<M: Module> Membership<M> {
             }
             Source::Checkpoint => {
                 let rewound = new.map_or(Ok(()), |(training, new)| rewind(training, new));
-                self.on_all(rewound)?;
+                agreed_unless_ended(&self.group, rewound)?;
             }
         }
 
@@ -270,14 +270,6 @@ impl<M: Module> Membership<M> {
             parts,
         };
         Ok((new, parallelism, place))
-    }
-
-    /// Tells the spares too how something went that the other ranks did together.
-    fn on_all<T>(&self, own: CommResult<T>) -> CommResult<T> {
-        match own {
-            Err(error) if ends_group(&error) => Err(error),
-            own => agreed(&self.group, own),
-        }
     }
 
     fn refuse<T>(&mut self, message: impl Display) -> CommResult<T> {
