@@ -127,7 +127,8 @@ fn mpich(mut base: Setup, Conditions { link, is_crowded, .. }: Conditions) -> Ve
         let over = |name| base.named(name).with(CVAR, &[("CH4_NETMOD", name)]);
         return vec![over("ucx"), over("ofi")];
     }
-    let two_copies = [("CH4_CMA_ENABLE", "0"), ("CH4_SHM_POSIX_IQUEUE_CELL_SIZE", "66000")];
+    let cells = [("CH4_SHM_POSIX_IQUEUE_CELL_SIZE", "66000"), ("CH4_PACK_BUFFER_SIZE", "66000")];
+    let two_copies = [&[("CH4_CMA_ENABLE", "0")], &cells[..]].concat();
     let posix = [
         ("ALLREDUCE_POSIX_INTRA_ALGORITHM", "release_gather"),
         ("BARRIER_POSIX_INTRA_ALGORITHM", "release_gather"),
