@@ -47,6 +47,8 @@ pub fn autocast<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
 /// Runs a layer in `f32` if its `input` is a 16-bit float, and returns its output in the input's type. It is
 /// for layers that sum many values, such as norms.
 ///
+/// Use it also for a layer that makes floats of its own, such as Burn's `RotaryEncoding`.
+///
 /// ```
 /// # use burn::{nn::{LayerNorm, LayerNormConfig}, prelude::*};
 /// # let device = Device::default();

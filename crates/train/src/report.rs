@@ -69,6 +69,9 @@ impl Loss {
     /// loss or holds their terms. It stays on its device until the one read that a step makes anyway.
     ///
     /// Ranks and batches may name different values, up to 1,024 in a run.
+    ///
+    /// A metric is averaged over batches and ranks by its count. It travels with the loss, so only
+    /// a step with a new name takes one more round between the ranks.
     #[must_use]
     pub fn with_metric(self, name: impl Into<String>, value: Tensor<1>) -> Self {
         let samples = self.samples;

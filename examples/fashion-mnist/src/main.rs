@@ -6,6 +6,10 @@
 //!
 //! It is an ordinary `Learner` project but for the lines that mention `group`.
 //!
+//! `--data` is a folder with `train-images-idx3-ubyte`, `train-labels-idx1-ubyte` and the two
+//! `t10k-` files, each of up to 1 GiB. The test set serves as the validation set, and decides
+//! nothing. `--batch` is rounded up to a multiple of the number of ranks.
+//!
 //! Fashion-MNIST is the work of Zalando SE, under the MIT licence:
 //! <https://github.com/zalandoresearch/fashion-mnist>.
 

@@ -6,6 +6,25 @@
 //!
 //! Every rank runs this same program, and so does one that joins later. The distributed part is [`train`],
 //! and [`model`] is the same for every way to divide the work.
+//!
+//! `cargo xtask demo` builds it with the features that its flags need, and starts it. Beyond what
+//! `--help` says:
+//!
+//! - A checkpoint resumes in any mode on any number of ranks, and with more `--steps`. The last two
+//!   are kept. Without `--resume`, a folder that has one is refused.
+//! - Ctrl-C, SIGTERM or SIGUSR1 stops it, with exit code 75.
+//! - A sequence has 64 bytes, and `--data` takes a file of 65 bytes to 1 GiB, which every rank
+//!   reads. The limits are 1,024 sequences in a step, 24 layers and a width of 1,024.
+//! - `tensor` takes at most 4 ranks, and `ring` 32. `--shares` is for `ddp`, `zero` and `fsdp`,
+//!   `--bf16-gradients` for those and `ring`, and `--save` for `ddp`, `zero` and `ring`.
+//! - `--device wgpu` takes a software adapter if there is no other. A process that joins a running
+//!   job takes the last entry of `--device` and of `--shares`.
+//! - `--json` ends standard output with an object of `losses`, `held_out_loss`,
+//!   `tokens_per_second`, `waiting`, `weight_digests` and `per_step`. The last has the medians of
+//!   rank 0's counters: `host_bytes`, `blocking_reads`, `rounds` and `gathered_bytes`.
+//!
+//! With `--steps 20` on 2 ranks of one x86-64 host, no mode's loss differs from that of one process
+//! by more than a relative 3.3e-7 at any step.
 
 mod data;
 mod flags;

@@ -61,6 +61,8 @@ impl<I: Clone + Debug + Send + Sync + 'static> DatasetShard<I> {
 
     /// Builds the loader. Leave `batch_size` and `shuffle` of `builder` unset. With more than one
     /// worker, Burn yields batches as they become ready, so runs are not repeatable.
+    ///
+    /// A batch that fails to load is yielded as one error, and the batches after it follow.
     pub fn loader<B>(self, builder: DataLoaderBuilder<I, B>) -> Arc<dyn DataLoader<B>>
     where
         B: Clone + Debug + Send + 'static,

@@ -17,6 +17,10 @@ use super::order::Order;
 /// An epoch is a sequence of *global batches*, which is the same at any number of ranks. By
 /// default each rank gets an equal [share](Self::share) of each; if the batch does not divide, the
 /// first ranks get one sample more.
+///
+/// If the batch is smaller than the group, the last ranks get none. In training, ranks that differ
+/// in the dataset's length, the batch size, the seed, or the length or position of the run get an
+/// error.
 pub struct DistributedSampler<B> {
     load: Load<B>,
     device: Device,
@@ -53,6 +57,9 @@ impl<B: Send + 'static> DistributedSampler<B> {
     /// for 3. With 0 it gets no samples.
     ///
     /// Gradients are weighted by their samples, so shares change the result by rounding only.
+    ///
+    /// Ranks with 1 and 3 take 16 and 48 of 64 samples. A share stays with its process when ranks
+    /// come and go.
     #[must_use]
     pub fn share(self, parts: u32) -> Self {
         Self { deal: Deal { share: parts, ..self.deal }, ..self }
@@ -60,6 +67,11 @@ impl<B: Send + 'static> DistributedSampler<B> {
 
     /// The batches of a training run, shuffled anew in each epoch. An epoch's last batch is filled
     /// up with its first samples, so that every batch has the full size.
+    ///
+    /// The shuffled order is computed a part at a time, in at most about 50 MB on each rank. For up
+    /// to 2³² samples, a part has at most 2²⁰ of the rank's samples, and takes one pass of hashing
+    /// over the dataset's length: 15 s of one x86-64 core for 10⁹ samples. In a larger dataset each
+    /// sample is found in constant time.
     pub fn training(&self, seed: u64) -> Batches<B> {
         Batches::new(Source::Dataset { order: None, loader: self.loader() }, self.deal, seed)
     }

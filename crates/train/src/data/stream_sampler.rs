@@ -18,6 +18,11 @@ use crate::agreement::Fact;
 /// The global batches are the same at any number of ranks and workers. So a checkpoint resumes at the next
 /// sample on any number of them, and an elastic job loses none.
 ///
+/// Several shards are read side by side. Each fills its own places in every global batch, and those
+/// places are dealt out to the ranks and their workers. To resume, a rank reads its open shards
+/// again up to the next sample, and reads no finished shard. A shard that has changed its length
+/// ends training.
+///
 /// ```no_run
 /// # use std::{fs::File, io::{BufRead, BufReader}};
 /// # use burn::{data::dataloader::batcher::Batcher, tensor::Device};
@@ -102,6 +107,10 @@ impl<B: Send + 'static> StreamSampler<B> {
 
     /// The batches of a training run, which has each sample once in each of its [epochs](Batches::epochs). The
     /// last batches get smaller as the shards run out. With [`steps`](Batches::steps) all are full.
+    ///
+    /// For example, of 100 equal shards that are read 64 at a time, the last 36 fill only 56% of
+    /// each batch. So have many shards, or [interleave](Self::interleave) fewer. With `steps`, the
+    /// stream starts over as often as needed. A resumed run must have the same number of epochs.
     pub fn training(&self, seed: u64) -> Batches<B> {
         Batches::new(Source::Stream(self.loader()), self.deal, seed)
     }

@@ -22,6 +22,41 @@
 //!
 //! Rank 0 *leads*. It alone runs the metrics, on the outputs of all ranks, so it alone draws, logs,
 //! saves and decides on early stopping.
+//!
+//! # What the ranks do
+//!
+//! | Topic | Behaviour |
+//! |---|---|
+//! | Start | The ranks compare their parameters, the datasets' lengths, the epochs, the accumulation and the first learning rate. Training runs on the model's first device |
+//! | Data | Each rank takes one contiguous run of a loader's batches, and the first ranks one more if they do not divide. No sample is repeated or left out. A rank may have no batch, and shares cannot be unequal on purpose |
+//! | Gradients | Weighting by batch size is right for a loss that is a mean over samples. `grads_accumulation(n)` sums `n` such means, as Burn does, and communicates once. They are never sent as `bf16` |
+//! | Dropout | Masks differ between ranks. The first epoch's come from the program's seed, and each later epoch's from a hash of the weights that it starts with |
+//! | BatchNorm | It normalises with each rank's own batch. Running statistics are averaged after each step |
+//! | Skipped steps | The schedule stays where it is, and rank 0 warns with the parameter and the rank. The metrics still see those batches |
+//! | Metrics | They see every batch once, and the same validation batches as on one process. So precision or AUROC is that of the whole epoch, and not a mean over ranks |
+//! | Files | Only rank 0 writes any, though Burn's `with_default_checkpointers` makes an empty folder on every rank |
+//! | Interrupts | All ranks find a stop in `result.interrupted` |
+//! | Unlike devices | They round differently within an epoch. After it, all ranks take rank 0's weights |
+//!
+//! For gradient checkpointing, build the model on `device.autodiff().gradient_checkpointing()`. The
+//! batches get the same device, and a resumed run keeps it. The builder's
+//! `gradient_checkpointing()` is not needed. It is not enough under Burn's own `launch` either,
+//! where it never changes the weights' strategy.
+//!
+//! Burn's `Evaluator` is not distributed.
+//!
+//! # Resuming
+//!
+//! `checkpoint(epoch)` loads on rank 0, which sends the model, the optimizer and the schedule to
+//! the others. With the same number of ranks, the order of samples and the dropout masks are those
+//! of a run that never stopped. A loader with several workers gives its batches as they are ready,
+//! so its runs are never repeatable.
+//!
+//! Burn loads its records unchecked, so keep the kind of optimizer and the schedule's settings. A
+//! resume is refused if there are no checkpointers, or if the optimizer has state and a weight's
+//! type is not the one in which Burn loads that state. That type is `f32`, unless the model is on
+//! Burn's default device and you have configured another type there. So to resume `f16`, `bf16` or
+//! `f64` weights, configure that device for them, or use a [`Trainer`](crate::Trainer).
 
 mod averaging;
 mod division;
@@ -66,6 +101,14 @@ pub trait DistributedTraining<M: LearnerModel>: private::Sealed {
     /// updates, if more than 100 steps in a row are skipped, if the job is elastic, if Burn cannot
     /// resume the optimizer's state in its own type, or if a rank is lost, fails or panics. What Burn
     /// would put in `LearningResult::error` is an error here, on every rank.
+    ///
+    /// That covers a batch that cannot be loaded, a failed metric and a checkpoint that cannot be
+    /// saved. A missing checkpoint is a panic in Burn, and so an error too. So are weights that end
+    /// an epoch further from rank 0's than 1/1,000 of their size, or 1/8 for half floats, as they
+    /// do if the ranks' optimizers differ.
+    ///
+    /// An error names the rank where it arose. It holds no model, so resume from a checkpoint. Only
+    /// rank 0 hears of a failure after the ranks' last exchange, such as a renderer's panic.
     #[track_caller]
     fn launch_on(self, group: &ProcessGroup, learner: Learner<M>) -> CommResult<LearningResult<M>>;
 }

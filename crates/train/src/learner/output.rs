@@ -11,6 +11,9 @@ use serde::de::DeserializeOwned;
 /// The `Output` of a `TrainStep` or an `InferenceStep` that can travel to rank 0, where the metrics
 /// are. Burn's own outputs are portable already.
 ///
+/// Those are `ClassificationOutput`, `MultiLabelClassificationOutput`, `RegressionOutput` and
+/// `SequenceOutput`.
+///
 /// It travels after every batch, so a type of your own that holds only what your metrics read is
 /// cheaper than one with the logits of a large vocabulary.
 ///

@@ -18,6 +18,11 @@ use memory::PeakMemory;
 /// Writes the loss and its [metrics](crate::Loss::with_metric), the learning rate, the gradient norm, the speed,
 /// the peak of memory and the time spent waiting. It involves no other rank, and only rank 0 writes.
 ///
+/// The loss, the metrics and the speed are means since the last line. Memory and waiting are rank
+/// 0's own. Memory is the peak of resident memory on Linux, and on a GPU the most that Burn's pools
+/// were seen to hold. A resumed run replaces the points that the earlier run logged after its
+/// checkpoint.
+///
 /// ```no_run
 /// # use burn::nn::Linear;
 /// # use burnring_train::{Batches, Logger, Loss, Trainer};

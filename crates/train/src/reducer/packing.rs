@@ -1,4 +1,7 @@
 //! Puts gradients in the buffer that a collective works on, and takes their sums out.
+//!
+//! On a GPU that `burnring::device` opened, buckets are packed on the GPU. On the CPU, up to 128
+//! buckets of 64 KiB or more lie in shared buffers, which later buckets reuse.
 
 use std::any::Any;
 

@@ -31,6 +31,12 @@ impl<M: Module> Trainer<M> {
     /// If `work` fails on any rank, all get its cause, as [`ErrorKind::ErroredInput`]. Also as
     /// [`step`](Self::step) fails, and on a newcomer before its first step, since the other ranks are
     /// then waiting in that step.
+    ///
+    /// A collective on [`group`](Self::group) that the failed rank never reached fails at once with
+    /// [`ErrorKind::Mismatch`], so pass that on with `?`. If the other ranks make 8 more calls, as
+    /// they do to evaluate blocks that are sharded over that group, the group is aborted with the
+    /// first cause. A rank that waits for the failed one in another group, or for a message, gets a
+    /// deadlock error, and so does the failed one.
     #[track_caller]
     pub fn together<T, E>(&mut self, mut work: impl FnMut(&Self) -> Result<T, E>) -> CommResult<T>
     where
@@ -59,6 +65,23 @@ impl<M: Module> Trainer<M> {
     /// ```
     ///
     /// A process that has just joined a running job keeps the job's seed.
+    ///
+    /// # Random numbers
+    ///
+    /// The trainer seeds the devices again for each batch, each forward pass and the time between
+    /// steps, from the run's seed, the step and the rank's place. A step therefore draws the same
+    /// numbers after a resume, and when an elastic job repeats it with the same ranks. A call of
+    /// `device.seed` alone lasts only until the next step.
+    ///
+    /// | Drawn from the device | The same on | Different on |
+    /// |---|---|---|
+    /// | By the dataset, the batcher, the iterator of `step_on`, or the program between steps | Ranks that share a batch | Ranks along `"data"` and `"shard"` |
+    /// | By the model and the loss | Ranks along `"tensor"` | All others |
+    ///
+    /// Between steps, a rank that draws more than another falls out of step with it, and a resumed
+    /// run starts that stream again. So make a random batch inside the step, in a batcher or in a
+    /// lazy iterator such as `iter::once_with`. All threads of a process share a backend's
+    /// generator, so no other thread may draw from it during a step.
     #[track_caller]
     pub fn reseed(&mut self) -> CommResult<()> {
         let _line = crate::user_line::here().enter();

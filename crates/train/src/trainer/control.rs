@@ -30,6 +30,14 @@ impl<M: Module> Trainer<M> {
     ///
     /// An error of `hook` on any rank is that step's error on all. An elastic job that takes a step again
     /// calls it again.
+    ///
+    /// The step fails with [`ErrorKind::Mismatch`] on all ranks, and the weights stay, if only some
+    /// ranks call `norm_of` or `map_gradients`, or if copies of a gradient end with different
+    /// norms.
+    ///
+    /// A hook costs each step one round between the ranks. `norm_of` and `map_gradients` each add a
+    /// read of the device and a few rounds. The hook owns its state, so send what it sees through a
+    /// channel.
     pub fn before_update(
         &mut self,
         hook: impl FnMut(&mut Update) -> CommResult<()> + Send + 'static,
@@ -74,6 +82,9 @@ impl<M: Module> Trainer<M> {
     /// other starts anew. The model takes rank 0's values, as at the start. A later run must make the same
     /// changes before it [resumes](crate::checkpoint::newest()).
     ///
+    /// If it has not, `resume` names a weight that differs. A change costs about as much as
+    /// starting a trainer, and is refused under DiLoCo.
+    ///
     /// ```no_run
     /// # use burn::module::{Lora, Module};
     /// # fn train(mut trainer: burnring_train::Trainer<burn::nn::Linear>) -> burnring_core::CommResult<()> {
@@ -112,6 +123,9 @@ impl<M: Module> Trainer<M> {
 
     /// A copy of the model for another trainer's loss, as a GAN's generator needs its critic. It computes as
     /// in a step, and gradients pass through it. Neither its weights nor its running statistics learn.
+    ///
+    /// If it is sharded, all ranks must make the same calls of it. Give both trainers the same
+    /// precision. A pipeline can run only its own trainer's model.
     pub fn frozen_model(&self) -> M {
         let own = floats(self.model());
         // Only `valid` gives running statistics of their own, and `train` forgets a checkpointing strategy.

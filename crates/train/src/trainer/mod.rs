@@ -36,6 +36,59 @@ const UNSTARTED: &str = "cannot start training";
 ///
 /// In an [elastic](ProcessGroup::min_ranks) job it also goes on without ranks that are lost, and
 /// lets new ones in.
+///
+/// # What the model may hold
+///
+/// | In the model | What happens |
+/// |---|---|
+/// | A parameter that some ranks do not use in a step | Its gradient counts as zero there |
+/// | A parameter that no rank uses in a step | It has no gradient, so the optimizer leaves it alone |
+/// | A tied weight | It may be used any number of times. Clones of one `Param` stay tied |
+/// | Frozen, quantized, integer and boolean parameters | They are broadcast once. Freeze layers before [`new`](Self::new), or in [`change_model`](Self::change_model) |
+/// | `f16` and `bf16` weights | Gradients are summed and sent as `f32`, and the optimizer updates the weights and keeps its state in `f32`. `f64` stays `f64` |
+/// | BatchNorm and other `RunningState`s | They are averaged after each step, weighted by sample count |
+/// | A bare `Tensor` field, or one marked `#[module(skip)]` | Burn's visitors do not see it, so it is not synchronised |
+///
+/// A model with BatchNorm or dropout trains differently on different numbers of ranks.
+///
+/// So that gradients arrive in the order of the layers, forward gets a copy of the model that reads
+/// each weight through an extra operation. There `param.val()` is no leaf of the graph, and
+/// `param.base()` is. Weights with a reparameterization of their own, such as LoRA, and models with
+/// sharded blocks keep Burn's order.
+///
+/// # Checks for drift
+///
+/// All ranks get the same gradients, so their copies of a weight stay identical as long as their
+/// optimizers compute the same bits or they [share updates](TrainerOptions::share_updates). The
+/// trainer checks this under every strategy. A difference is a `Mismatch` error on all ranks, which
+/// names the parameter and the ranks that differ from the majority.
+///
+/// | When | The ranks compare |
+/// |---|---|
+/// | After 1, 2, 4, 8 and 16 updates, after every 32nd, and when the batches run out | The learning rates so far, and 8 values, different ones each time, of each weight and running statistic that several ranks update. This adds no read of the device to a step |
+/// | Before every save | All bits of those tensors |
+/// | At the start, if each rank updates only a part of the model or the job is elastic | What their optimizers do to each weight that they have in common, in four steps on tiny tensors. Stages may thus have other settings for their own layers |
+/// | In every step on a `"tensor"` axis | The gradient of each weight that all of them hold whole |
+///
+/// If the optimizer itself makes a weight NaN or infinite, as with far too high a learning rate, a
+/// save is refused so that the earlier checkpoints stay, and the step that finds no more batches is
+/// an error. Minus infinity is allowed, since masks hold it.
+///
+/// # A model that communicates
+///
+/// If forward uses [differentiable collectives](crate::parallel), each loss is weighted by its
+/// count before backward, and backward also runs on a rank whose count is 0. If the model
+/// communicates along `"data"`, those ranks need equally many batches, and only the first batch of
+/// a step may fail to load. Otherwise all get a deadlock error.
+///
+/// A batch that fails to load, or an errored tensor in backward, skips the step. Any other failure,
+/// including an `Err` from the loss function, is an error of the step on all ranks, since others
+/// may be waiting. It ends the trainer, the mesh's `"tensor"` and `"sequence"` groups, and any
+/// group that this forward pass or the last one used. In the very first pass, ranks that wait in
+/// another group get an error only when the failed rank exits, drops that group or waits for them.
+///
+/// An elastic job fails in its first step that communicates, unless it [builds](Self::build) its
+/// model anew.
 pub struct Trainer<M> {
     replica: Replica<M>,
     pub(crate) parallelism: Parallelism<M>,
@@ -103,6 +156,10 @@ impl<M: Module> Trainer<M> {
     ///
     /// Skipped steps, stops and the norm for clipping are those of the whole mesh.
     ///
+    /// Clipping counts each value of the model once, and [`group`](Self::group) is the whole mesh.
+    /// Ranks that hold the same part of a parameter start from the first one's values. Dropout
+    /// masks are the same along `"tensor"`, and differ along every other axis.
+    ///
     /// ```no_run
     /// # use burn::{nn::Linear, optim::AdamConfig};
     /// # use burnring_group::ProcessGroup;
@@ -141,6 +198,11 @@ impl<M: Module> Trainer<M> {
     /// All ranks skip the step, and find the cause in [`Step::skipped`], if on any rank a batch fails
     /// to load or a loss, gradient or running statistic is not finite, or if no weight has a gradient.
     ///
+    /// They also skip it if a device fails, if no loss counts a sample, or if a hook vetoes it. For
+    /// a value that is not finite, the cause names the rank and the first such parameter that
+    /// backward reached. A rank whose GPU is lost gets an error instead, and the others see a lost
+    /// rank once its process has ended.
+    ///
     /// In an elastic job a step that loses a rank is done again by the survivors, unless one of them
     /// finished it. Either way each of them returns each step once. Only a job that has lost a part of its state
     /// [goes back](Self::build), and returns the steps since its checkpoint again.
@@ -175,6 +237,9 @@ impl<M: Module> Trainer<M> {
     ///
     /// Returns `None` when no rank has a batch. Until then a rank that has run out takes part with
     /// no samples.
+    ///
+    /// For a batch that is not a `Result`, pass `[Handle::Existing(batch)]`. To take part with no
+    /// data, pass an empty iterator.
     ///
     /// # Errors
     ///
