@@ -33,6 +33,26 @@ use crate::state_dict::user_state;
 /// checkpoints.save(&mut trainer)?;
 /// # Ok(()) }
 /// ```
+///
+/// # Memory
+///
+/// While it saves or resumes, a rank holds a host copy of its share of the state, and briefly two
+/// copies of the optimizer's. To resume, it also reads each stored part of which it needs any
+/// values, one at a time.
+///
+/// # Which files are removed
+///
+/// A file is removed only if it belongs to a checkpoint that is pruned or replaced, or to a save
+/// that is marked as unfinished, such as one that met a full disk. Shards that merely lack a
+/// manifest stay, and so does a checkpoint that cannot be read. Pruning removes only checkpoints
+/// that the new one descends from. It follows no link, and leaves a folder that holds anything
+/// else.
+///
+/// # In an elastic job
+///
+/// If a rank is lost during a save, the survivors save again. A background save that loses a rank
+/// is dropped, and the next one is made as usual. A rank that was frozen and dropped from the job
+/// cannot harm the survivors' saves when it wakes.
 pub struct Checkpoints {
     pub(super) directory: PathBuf,
     pub(super) period: Option<u64>,
@@ -92,6 +112,9 @@ impl Checkpoints {
 
     /// Lets [`save_if_due`](Self::save_if_due) return once the state is copied to host memory, and
     /// writes it while training goes on. The next such save waits for it, and returns its error.
+    ///
+    /// [`save`](Self::save) waits too, but only warns of such an error. A program that ends during
+    /// a background save waits for the shards of the ranks that are still writing.
     #[must_use]
     pub fn in_background(self, is_on: bool) -> Self {
         Self { is_in_background: is_on, ..self }
@@ -99,6 +122,9 @@ impl Checkpoints {
 
     /// For ranks that share no disk: rank 0 writes all shards, and a rank that has the files reads
     /// them for all. The files are the same either way.
+    ///
+    /// Rank 0 holds one other rank's shard in memory at a time, or all of them if the save is in
+    /// the background. On resuming, every rank receives each whole tensor in turn.
     #[must_use]
     pub fn gathered(self, is_on: bool) -> Self {
         Self { is_gathered: is_on, ..self }
@@ -114,6 +140,13 @@ impl Checkpoints {
     /// Has later saves hold `state`, such as the best validation loss so far. Each rank gets its
     /// own back, and a rank that has set none gets rank 0's.
     ///
+    /// Any serde value comes back exactly, including `Some(None)`, NaN, `u128` and maps with keys
+    /// of any type. The state stays in all later checkpoints until you replace it, even if another
+    /// `Checkpoints` saves the trainer to another directory.
+    ///
+    /// The ranks' states are compared in their encoded form. So use a `BTreeSet` for a set that all
+    /// ranks share, since equal `HashSet`s differ in their order.
+    ///
     /// # Errors
     ///
     /// If `state` cannot be serialised.
@@ -122,6 +155,13 @@ impl Checkpoints {
     }
 
     /// The state that was last [set](Self::set_state) or resumed.
+    ///
+    /// | After `resume` | The state is |
+    /// |---|---|
+    /// | With the same number of ranks | The one that this rank set, or rank 0's if it set none |
+    /// | With another number of ranks | The one that all ranks saved, if they were equal |
+    /// | From a checkpoint with no state | The one that you set before `resume`, if any |
+    /// | On a rank that joins an elastic job | The one that the job's first rank had when this rank joined |
     ///
     /// # Errors
     ///

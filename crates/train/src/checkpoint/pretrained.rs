@@ -45,6 +45,9 @@ const LISTED: usize = 5;
 /// })?;
 /// # Ok::<(), burnring_core::CommError>(())
 /// ```
+///
+/// If only some ranks have loaded a sharded or split weight, the trainer refuses to start. A layer
+/// that you split yourself needs only to hold its weights in [`Piece`](crate::parallel::Piece)s.
 #[derive(Debug)]
 pub struct Pretrained {
     files: Files,
@@ -70,6 +73,8 @@ impl Pretrained {
 
     /// Lets a model leave the tensors unused for whose names `is_ignored` holds, such as the head that
     /// fine-tuning replaces. A parameter that asks for one still gets it.
+    ///
+    /// PyTorch's `num_batches_tracked` is always ignored.
     #[must_use]
     pub fn ignoring(mut self, mut is_ignored: impl FnMut(&str) -> bool) -> Self {
         self.ignored.extend(self.files.names().filter(|name| is_ignored(name)).map(str::to_owned));
@@ -90,8 +95,9 @@ impl Pretrained {
     /// Fills `model`, where `source_of` says for each parameter's name where it lies. Values are
     /// converted to the parameter's type, and a scalar fills a parameter that has one value.
     ///
-    /// Fields that hold clones of one parameter stay tied. It is enough that one of them is in the
-    /// files: the others get its values, even if they are skipped.
+    /// Fields that hold clones of one parameter stay tied, provided that all or none of them are
+    /// frozen. It is enough that one of them is in the files: the others get its values, even if they
+    /// are skipped.
     ///
     /// # Errors
     ///

@@ -13,6 +13,11 @@ use crate::unwinding::try_forward;
 /// whatever else differs between the ranks' graphs. `Tensor::backward` promises neither, and can
 /// only warn of a failure. A tensor that no rank's loss depends on gets no gradient.
 ///
+/// Burn's own order follows the depth of each operation, so ranks whose graphs differ could pair
+/// the wrong tensors, and after a failure `Tensor::backward` gives NaN gradients. Here the ranks
+/// also exchange one byte before each collective of backward, to learn whether any rank's loss uses
+/// it.
+///
 /// It may be called within a trainer's loss, as for the gradient of an input. That adds nothing to
 /// the gradients of the step.
 ///
@@ -31,6 +36,9 @@ use crate::unwinding::try_forward;
 ///
 /// The error of `forward`, or else the first failure in backward, such as a lost rank. An error of
 /// `forward` also aborts the groups that it has used, whose other ranks may have gone on.
+///
+/// In a trainer, such a step is not skipped. The ring of a `RingAttention` cannot be aborted, so
+/// without a trainer, end the process or abort the ring's group.
 #[track_caller]
 pub fn differentiate(
     forward: impl FnOnce() -> CommResult<Tensor<1>>,

@@ -21,6 +21,9 @@ const NOT_RUN: &str = "cannot run the pipeline forward";
 impl Pipeline {
     /// Runs one input through all stages, and gives each the result. Every stage must call it.
     ///
+    /// The stages take turns, which saves memory but no time. Their random generators are left
+    /// alone.
+    ///
     /// `stage` gets `None` on the first stage, and the previous stage's output on the others.
     /// `finish` runs only on the last, and makes the result of that stage's output.
     ///
@@ -63,6 +66,10 @@ impl Pipeline {
     ///
     /// An item is a `Result`, as Burn's data loaders yield, or a [`Handle`]. The stages' devices are
     /// seeded anew from the first stage's generator, so a batcher that draws gives all one batch.
+    ///
+    /// It needs no trainer. But if the stages have sharded blocks, call it inside
+    /// [`Trainer::evaluate`](crate::Trainer::evaluate), so that pipelines may have unequal numbers
+    /// of batches.
     ///
     /// # Errors
     ///

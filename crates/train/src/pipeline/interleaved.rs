@@ -37,6 +37,11 @@ use crate::agreement::{Fact, agree};
 /// )?;
 /// # burnring_core::CommResult::Ok(())
 /// ```
+///
+/// The idle time shrinks that much if the number of micro-batches is a multiple of the number of
+/// stages. Stage `i` of `s` holds the activations of up to `s * n - i` chunks. Only the first
+/// stage's first chunk gets `None` as its input. There is no `evaluate`, so call
+/// [`forward`](Self::forward) for each batch.
 #[derive(Debug)]
 #[doc(alias = "virtual_pipeline")]
 pub struct Interleaved {

@@ -45,6 +45,48 @@ use super::{Inputs, gathered, recompute, session};
 ///     }
 /// }
 /// ```
+///
+/// # Communication
+///
+/// A block's weights travel as one flat buffer, and so do its gradients. From the second step on,
+/// the next block is gathered while the current one runs.
+///
+/// Ranks may differ in their branches and their numbers of batches. A rank that does not need a
+/// block still sends its rows to those that do. Ranks repeat the last step's order of blocks
+/// without asking each other. After a step that differed, they agree on each block again until two
+/// steps are alike.
+///
+/// Outside [`evaluate`](crate::Trainer::evaluate), a `valid()` copy of the model works with no
+/// prefetching, as long as all ranks make the same calls.
+///
+/// # What a block may hold
+///
+/// | | |
+/// |---|---|
+/// | Initial weights | Any seeds give valid weights, and one seed on all ranks gives those of one process |
+/// | Dropout | The block seeds the device before both of its runs, so that they draw the same numbers. The block must be on one device, from whose generator no other thread, such as a loader's, may draw |
+/// | BatchNorm | Running statistics stay whole, are updated once, and are averaged as always |
+/// | Tied weights | Use one block twice, or put clones of a `Param` in two blocks. A tie between a block and the rest of the model is refused |
+/// | Frozen weights | They are sharded too |
+/// | LoRA | Call `apply_lora` before or after wrapping. The adapters are sharded too. To merge them, gather the block and then call `materialize` |
+/// | Quantization, QLoRA and other adapters | They need whole weights, so apply them before wrapping |
+/// | Weights that the loss does not use | They get no gradient, so weight decay and momentum leave them alone. This includes weights that feed only an unused block |
+///
+/// # A frozen block outside the trainer
+///
+/// A critic, a teacher or a reward model can be sharded without being a part of the trainer's
+/// model. Call `no_grad()` or `freeze()` on it, and gradients pass through it to its inputs, in a
+/// step or in a `backward` of your own. All ranks must then make the same calls. If ranks may
+/// differ in their branches or their numbers of batches, make the frozen block a field of the
+/// trainer's model.
+///
+/// # A backward pass within the loss
+///
+/// The loss may run a backward pass of its own, as adversarial training does to find the gradient
+/// of an input. That pass adds nothing to the step, and has no gradients for sharded weights. If
+/// the loss also uses collectives or a frozen block outside the trainer, run that pass and its
+/// forward in [`differentiate`](crate::parallel::differentiate()). A plain `backward` there is an
+/// error unless it depends on every such call made so far.
 #[derive(Clone, Debug)]
 #[doc(alias = "fsdp", alias = "zero3", alias = "fully_shard")]
 pub struct Sharded<M> {
@@ -91,6 +133,10 @@ impl<M: Module> Sharded<M> {
     /// then compute the same, so no other thread may draw from the device's generator. Every tensor
     /// that needs a gradient must be among `inputs`. Others, such as a mask, may also be moved into
     /// `run`.
+    ///
+    /// To check the second run, up to 1,024 values from all over each output are compared. Backward
+    /// fails if they change by more than 1/1,024 of their size, or 1/64 in half floats and on a
+    /// GPU. The loss need not use all outputs.
     ///
     /// In a trainer's `step` and [`evaluate`](crate::Trainer::evaluate), each rank may call the
     /// model's blocks as it likes, unless ranks share a batch or communicate between blocks. Those,

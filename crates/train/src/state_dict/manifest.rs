@@ -1,5 +1,6 @@
-//! What a checkpoint holds and where. docs/checkpoints.md describes the format, which every later
-//! release must still read.
+//! What a checkpoint holds and where. The `checkpoint` module's documentation specifies the format,
+//! which every later release must still read. Until version 2 is released, this rewrites its
+//! examples: `cargo test -p burnring-train --test training -- --ignored write_version_2`.
 //!
 //! A manifest names no file and gives no offset. Those follow from its id and the shards' headers.
 

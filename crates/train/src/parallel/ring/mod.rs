@@ -41,6 +41,18 @@ use signature::Signature;
 /// let context = ring.attend(&layer, sequence.select(1, positions))?;
 /// # burnring_core::CommResult::Ok(())
 /// ```
+///
+/// A rank keeps its own queries, keys, values and outputs for backward, which computes the scores
+/// again. Beyond that it holds a few blocks of keys and values, and a few [tiles](Self::tile) of
+/// scores. Half floats are summed in `f32`.
+///
+/// To split heads as well, pass [`forward`](Self::forward) the outputs of a `ParallelAttention`'s
+/// `query`, `key` and `value` layers, and give the result to its `output` layer.
+///
+/// The ranks of a ring need the same batch, which the ring cannot check. A trainer's `step` gives
+/// them the same batch only along a mesh's `"sequence"` axis. There, return the `Loss` of the
+/// rank's own tokens with their count, which may be 0. The only mask is the causal one, which also
+/// hides padding at the end of a sequence.
 #[derive(Module, Debug)]
 pub struct RingAttention {
     #[module(skip)]
@@ -52,6 +64,8 @@ pub struct RingAttention {
 impl RingAttention {
     /// Attention in which every query sees every key. Nothing else may use the ring of
     /// `communicator` while forward or backward runs.
+    ///
+    /// A `ProcessGroup` or a `TcpComm` will do, but only a group can keep the blocks on the GPU.
     pub fn new(communicator: impl Communicator + 'static) -> Self {
         Self {
             ring: Ring(Some(Arc::new(communicator))),
