@@ -1,6 +1,19 @@
 use crate::TensorError;
 
 /// A value that exists, is still to come, or was lost to a failure.
+///
+/// Collectives and messages take a handle as their input. An `Errored` input matches any shape, and
+/// spoils only the outputs that depend on it:
+///
+/// | Call | What is `Errored` |
+/// |---|---|
+/// | `all_reduce`, `reduce`, `reduce_scatter` | Every output |
+/// | `broadcast` | Every output, if the input is the root's |
+/// | `all_gather`, `gather`, `all_to_all`, `scatter` | The pieces that come from that input. In `all_to_all`, all of a rank's values are one input |
+/// | `send_to` | What the receiver gets. The send succeeds |
+///
+/// A rank that passed a plain value gets `Err` instead, with the same [`TensorError`] in its
+/// `tensor_error()`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Handle<H> {
     /// Nothing has written the value yet.

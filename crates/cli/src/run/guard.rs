@@ -4,6 +4,8 @@
 //! The *supervisor* is its child and the parent of the ranks. It has a session of its own, so a key
 //! pressed at the terminal reaches a rank once, by forwarding, and a SIGKILL to the shell's whole
 //! job spares it for long enough to end the ranks' descendants.
+//!
+//! If both are killed at once, the ranks die but their children do not.
 
 use std::ffi::c_int;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};

@@ -1,4 +1,10 @@
 //! The files of `--log-dir`: one for each rank of this host, with all that the rank writes.
+//!
+//! This is torchrun's `--log-dir` with `--tee 3`. A name that is taken gives way to `rank-R.1.log`,
+//! `rank-R.2.log` and so on. The two streams are read apart, so writes that are close in time may
+//! swap places. Ranks write to pipes even with `--no-prefix`, and so find no terminal. As with
+//! `tee`, the logs wait while nobody reads the launcher's output, so for logs alone add
+//! `>/dev/null`. A full disk gives one warning, and the job goes on.
 
 use std::collections::HashMap;
 use std::fs::File;

@@ -1,4 +1,8 @@
 //! Where the ranks meet, and which of the job's hosts this is.
+//!
+//! A job on one host ignores any `NODE_RANK`, `MASTER_ADDR`, `MASTER_PORT`, `BURNRING_TOKEN` and
+//! `BURNRING_JOIN` that the launcher inherits, so that two jobs never mix. `--master-port 0` picks
+//! a free port. With a port range, a free port lies in it, and its first port replaces 29500.
 
 use std::net::{IpAddr, Ipv4Addr, TcpListener};
 use std::ops::RangeInclusive;

@@ -1,4 +1,9 @@
 //! How a job ended, as one line and an exit code.
+//!
+//! Failures are ordered as the launcher sees ranks exit, but a frozen rank comes before all, and
+//! the exit code is then that of the first rank to exit. A rank is frozen if the others gave up on
+//! it at the heartbeat timeout, or if a signal has stopped it. Each launcher reports the exits of
+//! its own host, and the frozen ranks of any host.
 
 use std::collections::BTreeSet;
 use std::ffi::c_int;

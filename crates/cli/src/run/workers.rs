@@ -1,4 +1,9 @@
 //! The running processes of this host's ranks, and what is to be done when one fails.
+//!
+//! A replacement gets `BURNRING_JOIN=1`, and the `LOCAL_RANK`, cores and output prefix of the rank
+//! that it replaces. While it waits, it counts towards `--min-ranks` and is not sent SIGUSR1. Once
+//! a rank exits with 0 or 75, none is replaced. If a host's last rank dies as the job ends, its
+//! replacements find no job, and that launcher reports a failure.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::Permissions;

@@ -1,4 +1,7 @@
 //! All findings about a job, as JSON or as a few lines.
+//!
+//! This program has no rustdoc, so the fields of the JSON are documented for users on
+//! `ProcessGroup::dump_trace`.
 
 use std::collections::{BTreeMap, BTreeSet};
 

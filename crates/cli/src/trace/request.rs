@@ -1,4 +1,7 @@
 //! Asks running jobs for dumps from outside, through a file that their ranks look for.
+//!
+//! Each rank looks once a second, or less often in a job of over 64 ranks, and the first to find
+//! the file tells the others. No signal is involved.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};

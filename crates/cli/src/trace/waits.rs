@@ -1,4 +1,8 @@
 //! Who was waiting for whom, and at which call.
+//!
+//! For each rank and group, that is the first collective, and the first message with each peer,
+//! that was under way at the dump or when the group failed. A message waits for its peer, and
+//! `recv_from_any` for all other members.
 
 use std::collections::{BTreeMap, BTreeSet};
 

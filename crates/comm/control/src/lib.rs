@@ -4,6 +4,19 @@
 //! ranks meet at rank 0 once. From then on each has a control connection to every other, served by
 //! a thread of its own, and rank 0 is no longer special. An elastic job also keeps a [`JoinListener`]
 //! open, at which new processes wait to be let in.
+//!
+//! # Limits
+//!
+//! These bound what a caller or a faulty peer can cost. No memory is reserved for the length that a
+//! control message claims until its bytes arrive.
+//!
+//! | What | Limit | Beyond the limit |
+//! |---|---|---|
+//! | Handshakes under way at a join listener | 128 | The oldest is dropped |
+//! | Newcomers that wait at one rank | 128 | They ask again |
+//! | A control message | 1 MiB + 4 KiB | The sender counts as lost |
+//! | A notice, such as the reason for an abort | 64 KiB | It is not sent, with a warning |
+//! | Control messages queued for one peer | 160 MiB | The peer counts as frozen |
 
 mod cancel;
 mod environment;

@@ -71,6 +71,10 @@ impl Communicator for ProcessGroup {
 }
 
 /// A ring over TCP, made from a list of addresses with no master and no launcher.
+///
+/// It ignores the settings `master_addr`, `job_id`, `advertise_addr` and `port_range`, and is never
+/// elastic. If any address is on another host, a rank chooses where to listen as a master port
+/// does: see [`Settings::ifname`](crate::Settings::ifname).
 #[derive(Clone, Debug)]
 pub struct TcpComm(ProcessGroup);
 

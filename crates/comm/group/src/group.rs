@@ -26,6 +26,53 @@ use crate::site::Site;
 ///
 /// Every call can fail, and [`ErrorKind`] says which failures leave the group usable. After any other,
 /// all its calls fail with the same cause, and the survivors can [`shrink`](Self::shrink) it.
+///
+/// Every wait has a deadline, except for [`on_main`](Self::on_main) and its kin, a newcomer's wait
+/// to join, and a wait inside Burn for this rank's own stalled GPU. Calls that the trainer,
+/// checkpoints and parallel layers make cite their caller's line in errors and traces.
+///
+/// No collective succeeds before it has heard from every member. So an invalid argument, or a lack
+/// of memory for the result, fails the other ranks' call too, as a mismatch. A panic inside a
+/// collective aborts the group. A backend's error is reported after 1 s, in case a lost rank turns
+/// out to be the cause. A frame that is malformed or over 1 MiB ends the group with
+/// [`ErrorKind::Protocol`].
+///
+/// # Lost ranks
+///
+/// Each rank has a control connection to every other, served by its own thread. So liveness depends
+/// neither on rank 0 nor on the thread that trains, and a slow rank is never declared lost. A rank
+/// that has done its part of a collective may exit, and the others still finish.
+///
+/// | A rank | Is reported |
+/// |---|---|
+/// | Exits or is killed | When its connections close. From another host, when that host refuses a new one |
+/// | Is frozen or cut off | After the [heartbeat timeout](crate::Settings::heartbeat_timeout) |
+/// | Sends heartbeats, but its data connection is cut | After a call has waited 1.25 times that timeout |
+/// | Receives encrypted bytes that were changed | As soon as it reads them |
+/// | Drops the group without making the call | After about 2 s |
+///
+/// After one crash or freeze, all survivors name the same rank. For a cut link, an error's
+/// `ranks()` may have either end, and its text has both. When several ranks fail together,
+/// survivors may name different ones.
+///
+/// # Deadlocks
+///
+/// A call that has made no progress for 2 s starts a search for ranks that wait for each other, on
+/// any backend. The groups in which they wait then end. A rank that only waits for one of them is
+/// not named, and keeps waiting. [`Pending::wait_for`](crate::Pending::wait_for) and the store's
+/// `get` have their own limits, and do not count as waits.
+///
+/// A rank is not part of a deadlock while it computes or sleeps, while bytes are on their way to
+/// it, or while another of its threads could still make a call:
+///
+/// - A thread that has made a call counts, unless it waits in a call too. On Linux it also does not
+///   count if it is parked, as in `join`, with no thread left to wake it.
+/// - On Linux, a thread that has made no call counts too, unless it belongs to a GPU's runtime,
+///   waits in `epoll` with no timer, or is an idle worker of a pool while no device or loader
+///   thread works. A sandbox that hides `/proc/self/task/*/syscall` leaves deadlocks to the
+///   timeout.
+/// - On other systems, a thread that has made no call does not count. If its first call may be
+///   seconds away, start its work with a call such as [`duplicate`](Self::duplicate).
 #[derive(Clone)]
 pub struct ProcessGroup {
     // First, so that calls in the background finish while the handle still holds the node.
@@ -136,6 +183,10 @@ impl ProcessGroup {
     }
 
     /// The group's own key-value store.
+    ///
+    /// Every rank has a copy, and frees an entry once both it and the writer have dropped the group
+    /// and its stores. A key's limit of 1 KiB includes its scopes and 29 bytes for the group. One
+    /// rank's entries may take 256 MiB ÷ the world size, counting 64 extra bytes for each.
     pub fn store(&self) -> Store {
         self.member.scope.view("store").store()
     }

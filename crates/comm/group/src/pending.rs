@@ -18,7 +18,9 @@ use crate::waits::await_own_thread;
 /// awaited, on any executor.
 ///
 /// It makes progress by itself. If it is dropped, a collective or a send still runs, because other
-/// ranks count on it, and a receive that no message has matched yet is withdrawn.
+/// ranks count on it, and a receive that no message has matched yet is withdrawn. Dropping the
+/// last handle to the job waits up to 5 s for such calls. Different groups, and messages, do not
+/// wait for each other.
 ///
 /// A call on a card is done once it is queued there. Taking its result makes the caller's stream wait
 /// for it, so whatever is computed before that overlaps with it.

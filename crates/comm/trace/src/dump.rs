@@ -1,4 +1,7 @@
-//! The dump format, which `docs/tracing.md` describes.
+//! The dump format.
+//!
+//! A dump is one JSON object in UTF-8, with the fields of [`Dump`]. A field that has no value is
+//! left out. Times that end in `_ns` are nanoseconds since the rank began to join its job.
 //!
 //! A later release may add fields, which need a default here. Any other change takes a new
 //! [`VERSION`], and [`Dump::read`] goes on reading the old ones.
@@ -38,7 +41,7 @@ pub struct Dump {
     pub host_name: String,
     /// The rank's process.
     pub pid: u32,
-    /// Why it was written.
+    /// Why it was written: `requested`, or the error.
     pub reason: String,
     /// When it was taken.
     pub taken_ns: u64,
@@ -48,7 +51,8 @@ pub struct Dump {
     pub departures: Vec<Departure>,
     /// The groups that the rank is in, and those that its calls were on.
     pub groups: Vec<Group>,
-    /// In the order in which they were submitted.
+    /// The latest 1,024 finished calls and the earliest 1,024 unfinished ones, in the order in
+    /// which they were submitted.
     pub calls: Vec<Call>,
 }
 
@@ -68,7 +72,7 @@ pub struct Departure {
 /// A group, as one of its members knows it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Group {
-    /// The same on all members.
+    /// The same on all members. The whole job's group has `0`.
     pub id: String,
     /// In the group's own order.
     pub members: Vec<Rank>,
@@ -93,7 +97,8 @@ pub struct Call {
     pub name: String,
     /// The file and line of the caller.
     pub location: String,
-    /// What this rank passed or received, once that is known.
+    /// What this rank passed or received, once that is known. A collective has none before it
+    /// begins, and one on objects never has one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tensor: Option<Tensor>,
     /// The reduction.
@@ -107,10 +112,11 @@ pub struct Call {
     pub message: Option<Message>,
     /// When the program made the call.
     pub submitted_ns: u64,
-    /// When it had its turn and its input, and turned to the other ranks.
+    /// When it had its turn and its input, and turned to the other ranks. A call with neither this
+    /// nor an end is queued.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub began_ns: Option<u64>,
-    /// When it was over.
+    /// When it was over. A call that began and has no end is in flight.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ended_ns: Option<u64>,
     /// Why it failed.
@@ -130,7 +136,7 @@ pub struct Tensor {
 }
 
 /// The other ends of a send, a receive or both at once, as the caller numbered them. A wait for
-/// a message from any rank has neither.
+/// a message from any rank has neither, and is followed by a second call for the message itself.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Message {
     /// The receiver of what is sent.
@@ -149,7 +155,7 @@ pub struct Message {
 pub struct Error {
     /// The name of its `ErrorKind`.
     pub kind: String,
-    /// Its text.
+    /// The first 1,024 bytes of its text.
     pub cause: String,
 }
 

@@ -1,4 +1,9 @@
 //! The real launchers.
+//!
+//! The tests look for `mpirun.openmpi`, `mpiexec.mpich` and `torchrun` on `PATH`, and
+//! `BURNRING_TEST_TORCHRUN` names another torchrun. Slurm 22.05 was run outside the tests, on
+//! network namespaces: from `srun` and `sbatch`, with `--mpi=pmi2`, with heterogeneous jobs, and
+//! with both MPIs inside an allocation.
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};

@@ -11,6 +11,9 @@ use crate::{Payload, Pending, ProcessGroup};
 
 impl ProcessGroup {
     /// Combines every rank's `value`, element by element, and gives all ranks the same bits.
+    ///
+    /// Floats are rounded after each step, but a mean of f16 is summed as f32. For bools, `Min`
+    /// gives whether all are true and `Max` whether any is. Quantized tensors are refused.
     #[track_caller]
     pub fn all_reduce<T: Payload>(&self, value: T, op: ReduceOp) -> CommResult<T> {
         let value = Operand::new(value, &self.member);

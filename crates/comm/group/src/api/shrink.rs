@@ -25,6 +25,31 @@ impl ProcessGroup {
     /// After a second failure the result may be broken already: its next call fails, and it is shrunk
     /// in turn.
     ///
+    /// It uses the connections that exist, and does not need rank 0. [`job_ranks`](Self::job_ranks)
+    /// tells who is in the result. To release survivors that wait in other groups at once,
+    /// [`abort`](Self::abort) those groups first. Each group counts its own quorum, so to keep
+    /// several in step, shrink one and make the others from it again.
+    ///
+    /// # Quorum
+    ///
+    /// A member is known not to be running if it said goodbye, or if its Unix socket closed on a
+    /// survivor's host. A closed TCP connection proves nothing, since a firewall can cause it, so
+    /// on Windows only a goodbye counts. A rank that was given up on while frozen always loses.
+    ///
+    /// | A group of 4, in which | Goes on |
+    /// |---|---|
+    /// | Ranks 0, 1 and 2 are killed, on one host | Rank 3 |
+    /// | Rank 0 is killed or frozen, on four hosts | Ranks 1-3 |
+    /// | Ranks 0 and 1 are killed together, on four hosts | Nobody, since it looks like a partition |
+    /// | Ranks 0, 3 are partitioned from ranks 1, 2 | Ranks 0, 3 |
+    /// | The link between ranks 0 and 1 is cut | Ranks 0, 2, 3 |
+    ///
+    /// Cut links cost the fewest ranks that remove them, and the higher end where there is a
+    /// choice. Finding them takes another quarter of the heartbeat timeout. If a failure interrupts
+    /// the agreement, a new group that some rank may have adopted is kept, and the survivors need a
+    /// quorum of both it and the old group. The protocol assumes that ranks do not lie, and that
+    /// within a host, messages leave a killed rank in the order sent.
+    ///
     /// # Errors
     ///
     /// [`ErrorKind::NoQuorum`], unless this rank's side has more than half of the members that may

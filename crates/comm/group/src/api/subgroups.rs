@@ -74,6 +74,9 @@ impl ProcessGroup {
     }
 
     /// Makes another group of the same ranks, for a thread or a library that makes calls of its own.
+    ///
+    /// Like every subgroup it shares this group's connections. On MPI and Gloo each group also gets
+    /// its own communicator, and on NCCL each group that is given tensors on GPUs.
     #[track_caller]
     pub fn duplicate(&self) -> CommResult<ProcessGroup> {
         self.call("duplicate", moves::barrier)?;

@@ -21,6 +21,36 @@ impl ProcessGroup {
     /// It is no collective: any thread of one rank may call it, also on a group that has failed. It
     /// waits up to 5 s, and then warns of the ranks that have written nothing.
     ///
+    /// [`Settings::trace_dir`](crate::Settings::trace_dir) says when else dumps are written, and
+    /// `burnring_trace::dump` describes their format.
+    ///
+    /// # The report of `burnring trace`
+    ///
+    /// Ranks are numbered as in the whole job, except for roots and in the text of errors. The
+    /// command exits with 0 if it could read any dump. With `--json` it prints these fields:
+    ///
+    /// | Field | Holds |
+    /// |---|---|
+    /// | `version`, `job`, `world_size` | `1`, and whose report it is |
+    /// | `dumped`, `missing` | The ranks with and without a dump |
+    /// | `failures` | Each group that failed: its `group`, `members` and `cause` |
+    /// | `waits` | Which `ranks` waited for which `awaited` ones, in what `call`, and for how many `seconds` |
+    /// | `awaited` | The `state` of each rank that was waited for, and was not waiting itself |
+    /// | `circle` | The ranks of a likely deadlock. It is not certain, since a call may run in the background |
+    /// | `mismatches` | For each call that differed, its `variants` |
+    /// | `lateness` | For each `rank`, the latest first, its `seconds` and whether it `is_straggler` |
+    /// | `notes` | What was passed over in reading the dumps |
+    ///
+    /// In each collective that finished, a rank is late by the time from the first rank's start to
+    /// its own, which includes time in the queue and in fetching its tensor from a device. A
+    /// straggler's total is at least 10 ms, 5% of the time, half of the latest rank's, and three
+    /// times that of the least late. The clocks of two hosts are never compared. The timeline of
+    /// `--perfetto` aligns hosts by the ends of the collectives that they share, and corrects no
+    /// drift.
+    ///
+    /// Of a router, the dumps have the all-reduces between processes and the lost workers, but no
+    /// commands or moves.
+    ///
     /// # Errors
     ///
     /// [`ErrorKind::Storage`] if this rank is among them, and [`ErrorKind::InvalidSetting`] if it has

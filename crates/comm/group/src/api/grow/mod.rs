@@ -52,6 +52,15 @@ impl ProcessGroup {
     ///
     /// The new group has its own connections and an empty store. Drop the old group and all that was
     /// made from it, to free theirs.
+    ///
+    /// In a loop of your own, add up [`newcomers`](Self::newcomers) in each step. When the sum is
+    /// not 0, call `grow` and broadcast the state from rank 0. A process for which
+    /// [`is_newcomer`](Self::is_newcomer) is true joins that broadcast before it enters the loop.
+    /// Take your rank from the group and not from `RANK`, since shrinking renumbers ranks. `shrink`
+    /// ignores [`min_ranks`](Self::min_ranks), so the program decides what to do with fewer.
+    ///
+    /// A newcomer that dies meanwhile is dropped at once. One that freezes holds the job up for 5 s
+    /// plus 50 ms for each rank, or up to the connect timeout on a backend that is not native.
     #[track_caller]
     pub fn grow(&self) -> CommResult<ProcessGroup> {
         // Newcomers are called only when all members are here, so that none waits for a slow one.

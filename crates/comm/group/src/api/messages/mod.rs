@@ -32,6 +32,9 @@ impl ProcessGroup {
     ///
     /// Messages from one rank to another with one `tag` arrive in the order sent. Others may be
     /// received in any order.
+    ///
+    /// A payload of up to 64 KiB is sent at once if the link has room. A longer one waits for its
+    /// receiver, so ranks that send to each other need `send_to_async`.
     #[track_caller]
     #[doc(alias = "send")]
     pub fn send_to<T: Payload>(&self, value: T, to: Rank, tag: u64) -> CommResult<()> {
