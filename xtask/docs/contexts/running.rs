@@ -1,1 +1,0 @@
-let mut state: Vec<f32> = given();
