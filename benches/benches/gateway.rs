@@ -1,4 +1,19 @@
 //! What the gateway costs, beside Burn's remote server alone on Flex and beside Flex itself.
+//!
+//! `cargo bench --workspace --bench gateway` gave these figures for two local CPU devices, on a
+//! virtual machine with 2 cores of an AMD EPYC. Both servers have the same client and socket
+//! options.
+//!
+//! | | Flex directly | burn-remote alone | Gateway |
+//! |---|---|---|---|
+//! | A pipelined operation | 0.11 µs | 9.1 µs | 9.6 µs |
+//! | An operation and its read | | 269 µs | 216 µs |
+//! | Upload of 16 MiB | | 57 ms | 70 ms |
+//! | Read of 16 MiB | | 60 ms | 86 ms |
+//! | Move of 16 MiB | | 0.37 ms | 7.5 ms |
+//!
+//! In burn-remote a move between two Flex devices of one process shares the buffer, so its figure
+//! is only the cost of asking.
 
 use std::net::TcpListener;
 use std::time::{Duration, Instant};

@@ -1,5 +1,21 @@
 //! What routing costs: an operation, a move between workers, and memory. The program starts two
 //! copies of itself as the workers.
+//!
+//! `cargo bench --workspace --bench router` gave these figures on a virtual machine with 2 cores of
+//! an AMD EPYC. An operation adds two tensors of 16 `f64`, one of them the last result.
+//!
+//! | | Flex alone | Local device | Worker |
+//! |---|---|---|---|
+//! | A pipelined operation | 0.20 µs | 1.4 to 1.5 µs | 2.0 µs |
+//! | Make a tensor, add, and read | | 28 µs | 125 µs |
+//! | Peak memory after 1 million operations | | 21.1 MiB | 21.3 MiB |
+//! | Peak memory after 11 million or more | | 21.2 MiB | 21.3 MiB |
+//!
+//! | 64 MiB from worker to worker | Speed |
+//! |---|---|
+//! | `to_device`, and a sync of the target | 638 MiB/s |
+//! | The group's `send_to`, which also allocates the tensor that arrives | 704 MiB/s |
+//! | The group's `send_slice`, into memory that exists | 4,580 MiB/s |
 
 use std::cell::{Cell, RefCell};
 use std::net::TcpListener;

@@ -1,6 +1,46 @@
 //! The program behind `cargo xtask test-gpu`.
 //!
 //! Each check runs in processes of its own, so that a driver's crash or hang costs only that check.
+//!
+//! With no adapter the program fails and says what to install. A check that cannot run is counted
+//! as skipped. The checks have run only on lavapipe, and PyTorch's side of them only on Gloo. On
+//! Debian, `mesa-vulkan-drivers` and `vulkan-validationlayers` run the wgpu checks with no GPU.
+//!
+//! # The checks
+//!
+//! - `runner` (wgpu): the runner conformance suite in `f32`, `i32` and `bool`, with 20 random
+//!   graphs over the CPU and the GPU.
+//! - `moves` (wgpu): moves between the CPU and the GPU through the router, in each dtype of the
+//!   GPU.
+//! - `staged` (wgpu, CUDA) and `imported` (wgpu): the collective conformance suite by each route.
+//! - `training` (wgpu, CUDA): 20 steps on the GPU beside two CPU processes, with `f32` and with
+//!   `bf16` gradients. The weights must be equal, and the loss within 2% of that of CPUs alone.
+//! - `strategies` (wgpu, CUDA, NCCL): 6 steps of a tiny transformer with data parallelism, ZeRO 2,
+//!   FSDP, tensor parallelism, a pipeline and ring attention, on 2 processes or up to 4 cards. Each
+//!   loss and gradient norm must be within 0.5% of the same run's on CPUs.
+//! - `finetune` (wgpu, CUDA, NCCL): 2 steps on a tiny random model, with LoRA under tensor
+//!   parallelism in `f32`, and with all weights under FSDP in the default precision. The losses
+//!   must be within 0.5% of those on CPUs, or in `bf16` within 5%.
+//! - `nccl`: the conformance suites for cards and tensors, on 1 rank and, with no backend named, on
+//!   2 to 4.
+//! - `routes`, `collectives`, `step` and `finetune-speed`: timings, which `speed/mod.rs` describes.
+//!
+//! On wgpu, Vulkan's validation layers watch all but `finetune` and the timings where they are
+//! installed. Any message about burnring's own calls fails the check.
+//!
+//! With `--cuda`, NVIDIA's cards are reached through CUDA and not through wgpu. NCCL's checks take
+//! the `libnccl.so.2` that PyTorch loads, or else the system's. With one card, two ranks share it
+//! over loopback. That checks values and ordering, but its times say little about several cards.
+//!
+//! # The optimised build
+//!
+//! `--release`, `--archive` and `cargo xtask demo` on a GPU share the profile `gpu`, since the
+//! profile `release` is for CPUs and leaves CubeCL unoptimised. Burn and CubeCL are at `opt-level`
+//! 1 there, and burnring at 2. Cargo's own variables, such as `RUSTFLAGS`, reach the build.
+//!
+//! Burn's `fusion` is on unless you pass `--no-fusion`, and `--features burn/autotune` turns
+//! autotuning on. CUDA's kernels are compiled by LLVM, which Burn downloads while it builds. That
+//! build has never been linked. `--features cubecl/cuda-cpp` compiles them with NVRTC instead.
 
 mod checks;
 mod finetune;

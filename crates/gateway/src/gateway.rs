@@ -27,6 +27,37 @@ use crate::{GatewayOptions, GatewayServer};
 /// ```
 ///
 /// Dropping it frees the tensors on its devices, and reading one is then an error.
+///
+/// Operations, uploads and reads cross the gateway, on a loopback WebSocket and never on Burn's
+/// iroh transport. The data of moves and all-reduces stays behind it. A move to another kind of
+/// Burn device is a read, and a tensor that is moved from another gateway or remote server is
+/// errored.
+///
+/// # Failures
+///
+/// `try_into_data` and `try_into_scalar` return the root cause of a failed tensor, and `into_data`
+/// panics with it. Burn checks shapes in the caller and panics there, as on any device.
+///
+/// - If an operation fails, its dependants are errored on every device, and `device.sync()`
+///   succeeds.
+/// - If a worker dies, the tensors that it held or was to write are errored, and so are their
+///   dependants. `sync` fails on its devices only.
+/// - If a device never gives its part of an all-reduce, the results are errored after
+///   `BURNRING_TIMEOUT`.
+/// - Once the gateway is dropped or its process ends, reads and syncs fail at once, also those that
+///   were waiting, with Burn's `Failed to read tensor: RecvError`. `supports_dtype` and `configure`
+///   panic. The routed devices stay open.
+///
+/// # Limits
+///
+/// A gateway has 1 to 1,024 devices, and refuses one that is listed twice. The other limits come
+/// from Burn 0.22's remote client:
+///
+/// - It panics on quantized tensors.
+/// - An upload or a read must be under 1 GiB. A longer read is an error, and a longer upload ends
+///   that device's session.
+/// - It keeps a thread for every device that it has connected to until the process ends, and each
+///   wakes every 150 µs. So open a gateway once, and not for each task.
 #[derive(Debug)]
 #[must_use = "its devices stop working when it is dropped"]
 pub struct Gateway {

@@ -23,6 +23,32 @@ const MAX_DEVICES: usize = 1024;
 ///
 /// A client connects with `RemoteHost::websocket(url).with_credential(token)`. Clients that share
 /// a tunnel or another host each add a name to the token, as in `TOKEN:name`.
+///
+/// Burn's client holds back up to 35 operations for each device. So after an all-reduce, a client
+/// must call `device.flush()` on every member before it reads a result. The failures and limits of
+/// [`Gateway`](crate::Gateway) apply too.
+///
+/// # Several clients
+///
+/// Each client has its own tensors, and a move or an all-reduce is matched only within one client.
+/// Clients share each device's queue, memory and random generator. They take turns at all-reduces:
+/// while one client has not yet called an all-reduce on every member, the others' all-reduces wait,
+/// for at most `BURNRING_TIMEOUT`.
+///
+/// When a client goes, its tensors are freed and its unfinished all-reduces are errored. If only
+/// one of its sessions ends, as after too long an upload, its later moves and all-reduces are
+/// errored at once.
+///
+/// Burn's client opens a session for each device, and does not say which sessions belong together.
+/// The server knows a process of its own user on its own Linux host by the process id. It knows any
+/// other by its name, or with no name by the address that it calls from. If the server has no
+/// token, the name is the whole credential.
+///
+/// The server sees that two processes share an address or a name when both open one device, as
+/// `devices()` always does, or when both send their first tensor. They can still compute, but their
+/// moves and all-reduces are errored until both have gone. Two such processes that open different
+/// devices by `device_index` may have a move matched wrongly before both first tensors have
+/// arrived.
 #[must_use = "it stops serving when it is dropped"]
 pub struct GatewayServer {
     address: SocketAddr,

@@ -1,4 +1,27 @@
 //! The checks that time something. They fail on a wrong result, and never on a slow one.
+//!
+//! - `collectives` (wgpu, NCCL): all-reduce, all-gather and reduce-scatter of f32 tensors from 1
+//!   KiB to 64 MiB, beside PyTorch on the same NCCL. The target for the ratio of times is 1.05 from
+//!   1 MiB, and 1.00 below.
+//! - `step` (wgpu, CUDA): a trainer's step with AdamW on one rank, for transformers of 3 and 43
+//!   million parameters, beside a loop in plain Burn that reads each loss and one that reads
+//!   nothing. The target is 1.02.
+//! - `finetune-speed` (wgpu, CUDA, NCCL): a step of a random model of SmolLM2-135M's shape under
+//!   FSDP, with 1,024 tokens on each rank and no recomputation, beside `transformers` under
+//!   PyTorch's FSDP with the same weights, tokens and precision. It takes 3 rounds of 12 steps, of
+//!   which the first 2 are not timed, on one rank on each adapter and on several on NCCL. It also
+//!   prints the most GPU memory that each side's allocator had reserved on a rank, and fails if the
+//!   first losses differ by 2%.
+//! - `routes` (wgpu): an all-reduce of 64 MiB by each route, beside `into_data`, `all_reduce` and
+//!   `from_data`.
+//!
+//! The contenders take turns for 21 rounds. A time is the slowest rank's, for a batch of calls or
+//! steps until the GPU has done them. A ratio is the median of the rounds' ratios, and is printed
+//! with its quartiles and with `met` or `MISSED`.
+//!
+//! No target is judged on a software adapter or in an unoptimised build, where the models are tiny.
+//! On wgpu, PyTorch's collectives run on Gloo with tensors on the CPU, which is no measure either.
+//! Without PyTorch, burnring is timed alone. No time has been measured on a real GPU.
 
 pub(crate) mod collectives;
 mod copies;

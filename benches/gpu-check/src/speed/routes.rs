@@ -1,4 +1,15 @@
 //! Times an all-reduce of wgpu's tensors by three routes, and counts the host's copies on each.
+//!
+//! A copy is as many bytes as the payload, in calls of 4 KiB or more, as `copies.rs` counts them on
+//! Linux. A route's own copies are those beyond the last row's, which the collective needs anyway.
+//! The check fails if the imported route makes one. On 2 ranks on lavapipe:
+//!
+//! | Route | Host copies | Of its own |
+//! |---|---|---|
+//! | Plain: `into_data`, `all_reduce`, `from_data` | 1.5 | 1 |
+//! | Staged | 2.5 | 2 |
+//! | Imported | 0.5 | 0 |
+//! | A `SharedBuffer`, with no GPU | 0.5 | |
 
 use anyhow::{Result, ensure};
 use burn::prelude::*;

@@ -26,6 +26,9 @@ const UPLOAD_LIMIT: Duration = Duration::from_secs(10);
 ///
 /// NCCL reduces it where it is. Any other backend copies it through the host in pieces. When the call
 /// has returned the card is done with it, so work on any stream may follow.
+///
+/// For the other collectives, and for calls that do not wait for the card, implement `CardStream`
+/// for the framework.
 pub struct CudaBuffer {
     /// An empty buffer has none.
     memory: Option<Memory>,

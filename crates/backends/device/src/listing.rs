@@ -8,6 +8,36 @@ use crate::visibility::visible;
 /// Lists the GPUs that this process can use: each card once, the best first, and software last.
 /// `CUDA_VISIBLE_DEVICES` and its kin choose among them. If it is unclear which cards they mean, this
 /// warns and lists none.
+///
+/// Discrete cards come first, then other GPUs, each in the order of their PCI addresses. A card
+/// that several APIs or drivers show is listed once, through CUDA, Vulkan, Metal, DirectX 12 or
+/// OpenGL, in that order of preference. Cards are matched by PCI address, else by UUID, else by
+/// maker. wgpu's own `WGPU_BACKEND` limits the APIs.
+///
+/// # Visible devices
+///
+/// CUDA reads `CUDA_VISIBLE_DEVICES` itself. For wgpu, burnring reads each maker's variables:
+///
+/// - NVIDIA: `CUDA_VISIBLE_DEVICES`. Cards are numbered by PCI address.
+/// - AMD: `ROCR_VISIBLE_DEVICES`. Within its cards, the first that is set of `HIP_VISIBLE_DEVICES`,
+///   `CUDA_VISIBLE_DEVICES` (on a host with no NVIDIA card) and `GPU_DEVICE_ORDINAL` chooses again,
+///   unless it has the same value. Cards are numbered as in `/sys/class/kfd`, else by PCI address.
+/// - Intel: `ZE_AFFINITY_MASK`, and within its cards `ONEAPI_DEVICE_SELECTOR`. Discrete cards are
+///   numbered first, and then by PCI address.
+///
+/// A list holds numbers, or `GPU-` and the start of a UUID. It gives the order of the cards, and
+/// ends at the first entry that names none. An empty list or `-1` gives no card, except that
+/// Intel's variables and `GPU_DEVICE_ORDINAL` count as unset when they are empty. If
+/// `CUDA_VISIBLE_DEVICES` chooses among NVIDIA cards or gives none, it also hides the GPUs of
+/// makers whose own variables are unset. Software adapters are never hidden.
+///
+/// [`pick`](crate::pick) fails, and names the variable, if the variable:
+///
+/// - asks for cards, matches none, and leaves the process no GPU;
+/// - names a part of a card (`MIG-…`, or `0.1` for a tile), or starts a UUID that several cards
+///   have;
+/// - picks by number among unlike NVIDIA cards without `CUDA_DEVICE_ORDER=PCI_BUS_ID`, or among
+///   cards that have no PCI address.
 pub fn adapters() -> Vec<Adapter> {
     adapters_of(Kind::Auto, &Host::this()).inspect_err(|error| warn(error)).unwrap_or_default()
 }

@@ -24,6 +24,17 @@ pub enum Kind {
 
 /// How packed tensors get between a GPU and the memory that a collective works on. It parses from its
 /// name, and prints as that.
+///
+/// Pieces are reduced in a `SharedBuffer`, which the other ranks of the host read in place. Two
+/// such buffers serve a bucket of any size, and are kept for the next. The staged route makes two
+/// copies on the host, and the imported route none. Ranks on different routes can be in one call.
+///
+/// Importing needs a driver with `VK_EXT_external_memory_host` that accepts shared memory. AMD's
+/// Linux driver has the extension but takes only anonymous memory, so each GPU is tested with a
+/// real copy as it is opened. [`describe`](crate::describe()) tells which route it took, and why.
+///
+/// The trainer's `bf16_gradients` converts each piece on the host. That takes four buffers, and
+/// `host_bytes_copied` does not count it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]

@@ -54,6 +54,21 @@ impl Options {
     /// [`Kind::Auto`] fails if this process was given a GPU that no driver offers.
     ///
     /// It becomes the rank's [own device](ProcessGroup::set_device), on which tensors are received.
+    ///
+    /// # Warnings
+    ///
+    /// A rank warns if another burnring process already has its card. On Linux it learns that from
+    /// a lock on the card's folder in `/sys/bus/pci/devices`, so ranks that each see only their own
+    /// card, as under `srun --gpus-per-task=1`, do not warn. Elsewhere it counts the ranks of the
+    /// host. `Auto` also warns if it has to reach an NVIDIA card through wgpu because CUDA fails.
+    ///
+    /// # A GPU with no working driver
+    ///
+    /// If no driver offers a GPU, `Auto` looks on Linux for one that this build could use. It fails
+    /// if it finds `/dev/nvidiaN`, a render node of `amdgpu`, `i915`, `xe`, `nvidia` or `nouveau`,
+    /// or an NVIDIA or AMD GPU on the PCI bus with no kernel driver. A server's console adapter
+    /// does not count, and neither do cards that a container, a cgroup or a variable hides.
+    /// [`Kind::Wgpu`] only warns, and takes a software adapter.
     pub fn pick(&self, group: &ProcessGroup) -> CommResult<Device> {
         self.open_own(group).inspect(|device| group.set_device(device.clone()))
     }

@@ -10,6 +10,9 @@ use crate::gpu::Gpu;
 ///
 /// Running out of memory errors the tensors that needed it. A call that wgpu refuses, or a lost
 /// device, errors all of the GPU's tensors.
+///
+/// A GPU reports failures late, so an error shows only when its tensor, or one computed from it, is
+/// read or moved.
 pub fn runner(device: &Device) -> CommResult<Runner> {
     let gpu = Gpu::of(device).ok_or_else(|| {
         let message = format!("{device:?} is no wgpu device of burnring::device: pick or open one");

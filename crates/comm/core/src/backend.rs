@@ -120,6 +120,8 @@ pub trait Backend: Send + Sync {
     ///
     /// An error with a [`tensor_error`](CommError::tensor_error) leaves the group usable. It says that
     /// this rank's device failed, and that the rank has nonetheless done all that the others wait for.
+    ///
+    /// A mean does not come here, and goes through the host. The trainer asks for sums.
     fn all_reduce_device(
         &self,
         call: &Call,

@@ -132,6 +132,10 @@ impl fmt::Debug for CardBuffer {
 
 /// The stream on which a framework computes, with its allocator. No method waits for the card, and
 /// none is given a tensor or a length of no bytes. For Burn, a tensor is a `DispatchTensor`.
+///
+/// [`DeviceMemory::stream`](crate::DeviceMemory::stream) hands it out. A tensor type of your own
+/// reaches its stream through the last four methods of `Payload`, and a packed `DeviceBuffer`
+/// through `on_card` and `order_after`.
 pub trait CardStream: Send + Sync {
     /// The card that it is on.
     fn card(&self) -> CardId;
@@ -160,6 +164,10 @@ pub trait CardStream: Send + Sync {
 /// A watchdog calls [`finished`](Self::finished), [`check`](Self::check) and [`abort`](Self::abort)
 /// while other threads may be stuck in the driver. So those three must not block, and must not call
 /// the driver.
+///
+/// Unlike a [`Backend`](crate::Backend), it is asked for means, and divides them itself. It is
+/// opened in a group's first call on a card, and again for each direction in which a pair of ranks
+/// sends long messages. Such a message is a [`Work::Broadcast`] between the two.
 pub trait CardBackend: Send + Sync {
     /// The library and its version, such as `NCCL 2.30.7`.
     fn name(&self) -> String;

@@ -10,6 +10,34 @@ use serde::{Deserialize, Serialize};
 /// let ((), counted) = Counters::during(|| { /* Calls of a group, or a step. */ });
 /// assert_eq!(counted.host_bytes, 0);
 /// ```
+///
+/// Only GPUs that burnring opened are counted. A wait for a `Pending` that needs the GPU is one
+/// blocking read. A group's first call on a CUDA card takes extra rounds.
+///
+/// # What a training step counts
+///
+/// These figures are from the simulated card, which stands in for NCCL, and from wgpu on lavapipe.
+/// In data-parallel training, all that the host needs is read at once, just before the update:
+///
+/// | | On NCCL | On wgpu |
+/// |---|---|---|
+/// | `host_bytes` | 4 for each batch, 4 for the NaN check, and on rank 0 4 for the norm | Those, and the gradients once each way |
+/// | `blocking_reads` | 1 | At most 2: that read, and the last bucket |
+/// | `rounds` | 1 for each bucket, and 3 | Those, and 1 for each piece of a bucket |
+///
+/// A step that compares the ranks' copies of the weights adds 4 bytes, and on wgpu one read.
+/// Running statistics in half floats add reads too.
+///
+/// On the simulated card, a step under any other strategy moves at most 64 bytes through the host
+/// and blocks at most twice, with 2 layers as with 9. On wgpu the host carries every tensor, so a
+/// model of 2 layers blocks more often:
+///
+/// | Strategy | Blocking reads | For |
+/// |---|--:|---|
+/// | ZeRO | 3 | The gradients, the step's read, and the updated rows |
+/// | FSDP | 4 or 5 | Up to three for each block, and the step's read |
+/// | Tensor parallelism | 9 | The collectives of each layer |
+/// | Ring attention | 5 to 7 | The same |
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Counters {

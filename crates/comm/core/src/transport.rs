@@ -29,6 +29,9 @@ pub trait Transport: Send {
 ///
 /// What `send` accepted must arrive with no further call once [`flush`](Self::flush) has succeeded,
 /// even if the link is dropped at once.
+///
+/// A link need not notice that its peer has gone, since the control connections do. With a link
+/// that does notice, the call fails 3 s sooner.
 pub trait Link: Send {
     /// Takes the first bytes of `parts`, and returns how many it took. The first part is never empty.
     fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize>;

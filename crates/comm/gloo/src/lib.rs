@@ -1,6 +1,18 @@
 //! The backend over [Gloo](https://github.com/pytorch/gloo), on its TCP transport.
 //!
 //! This crate is a part of `burnring`, and only what that crate re-exports is stable.
+//!
+//! The ranks meet through the job's store. Each group has its own TCP connections and one thread,
+//! and `shrink` connects the survivors anew. Gloo listens on any free ports of the job's address,
+//! and each port takes its first caller. Gloo's exceptions become errors.
+//!
+//! Gloo's own collectives serve barriers, broadcasts and all-reduces, with burnring's kernels as
+//! the reduction function. The rest is composed from Gloo's messages. Buffers may be longer than 4
+//! GiB. Tagged messages use the native transports.
+//!
+//! In `cargo xtask bench-libraries` on 2 cores of an AMD EPYC, a call takes 0.2 to 1.5 ms longer
+//! than a direct one. Short calls vary several-fold there, since Gloo's threads outnumber the
+//! cores.
 
 mod bridge;
 

@@ -3,6 +3,49 @@
 //! It calls MPI through the `mpi` crate's bindings and not its wrappers, which drop return codes.
 //!
 //! This crate is a part of `burnring`, and only what that crate re-exports is stable.
+//!
+//! # Building and starting
+//!
+//! The build finds MPI through `mpicc`, or through `MPICC` or `MPI_PKG_CONFIG` if one is set. After
+//! changing them, run `cargo clean -p mpi-sys`.
+//!
+//! One rank needs no launcher, and several need an MPI launcher. Where neither Slurm nor
+//! `MASTER_ADDR` names rank 0's host, the ranks learn its address through MPI. `BURNRING_IFNAME`
+//! governs only burnring's own connections. MPI has its own settings, such as `--mca
+//! btl_tcp_if_include`.
+//!
+//! A program that uses MPI itself initialises it first, with `MPI_THREAD_MULTIPLE`. burnring then
+//! leaves finalising and the error handler of `MPI_COMM_WORLD` to the program. Each group has its
+//! own communicator. Open MPI makes one by messages on `MPI_COMM_WORLD`, so have no receive pending
+//! there while a group forms.
+//!
+//! # Calls
+//!
+//! MPI's own collectives serve broadcasts, barriers, all-gathers of equal lengths, and these
+//! reductions: sums and products of 32 and 64-bit numbers, the minimum and maximum of signed
+//! integers, and bitwise reductions of integers. A reduce-scatter also needs equal shares. The rest
+//! is composed from MPI's messages and burnring's kernels. Buffers may be longer than 4 GiB. Tagged
+//! messages use the native transports. MPI's errors are returned, and do not abort the job.
+//!
+//! The native rounds around a call cost 4 to 9 µs beside MPI's shared memory and 10 to 18 µs beside
+//! its TCP, in `cargo xtask bench-libraries` on 2 cores of an AMD EPYC, where those rounds use
+//! shared memory. Long calls can beat a direct call on the whole buffer, because they are cut into
+//! pieces that stay in the cache, on huge pages.
+//!
+//! # Ending
+//!
+//! burnring finalises the MPI that it started when the process exits. With status 0 that waits for
+//! the other ranks for as long as they work, or for up to 5 s if a group has failed. With another
+//! status, on glibc, it does not wait, so the launcher ends the job.
+//!
+//! # After a loss
+//!
+//! Under Open MPI 4's `mpirun --enable-recovery`, or when a rank is only frozen, the survivors name
+//! the rank and `shrink` gives them a new communicator. The MPI standard does not promise that a
+//! library works after a loss. On one host Open MPI 4.1.4 does, and MPICH 4.0.2 does after a
+//! freeze. A killed rank ends an MPICH job even with `-disable-auto-cleanup`. A loss while a group
+//! forms can leave one thread polling inside MPI until the process exits. A job cannot grow, since
+//! a joining rank is not in `MPI_COMM_WORLD`.
 
 mod collectives;
 mod communicator;

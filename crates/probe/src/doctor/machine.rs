@@ -36,6 +36,10 @@ pub struct Machine {
     #[serde(default)]
     pub cuda_toolkit: Option<CudaToolkit>,
     /// The devices that Vulkan's drivers offer.
+    ///
+    /// Listing them opens no device, so it does not tell which route one will take. Variables such
+    /// as `CUDA_VISIBLE_DEVICES` do not shorten the list. On a host with no desktop, Mesa prints
+    /// `error: XDG_RUNTIME_DIR is invalid or not set`, which does no harm.
     #[cfg(feature = "vulkan")]
     #[serde(default)]
     pub vulkan: Vec<crate::VulkanGpu>,

@@ -24,6 +24,9 @@ use crate::tensor_ir::new_id;
 use crate::{Channel, RouterTensor, RunnerChannel, RunnerClient, client};
 
 /// The Burn backend whose devices are those of the channel `C`.
+///
+/// It has the quantized operations that Burn requires of a backend, and Burn composes the others
+/// from them. It has no graph capture, and profiles by the system's clock.
 pub struct Router<C: RunnerChannel = Channel>(PhantomData<C>);
 
 type Tensor<C> = RouterTensor<<C as RunnerChannel>::Client>;

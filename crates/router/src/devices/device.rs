@@ -21,6 +21,48 @@ use crate::tensor_ir::byte_len;
 ///
 /// It is only a name, so it is `Copy`. The device lasts until it is [closed](Self::close), and its
 /// name is never given to another. The default is the first that the process registered.
+///
+/// # Queues
+///
+/// Each device has a thread that runs its commands in order. A caller waits only for a result, or
+/// while 4,096 commands are queued. Uploads, moves and all-reduces also wait while 256 MiB are
+/// queued. A device waits if more than 16 tensors that are still on their way to it have been
+/// dropped unread. Operations are batched, so one that nobody waits for may start about 0.2 ms
+/// late. A read, a sync or a flush starts it at once.
+///
+/// # Moves
+///
+/// `to_device` only queues a move, and the target goes on with its queue until a command reads the
+/// new tensor. The data goes through host memory, directly from worker to worker, or through the
+/// driver if the workers are in different jobs. A tensor keeps its dtype, quantized ones included.
+/// A device that cannot store the tensor's kind of bool holds its own kind, and converts on
+/// reading.
+///
+/// # All-reduce
+///
+/// Burn's `all_reduce` sums or averages floats on any set of devices. Call it once for each member,
+/// from any threads. It only queues, and the k-th calls of the members of one set match. Each
+/// process sums its own members, and the processes then use the group's all-reduce. Half floats are
+/// summed as `f32`.
+///
+/// All outputs are errored if an input is, if the members differ in shape, dtype or reduction, if a
+/// member is lost or closed, or if one does not call in time. A member that calls late gets the
+/// same error, and is not matched with the next call. If one process's inputs are ready more than
+/// `BURNRING_TIMEOUT` after another's, that call and all later ones on that set of devices fail.
+///
+/// # Failures
+///
+/// A read gives a `TensorError` with the root cause and where it arose. Burn's traits give the same
+/// text as an `ExecutionError`.
+///
+/// - If a kernel panics, an allocation is refused or an input is on another device, the operation's
+///   outputs and all that depends on them are errored. The device goes on.
+/// - If the backend reports a failure only on reading, as GPUs do, the result of that read or move
+///   is errored. The device goes on.
+/// - If the device is lost or its worker is killed, all that it held and all later work are
+///   errored.
+/// - A worker that is frozen or cut off is lost after `BURNRING_HEARTBEAT_TIMEOUT`. Until then, a
+///   device whose next command needs one of its tensors waits.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RouterDevice(u32);
 
@@ -43,6 +85,13 @@ impl RouterDevice {
 
     /// Limits how long a caller waits for a value, for room in the queue, or for the other members
     /// of an all-reduce. The default is `BURNRING_TIMEOUT`.
+    ///
+    /// A worker's device starts with its group's timeout. A local device reads the variable,
+    /// whatever the group's `Settings` say. After the timeout:
+    ///
+    /// - a read or a sync fails, a second later;
+    /// - the outputs of an all-reduce are errored, and name the missing devices;
+    /// - a device whose full queue has finished no command takes no more work.
     pub fn set_timeout(&self, timeout: Duration) {
         self.client().window().set_timeout(timeout);
     }

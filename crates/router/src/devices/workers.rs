@@ -15,6 +15,11 @@ use crate::sync::{Pace, Window};
 ///
 /// They mix freely with local devices. If a worker is lost, the tensors that it held or was to write
 /// carry the cause, and the other workers go on. Dropping this [closes](Self::close) them all.
+///
+/// Each pair of ranks gets a subgroup at the start, so use the native backend: an external library
+/// would open a communicator for each. The driver has two threads for each worker, and a worker has
+/// two for each other worker that it has exchanged a tensor with. Each set of devices that
+/// all-reduces across processes adds a subgroup, and a thread in each of those processes.
 pub struct Workers {
     mesh: Arc<Mesh>,
     devices: Vec<RouterDevice>,

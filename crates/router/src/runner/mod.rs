@@ -72,6 +72,10 @@ impl Runner {
     /// Says that the backend allocates from the process's heap, where Rust answers a refusal by
     /// ending the process. The runner then asks for the memory of each large result first, and
     /// errors the result if it cannot be had.
+    ///
+    /// A large result is one of 32 MiB or more. This does not cover a kernel's scratch memory, or
+    /// memory that Linux grants and cannot back. In a worker, those end that worker. A process that
+    /// is refused the memory to receive a tensor errors only that tensor.
     #[must_use]
     pub fn in_host_memory(mut self) -> Self {
         self.context.in_host_memory = true;

@@ -13,6 +13,15 @@
 //!     assert_eq!((sum.download(), counted.host_bytes), ([3.0_f32].into(), 0));
 //! });
 //! ```
+//!
+//! To test a card backend of your own, register it for [`SimulatedCard::API`], and give it a
+//! [`Stream`] on the card from [`SimulatedCard::with_id`]. Its `enqueue` calls
+//! `stream.launch(work.buffers(rank), kernel)`. The kernel gets the bytes of the inputs, may block,
+//! and returns those of each output. `backend.rs` in this module is an example.
+//!
+//! To receive or scatter onto a card, call `group.set_device(card.clone())` first, or use
+//! `recv_from_on`. Otherwise each result is on a new card. To run Burn's tensors or a trainer on a
+//! card, call `stand_in_for_flex`.
 
 mod backend;
 mod events;

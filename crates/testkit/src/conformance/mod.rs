@@ -36,6 +36,9 @@ pub use tensors::{check_device, check_tensors};
 const SIZES: [usize; 5] = [1, 2, 3, 5, 11];
 
 /// Runs the whole suite on the transport `name`, with threads as ranks.
+///
+/// That is [`check_group`] on 1, 2, 3, 5 and 11 ranks, and a lost rank. It fails if no pair of
+/// ranks used the transport.
 pub fn check_transport(name: &str) {
     check_all(
         name,
@@ -59,6 +62,10 @@ pub fn check_backend(name: &str) {
 
 /// Runs the checks that leave a group whole. All its ranks call this, under any launcher, which is
 /// the way to check what cannot have several ranks in one process.
+///
+/// It compares every dtype and reduction with a sequential reference, and checks NaNs, lengths from
+/// 0 to 13 MB, uneven pieces, equal bits on all ranks, subgroups, messages out of order, many calls
+/// in flight, mismatched calls and errored inputs.
 pub fn check_group(group: &ProcessGroup) {
     collectives::every_reduction(group);
     collectives::floats_at_the_edges(group);

@@ -7,6 +7,24 @@
 //!   calls therefore still hear from each other, and find out. Small payloads go with it, *eagerly*.
 //! - The *body* moves larger payloads. It is run once for each *segment* of the blocks, which keeps
 //!   the data in cache and lets one segment be reduced while the next arrives.
+//!
+//! # The algorithms
+//!
+//! The model in `cost` picks one for each call. With `n` ranks on `h` hosts:
+//!
+//! | Algorithm | Used for | Message times | Share of an all-reduce's buffer on the busiest link |
+//! |---|---|---|---|
+//! | `eager` | Short payloads | log₈ n on shared memory, log₄ n on TCP | All, for each message |
+//! | `direct`, or a wide tree | Longer ones on one host, middling ones on several | The handshake and 2 | 2(n-1)/n for each rank of a host |
+//! | `ring`, or a chain | Long ones on several hosts, long broadcasts and reduces | The handshake and 2(n-1) | 2(n-1)/n |
+//! | `hosts` | All-reduce where hosts have several ranks | The handshake and 2h | 2(h-1)/h |
+//!
+//! Collectives other than all-reduce go eagerly only up to 8 ranks, or 4 on TCP. Two segments are
+//! under way at a time, or up to 32 between distant hosts. A chain through several hosts has
+//! shorter segments, so that all its links soon work at once.
+//!
+//! The tests in `symbolic` show that each input is counted once, that all ranks reduce in one
+//! order, and that nothing deadlocks even with no buffering.
 
 mod cache;
 mod collective;
