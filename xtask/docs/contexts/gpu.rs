@@ -1,4 +1,4 @@
 use burnring::device::{Kind, Options};
-use burnring::router::RouterDevice;
 
 let gradients: Vec<Tensor<1>> = given();
+let (address, len, stream): (u64, usize, *mut std::ffi::c_void) = given();
