@@ -1,4 +1,4 @@
-//! Run one Burn job on many processes, hosts and kinds of device.
+//! Distributed training for Burn: what torch.distributed is to PyTorch.
 //!
 //! Every process runs the same program and holds a [`ProcessGroup`]:
 //!
@@ -12,23 +12,34 @@
 //! # Ok::<(), burnring::CommError>(())
 //! ```
 //!
-//! Start it with `burnring run -n 4 -- PROGRAM`, `torchrun`, `mpirun` or `srun`.
+//! Start it with `burnring run -n 4 -- PROGRAM`, `torchrun`, `mpirun` or `srun`. On its own it is a
+//! group of one. To train a model, begin with the module `train`.
 //!
-//! | Feature | Gives |
-//! |---|---|
-//! | none | groups over TCP and shared memory, for [`TensorData`] and slices |
-//! | `burn` | collectives on `burn::Tensor`, on any Burn device; this rank's device, in `device` |
-//! | `cpu` (default) | Burn's Flex backend |
-//! | `train` (default) | `train`, `plan`, `sharding`, `parallel`, `pipeline` and `checkpoint` |
-//! | `learner` | Burn's `Learner` on several processes, in `learner` |
-//! | `wgpu` | GPUs of any maker, in `device` |
-//! | `vulkan` | with those, copies straight between a GPU and the group's memory |
-//! | `nccl` | the NCCL backend, and memory of any framework on a CUDA card, in `nccl` |
-//! | `router` | one program on devices in any process, in `router` |
-//! | `gateway` | `burn::Tensor` on routed devices, through `router::Gateway` |
-//! | `mpi`, `gloo` | backends over those libraries: see [`DistributedBackend`] |
-//! | `cuda` | Burn's CUDA backend, whose tensors stay on the card in collectives |
-//! | `testkit` | tests on several ranks and the conformance suite, in `testkit` |
+//! These pages give the contract of each call. The manual, in the repository's `docs` folder, has a
+//! tutorial and guides by task.
+//!
+//! # Features
+//!
+//! With no features, groups work on [`TensorData`] and slices, over TCP and shared memory, and only
+//! `burn-std` of Burn is compiled.
+//!
+//! | Feature | Gives | Adds |
+//! |---|---|---|
+//! | `burn` | Collectives on `burn::Tensor`, on any Burn device | `device`, `pack`, `unpack` |
+//! | `cpu` (default) | Burn's Flex backend | |
+//! | `train` (default) | The trainer, parallel strategies and checkpoints | `train`, `plan`, `sharding`, `parallel`, `pipeline`, `checkpoint` |
+//! | `learner` | Burn's `Learner` on several processes | `learner` |
+//! | `wgpu` | GPUs of any maker, which `device` then picks | With `router`, `router::wgpu` |
+//! | `vulkan` | Direct copies between those GPUs and the group's memory | `probe::VulkanGpu`, `probe::GpuKind` |
+//! | `cuda` | Burn's CUDA backend, whose tensors stay on the GPU in collectives | |
+//! | `nccl` | The NCCL backend, also for another framework's CUDA memory | `nccl` |
+//! | `mpi`, `gloo` | Backends over those libraries: see [`DistributedBackend`] | |
+//! | `router` | One program on devices in any process | `router` |
+//! | `gateway` | `burn::Tensor` on the router's devices | `router::Gateway` |
+//! | `testkit` | Tests on several ranks, and the conformance suites | `testkit` |
+
+// On docs.rs, each item is marked with the feature that it needs.
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 #[cfg(feature = "router")]
 pub mod router;
