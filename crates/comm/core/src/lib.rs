@@ -20,6 +20,8 @@ mod rank_list;
 mod reduce_op;
 mod reduction;
 mod store;
+#[doc(hidden)]
+pub mod streaming;
 mod transport;
 mod warning;
 pub mod wire;

@@ -209,9 +209,33 @@ impl ProcessGroup {
         name: &'static str,
         body: impl FnOnce(&mut Operation) -> CommResult<T>,
     ) -> CommResult<T> {
-        let site = Site::here(name);
-        let flight = Flight::collective(&*self.member.track, name, site.location);
+        self.call_recorded(Site::here(name), false, body)
+    }
+
+    /// Like [`call`](Self::call), where `body` waits for nothing before its first round.
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn call_at_once<T>(
+        &self,
+        name: &'static str,
+        body: impl FnOnce(&mut Operation) -> CommResult<T>,
+    ) -> CommResult<T> {
+        self.call_recorded(Site::here(name), true, body)
+    }
+
+    #[inline(always)]
+    pub(crate) fn call_recorded<T>(
+        &self,
+        site: Site,
+        begins_at_once: bool,
+        body: impl FnOnce(&mut Operation) -> CommResult<T>,
+    ) -> CommResult<T> {
+        let flight = Flight::deferred(&*self.member.track, site.name, site.location);
+        if !begins_at_once {
+            flight.submit();
+        }
         let turn = self.call_queue.enter(|wait| {
+            flight.submit();
             self.node().monitor.waits.enlist();
             self.node().pace.while_blocked(wait);
         });
@@ -219,7 +243,7 @@ impl ProcessGroup {
         let (result, refusal) =
             catch_unwind(AssertUnwindSafe(|| self.member.run(flight, site, body))).unwrap_or_else(
                 |panic| {
-                    self.abort(format_args!("it panicked in {name}"));
+                    self.abort(format_args!("it panicked in {}", site.name));
                     resume_unwind(panic)
                 },
             );

@@ -73,6 +73,7 @@ impl Native {
         }
     }
 
+    #[inline(always)]
     fn execute(
         &self,
         call: &Call,

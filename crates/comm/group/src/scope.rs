@@ -115,7 +115,11 @@ impl Scope {
     }
 
     /// Fails if the group has, or if one of `needed` (ranks of the job) has gone.
+    #[inline]
     pub(crate) fn check_before(&self, needed: &[Rank]) -> CommResult<()> {
+        if !self.node.monitor.troubled() {
+            return Ok(());
+        }
         logic::before_start(self, needed).map_or(Ok(()), |verdict| Err(self.enforce(None, verdict)))
     }
 

@@ -32,6 +32,7 @@ pub struct UserLineGuard {
 thread_local!(static USER_LINE: Cell<Option<UserLine>> = const { Cell::new(None) });
 
 impl Site {
+    #[inline]
     #[track_caller]
     pub(crate) fn here(name: &'static str) -> Self {
         let caller = Location::caller();

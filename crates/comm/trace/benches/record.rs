@@ -19,7 +19,7 @@ fn main() {
     time("collective", || {
         let flight = Flight::collective(&track, "all_reduce", Location::caller());
         let arguments = black_box(Arguments { tensor, op: Some(ReduceOp::Sum), root: None });
-        flight.ticket().inspect(|ticket| track.begin(*ticket, 1, arguments));
+        flight.ticket().inspect(|ticket| track.begin(ticket, 1, arguments));
         flight.end(None);
     });
     time("message", || {

@@ -1,4 +1,4 @@
-//! Time for the recorder, which reads it three times in every call.
+//! Time for the recorder, which reads it two or three times in every call.
 
 use std::time::Instant;
 

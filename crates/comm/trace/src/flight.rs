@@ -1,5 +1,6 @@
 //! The recording of calls, which allocates nothing and makes no system call.
 
+use std::cell::Cell;
 use std::ops::Deref;
 use std::panic::Location;
 use std::sync::Arc;
@@ -9,8 +10,9 @@ use burn_std::DType;
 use burnring_core::{CommError, ErrorKind, Rank, ReduceOp};
 
 use crate::Recorder;
+use crate::clock::Tick;
 use crate::dump::Message;
-use crate::log::{Entry, Group, Layout, MAX_DIMENSIONS};
+use crate::log::{Entry, Group, Layout, Log, MAX_DIMENSIONS};
 
 /// One group's part of a [`Recorder`].
 pub struct Track {
@@ -25,9 +27,14 @@ pub struct Flight<T: Deref<Target = Track>> {
     ticket: Option<Ticket>,
 }
 
-/// Names a [`Flight`] to its [`Track`], until the flight ends.
-#[derive(Clone, Copy)]
-pub struct Ticket(usize);
+/// Names a [`Flight`] to its [`Track`].
+pub struct Ticket {
+    name: &'static str,
+    location: &'static Location<'static>,
+    message: Option<Message>,
+    /// Its place in the log, once it has one.
+    place: Cell<Option<usize>>,
+}
 
 /// What a collective was called with.
 #[derive(Clone, Copy, Default)]
@@ -65,21 +72,56 @@ impl Track {
     }
 
     /// Notes that a collective turns to the other ranks, as the group's call `number`.
-    #[inline]
-    pub fn begin(&self, ticket: Ticket, number: u64, Arguments { tensor, op, root }: Arguments) {
-        let now = self.recorder.clock.now();
-        let entry = &mut self.recorder.log.lock().entries[ticket.0];
-        (entry.number, entry.began) = (number, Some(now));
-        (entry.tensor, entry.op, entry.root) = (tensor.map(Layout::from), op, root);
-    }
-
-    fn end(&self, ticket: Ticket, error: Option<&CommError>) {
+    #[inline(always)]
+    pub fn begin(&self, ticket: &Ticket, number: u64, Arguments { tensor, op, root }: Arguments) {
         let now = self.recorder.clock.now();
         let mut log = self.recorder.log.lock();
-        log.unfinished -= 1;
-        let entry = &mut log.entries[ticket.0];
+        let entry = self.entry(&mut log, ticket, now);
+        (entry.number, entry.began, entry.op, entry.root) = (number, Some(now), op, root);
+        entry.tensor = tensor.map(Layout::from);
+    }
+
+    /// The entry of a call. If it has none yet, it counts as submitted `now`.
+    #[inline(always)]
+    fn entry<'a>(&self, log: &'a mut Log, ticket: &Ticket, now: Tick) -> &'a mut Entry {
+        let Ticket { name, location, message, ref place } = *ticket;
+        if let Some(place) = place.get() {
+            return &mut log.entries[place];
+        }
+        let group = &mut log.groups[self.group];
+        let count = if message.is_some() { &mut group.messages } else { &mut group.collectives };
+        *count += 1;
+        let (group, number) = (self.group, *count);
+        let new = log.insert(|| Entry {
+            group,
+            number,
+            name,
+            location,
+            tensor: None,
+            op: None,
+            root: None,
+            message,
+            submitted: now,
+            began: message.map(|_| now),
+            ended: None,
+            error: None,
+        });
+        place.set(Some(new));
+        &mut log.entries[new]
+    }
+
+    fn submit(&self, ticket: &Ticket, tensor: Option<Tensor>) {
+        let now = self.recorder.clock.now();
+        self.entry(&mut self.recorder.log.lock(), ticket, now).tensor = tensor.map(Layout::from);
+    }
+
+    fn end(&self, ticket: &Ticket, error: Option<&CommError>) {
+        let now = self.recorder.clock.now();
+        let mut log = self.recorder.log.lock();
+        let entry = self.entry(&mut log, ticket, now);
         (entry.ended, entry.error) = (Some(now), error.cloned());
         let Entry { name, number, location, .. } = *entry;
+        log.unfinished -= 1;
         let group = &mut log.groups[self.group];
         let (id, fatal) = (group.id, group.failure.is_some());
         let is_news = error.is_some() && !std::mem::replace(&mut group.failure_met, fatal);
@@ -114,7 +156,16 @@ impl<T: Deref<Target = Track>> Flight<T> {
     /// Records a collective that has yet to [begin](Track::begin).
     #[inline]
     pub fn collective(track: T, name: &'static str, location: &'static Location) -> Self {
-        Self::submit(track, name, location, None, None)
+        let flight = Self::deferred(track, name, location);
+        flight.submit();
+        flight
+    }
+
+    /// For a collective that will begin at once, which spares a reading of the clock and a lock. Dumps
+    /// have it only from then on, so [`submit`](Self::submit) it before any wait.
+    #[inline]
+    pub fn deferred(track: T, name: &'static str, location: &'static Location) -> Self {
+        Self { track, ticket: Some(Ticket { name, location, message: None, place: None.into() }) }
     }
 
     /// Records a message, which begins at once.
@@ -126,70 +177,45 @@ impl<T: Deref<Target = Track>> Flight<T> {
         message: Message,
         tensor: Option<Tensor>,
     ) -> Self {
-        if track.omits_messages.load(Ordering::Relaxed) {
-            return Self { track, ticket: None };
-        }
-        Self::submit(track, name, location, Some(message), tensor)
-    }
-
-    #[inline]
-    fn submit(
-        track: T,
-        name: &'static str,
-        location: &'static Location,
-        message: Option<Message>,
-        tensor: Option<Tensor>,
-    ) -> Self {
-        let now = track.recorder.clock.now();
-        let mut log = track.recorder.log.lock();
-        let group = &mut log.groups[track.group];
-        let count = if message.is_some() { &mut group.messages } else { &mut group.collectives };
-        *count += 1;
-        let entry = Entry {
-            group: track.group,
-            number: *count,
-            name,
-            location,
-            tensor: tensor.map(Layout::from),
-            op: None,
-            root: None,
-            message,
-            submitted: now,
-            began: message.map(|_| now),
-            ended: None,
-            error: None,
-        };
-        let ticket = Some(Ticket(log.insert(entry)));
-        drop(log);
+        let ticket = Ticket { name, location, message: Some(message), place: None.into() };
+        let ticket = Some(ticket).filter(|_| !track.omits_messages.load(Ordering::Relaxed));
+        ticket.iter().for_each(|ticket| track.submit(ticket, tensor));
         Self { track, ticket }
     }
 
+    /// Records a collective that has not begun, unless that is done.
+    #[inline]
+    pub fn submit(&self) {
+        self.ticket.iter().for_each(|ticket| self.track.submit(ticket, None));
+    }
+
     /// What [`Track::begin`] takes.
-    pub fn ticket(&self) -> Option<Ticket> {
-        self.ticket
+    #[inline]
+    pub fn ticket(&self) -> Option<&Ticket> {
+        self.ticket.as_ref()
     }
 
     /// Notes what a receive got.
     pub fn received(&self, tensor: Tensor) {
-        if let Some(Ticket(place)) = self.ticket {
-            self.track.recorder.log.lock().entries[place].tensor = Some(tensor.into());
-        }
+        self.ticket.iter().for_each(|ticket| self.track.submit(ticket, Some(tensor)));
     }
 
     /// Notes the outcome. If that calls for a dump it waits for it, since the process may exit next.
     #[inline]
     pub fn end(mut self, error: Option<&CommError>) {
-        match self.ticket.take() {
+        match &self.ticket {
             Some(ticket) => self.track.end(ticket, error),
             None if error.is_some() => self.track.recorder.dumps.await_written(),
             None => {}
         }
+        self.ticket = None;
     }
 }
 
 impl<T: Deref<Target = Track>> Drop for Flight<T> {
+    #[inline]
     fn drop(&mut self) {
-        if let Some(ticket) = self.ticket {
+        if let Some(ticket) = &self.ticket {
             self.track.end(ticket, Some(&CommError::new(ErrorKind::Aborted, "the call panicked")));
         }
     }

@@ -69,18 +69,20 @@ impl Log {
     }
 
     /// Returns the entry's place, which is its own until it has ended.
-    #[inline]
-    pub(crate) fn insert(&mut self, entry: Entry) -> usize {
+    /// The entry is made where it will lie, since moving it costs more than filling it in.
+    #[inline(always)]
+    pub(crate) fn insert(&mut self, entry: impl FnOnce() -> Entry) -> usize {
         self.unfinished += 1;
         if self.entries.len() < CAPACITY + self.unfinished {
-            self.entries.push(entry);
+            self.entries.push(entry());
             return self.entries.len() - 1;
         }
         loop {
             let place = self.cursor;
             self.cursor = if place + 1 == self.entries.len() { 0 } else { place + 1 };
             if self.entries[place].ended.is_some() {
-                self.entries[place] = entry;
+                self.entries[place].error = None;
+                self.entries[place] = entry();
                 return place;
             }
         }

@@ -46,6 +46,12 @@ impl Topology {
         let far_steps = if hosts == 1.0 { peers } else { hosts - 1.0 };
 
         let moving = match (collective, algorithm) {
+            // It adds no message, and those cost more than any bytes that it can take.
+            (_, Eager) if self.has_hub() => return 0.0,
+            // A parent adds straight from shared memory, while its children do the copying.
+            (Reduce(_), Direct) if link.byte == MEMORY.byte => {
+                link.time(levels, levels * fan_out, segment)
+            }
             (AllReduce, Eager) => link.time(0.0, 0.0, handshake * len * all_pairs / peers.max(1.0)),
             (AllReduce, Direct) => 2.0 * link.time(1.0, peers, all_pairs * part),
             (AllReduce, Ring) => 2.0 * link.time(peers, peers, peers * part),
@@ -91,6 +97,10 @@ mod tests {
         for (hosts, ranks_each, collective, len, expected) in [
             (1, 2, AllReduce, 1 << 10, Eager),
             (1, 8, AllReduce, 1 << 20, Direct),
+            (1, 4, Reduce(0), 1 << 20, Direct),
+            (1, 8, Reduce(0), 16 << 20, Ring),
+            (4, 1, Broadcast(0), 64 << 10, Ring),
+            (4, 1, Reduce(0), 64 << 10, Ring),
             (8, 1, AllReduce, 8, Eager),
             (8, 1, AllReduce, 64 << 20, Ring),
             (2, 4, AllReduce, 4 << 20, Hosts),

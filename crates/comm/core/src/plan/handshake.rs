@@ -4,15 +4,28 @@
 //! not fill a set hand their part to a partner first, and get the result from it last. With `n`
 //! ranks and sets of `k` it takes about log_k(n) message times.
 
-use super::{Block, Mode, Phase, PhaseBuilder, Place, Source, Topology};
+use super::{
+    Block, Collective, Mode, Phase, PhaseBuilder, Place, Send, Source, Topology, Write, hub,
+};
 use crate::{Rank, WorldSize};
 
 pub(super) fn barrier(topology: &Topology, rank: Rank) -> Phase {
-    exchange(topology, rank, None)
+    eager(Collective::Barrier, Phase::default(), topology, rank)
 }
 
-pub(super) fn all_reduce(topology: &Topology, rank: Rank) -> Phase {
-    exchange(topology, rank, Some(Block::Output(0)))
+/// The handshake that does all of `collective`, whose direct `transfers` are given.
+pub(super) fn eager(
+    collective: Collective,
+    transfers: Phase,
+    topology: &Topology,
+    rank: Rank,
+) -> Phase {
+    match collective {
+        _ if topology.has_hub() => hub::handshake(collective, rank, topology.size()),
+        Collective::Barrier => exchange(topology, rank, None),
+        Collective::AllReduce => exchange(topology, rank, Some(Block::Output(0))),
+        _ => carrying(transfers, rank, topology.size()),
+    }
 }
 
 fn exchange(topology: &Topology, rank: Rank, block: Option<Block>) -> Phase {
@@ -59,17 +72,18 @@ fn exchange(topology: &Topology, rank: Rank, block: Option<Block>) -> Phase {
 
 /// Makes a handshake of one round out of `transfers`, which has at most one message for each pair of
 /// ranks, by adding an empty message for every other pair.
-pub(super) fn carrying(mut transfers: Phase, rank: Rank, size: WorldSize) -> Phase {
+fn carrying(mut transfers: Phase, rank: Rank, size: WorldSize) -> Phase {
+    let mut empty = PhaseBuilder::default();
     for peer in (0..size).filter(|peer| *peer != rank) {
         if transfers.sends.iter().all(|send| send.to != peer) {
-            let from = Place::Nothing;
-            transfers.sends.push(super::Send { to: peer, from, after: 0, is_overwritten: false });
+            empty.send(peer, Place::Nothing);
         }
-        let from = Source::Peer(peer);
-        if transfers.writes.iter().all(|write| write.from != from) {
-            let into = Place::Nothing;
-            transfers.writes.push(super::Write { from, into, mode: Mode::Copy, after: 0 });
+        if transfers.writes.iter().all(|write| write.from != Source::Peer(peer)) {
+            empty.receive(peer, Place::Nothing, Mode::Copy);
         }
     }
+    let Phase { sends, writes, .. } = empty.finish();
+    transfers.sends.extend(sends.into_iter().map(|send| Send { after: 0, ..send }));
+    transfers.writes.extend(writes.into_iter().map(|write| Write { after: 0, ..write }));
     transfers
 }

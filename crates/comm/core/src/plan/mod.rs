@@ -32,6 +32,7 @@ mod cost;
 mod direct;
 mod handshake;
 mod hosts;
+mod hub;
 mod phase;
 mod prices;
 mod ring;
@@ -78,9 +79,7 @@ impl Plan {
         };
         let transfers = match (collective, algorithm) {
             (Collective::Barrier, _) => return Self::of(handshake::barrier(topology, rank)),
-            (Collective::AllReduce, Algorithm::Eager) => {
-                return Self::of(handshake::all_reduce(topology, rank));
-            }
+            (Collective::AllReduce, Algorithm::Eager) => Phase::default(),
             (Collective::AllReduce, Algorithm::Direct) => direct::all_reduce(rank, size),
             (Collective::AllReduce, Algorithm::Ring) => ring::all_reduce(topology, rank),
             (Collective::AllReduce, Algorithm::Hosts) => hosts::all_reduce(topology, rank),
@@ -96,12 +95,12 @@ impl Plan {
         };
         match algorithm {
             Algorithm::Eager if collective.is_pairwise() => {
-                let handshake = handshake::carrying(transfers.clone(), rank, size);
-                let shortest = topology.eager_len() + 1;
+                let handshake = handshake::eager(collective, transfers.clone(), topology, rank);
+                let shortest = topology.eager_len(collective) + 1;
                 let handshake = Phase { too_long: Some(shortest), ..handshake };
                 Self { handshake, body: Phase { shortest, ..transfers } }
             }
-            Algorithm::Eager => Self::of(handshake::carrying(transfers, rank, size)),
+            Algorithm::Eager => Self::of(handshake::eager(collective, transfers, topology, rank)),
             _ => {
                 let relays = topology.relays(collective, algorithm);
                 let body = Phase { relays, lanes: Some(topology.prices().lanes), ..transfers };

@@ -45,6 +45,8 @@ pub(crate) struct Send {
     pub(crate) after: usize,
     /// Whether a later step writes to the same place.
     pub(crate) is_overwritten: bool,
+    /// Whether the next send is a part of the same message.
+    pub(crate) is_continued: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -54,6 +56,10 @@ pub(crate) struct Write {
     pub(crate) mode: Mode,
     /// How many sends must be done first.
     pub(crate) after: usize,
+    /// Whether the next write is a part of the same message.
+    pub(crate) is_continued: bool,
+    /// Whether no other step uses the place, which therefore need not pass through the cache.
+    pub(crate) is_sole_use: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,6 +81,8 @@ pub(crate) enum Place {
     Block(Block),
     /// One of the executor's own slots, holding a value of this block.
     Scratch(usize, Block),
+    /// In a handshake, a slot for a block that this rank passes on, and whose length it is told.
+    Relayed(usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -114,7 +122,7 @@ impl PhaseBuilder {
     pub(crate) fn send(&mut self, to: Rank, from: impl Into<Place>) {
         let from = from.into();
         let after = self.written.get(&from.memory()).copied().unwrap_or(0);
-        self.phase.sends.push(Send { to, from, after, is_overwritten: false });
+        self.phase.sends.push(Send { to, from, after, is_overwritten: false, is_continued: false });
         self.sent.insert(from.memory(), self.phase.sends.len());
     }
 
@@ -122,16 +130,42 @@ impl PhaseBuilder {
         self.write(Source::Peer(from), into.into(), mode);
     }
 
+    /// Sends any number of places as one message of a handshake.
+    pub(crate) fn send_together(&mut self, to: Rank, places: &[Place]) {
+        let (&last, others) = places.split_last().unwrap_or((&Place::Nothing, &[]));
+        let first = self.phase.sends.len();
+        others.iter().for_each(|&place| self.send(to, place));
+        self.phase.sends[first..].iter_mut().for_each(|send| send.is_continued = true);
+        self.send(to, last);
+    }
+
+    /// The other end of [`send_together`](Self::send_together).
+    pub(crate) fn receive_together(&mut self, from: Rank, places: &[(Place, Mode)]) {
+        let (&(last, mode), others) =
+            places.split_last().unwrap_or((&(Place::Nothing, Mode::Copy), &[]));
+        let first = self.phase.writes.len();
+        others.iter().for_each(|&(place, mode)| self.receive(from, place, mode));
+        self.phase.writes[first..].iter_mut().for_each(|write| write.is_continued = true);
+        self.receive(from, last, mode);
+    }
+
     pub(crate) fn local(&mut self, from: impl Into<Place>, into: impl Into<Place>, mode: Mode) {
         self.write(Source::Local(from.into()), into.into(), mode);
     }
 
     fn write(&mut self, from: Source, into: Place, mode: Mode) {
-        if let Place::Scratch(slot, _) = into {
+        if let Place::Scratch(slot, _) | Place::Relayed(slot) = into {
             self.phase.scratch_slots = self.phase.scratch_slots.max(slot + 1);
         }
         let after = self.sent.get(&into.memory()).copied().unwrap_or(0);
-        self.phase.writes.push(Write { from, into, mode, after });
+        self.phase.writes.push(Write {
+            from,
+            into,
+            mode,
+            after,
+            is_continued: false,
+            is_sole_use: false,
+        });
         self.written.insert(into.memory(), self.phase.writes.len());
     }
 
@@ -139,6 +173,12 @@ impl PhaseBuilder {
         for send in &mut self.phase.sends {
             let last_write = self.written.get(&send.from.memory());
             send.is_overwritten = last_write.is_some_and(|last| *last > send.after);
+        }
+        for (count, write) in (1..).zip(&mut self.phase.writes) {
+            let place = write.into.memory();
+            write.is_sole_use = write.mode == Mode::Copy
+                && self.written[&place] == count
+                && !self.sent.contains_key(&place);
         }
         self.phase
     }

@@ -9,7 +9,7 @@ pub(super) struct Prices {
     message: f64,
     /// Waiting for a message that was only just sent.
     hop: f64,
-    byte: f64,
+    pub(super) byte: f64,
     /// The most ranks that exchange with each other in one round of the handshake.
     pub(super) radix: usize,
     /// Long enough that a message costs little beside it, and short enough to stay in the cache.
@@ -30,18 +30,22 @@ pub(super) const MEMORY: Prices = Prices {
     lanes: LANES,
 };
 
-const SOCKET: Prices =
+const LOOPBACK: Prices =
     Prices { message: 3e3, hop: 10e3, byte: 0.4, radix: 4, segment_len: 512 << 10, lanes: LANES };
 
+/// A link of 10 Gbit/s. On a slower one bytes count for more still, and the same plans are best.
+const NETWORK: Prices = Prices { byte: 0.8, ..LOOPBACK };
+
 /// A step of a ring waits for the one before, so a link carries only its lanes in each trip.
-const DISTANT: Prices = Prices { lanes: 32, ..SOCKET };
+const DISTANT: Prices = Prices { lanes: 32, ..NETWORK };
 
 impl Prices {
-    pub(super) fn of(link: LinkCost) -> Self {
+    pub(super) fn of(link: LinkCost, hosts: usize) -> Self {
         match link {
             LinkCost::MEMORY => MEMORY,
             LinkCost::DISTANT => DISTANT,
-            _ => SOCKET,
+            _ if hosts == 1 => LOOPBACK,
+            _ => NETWORK,
         }
     }
 

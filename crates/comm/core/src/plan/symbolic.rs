@@ -49,7 +49,9 @@ impl Memory {
                 Some(Symbol::input(self.rank, index))
             }
             Place::Block(Block::Output(index)) => Some(Symbol::input(self.rank, index)),
-            Place::Scratch(..) => panic!("rank {} reads scratch that it never wrote", self.rank),
+            Place::Scratch(..) | Place::Relayed(_) => {
+                panic!("rank {} reads scratch that it never wrote", self.rank)
+            }
         };
         self.values.get(&place.memory()).copied().or_else(unwritten)
     }
@@ -75,7 +77,7 @@ fn run(phases: &[&Phase], memories: &mut [Memory], buffered: bool) -> Vec<Vec<u6
     let (mut sent, mut written) = (vec![0; size], vec![0; size]);
     let mut heard = vec![vec![0_u64; size.div_ceil(64)]; size];
     (0..size).for_each(|rank| heard[rank][rank / 64] = 1 << (rank % 64));
-    let mut in_flight: HashMap<_, VecDeque<(Option<Symbol>, Vec<u64>)>> = HashMap::new();
+    let mut in_flight: HashMap<_, VecDeque<(Option<Symbol>, Vec<u64>, bool)>> = HashMap::new();
     let mut runnable: Vec<Rank> = (0..size).collect();
 
     while let Some(rank) = runnable.pop() {
@@ -84,7 +86,8 @@ fn run(phases: &[&Phase], memories: &mut [Memory], buffered: bool) -> Vec<Vec<u6
         };
         loop {
             if let Some(send) = ready_send(rank, &sent, &written).filter(|_| buffered) {
-                let message = (memories[rank].read(send.from), heard[rank].clone());
+                let message =
+                    (memories[rank].read(send.from), heard[rank].clone(), send.is_continued);
                 in_flight.entry((rank, send.to)).or_default().push_back(message);
                 sent[rank] += 1;
                 runnable.push(send.to);
@@ -96,7 +99,8 @@ fn run(phases: &[&Phase], memories: &mut [Memory], buffered: bool) -> Vec<Vec<u6
                 Source::Local(place) => memories[rank].read(place),
                 Source::Peer(peer) if buffered => {
                     let queue = in_flight.entry((peer, rank)).or_default();
-                    let Some((value, news)) = queue.pop_front() else { break };
+                    let Some((value, news, is_continued)) = queue.pop_front() else { break };
+                    assert_eq!(is_continued, write.is_continued, "the two ends differ in frames");
                     heard[rank].iter_mut().zip(news).for_each(|(known, new)| *known |= new);
                     value
                 }
@@ -137,10 +141,11 @@ fn check_lending(body: &Phase) {
 
 /// The messages of a handshake, which must not depend on the call.
 fn pattern(handshake: &Phase) -> (Vec<Rank>, Vec<Rank>) {
-    let mut to: Vec<_> = handshake.sends.iter().map(|send| send.to).collect();
+    let mut to: Vec<_> =
+        handshake.sends.iter().filter(|it| !it.is_continued).map(|send| send.to).collect();
     let peers = handshake.writes.iter().filter_map(|write| match write.from {
-        Source::Peer(peer) => Some(peer),
-        Source::Local(_) => None,
+        Source::Peer(peer) if !write.is_continued => Some(peer),
+        _ => None,
     });
     let mut from: Vec<_> = peers.collect();
     to.sort_unstable();
@@ -207,10 +212,12 @@ fn plans(collective: Collective, algorithm: Algorithm, topology: &Topology) -> V
 fn check_every_plan(size: usize) {
     // Hosts that take turns make a rank's place in the ring differ from its number.
     let scattered: Vec<usize> = (0..size).map(|rank| rank % 3).collect();
-    let topologies = [
+    let mut topologies = vec![
         Topology::new(&vec![0; size], LinkCost::MEMORY),
         Topology::new(&scattered, LinkCost::SOCKET),
     ];
+    topologies
+        .extend(Some(Topology::new(&vec![0; size], LinkCost::SOCKET)).filter(Topology::has_hub));
     let mut collectives = vec![
         Collective::Barrier,
         Collective::AllReduce,

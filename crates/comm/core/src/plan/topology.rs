@@ -1,8 +1,11 @@
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use super::collective::{Algorithm, Collective};
 use super::prices::Prices;
 use crate::{LinkCost, Rank, WorldSize};
+
+/// With more ranks than this, the others would wait too long for the one that serves them all.
+const SIZES_WITH_HUB: RangeInclusive<usize> = 3..=16;
 
 /// What the choice of a plan depends on. Every rank of a group has the same one, and nothing in it is
 /// measured, so every run reduces in the same order.
@@ -15,6 +18,7 @@ pub struct Topology {
     hosts: Vec<Range<usize>>,
     prices: Prices,
     rounds: Vec<usize>,
+    has_hub: bool,
     pub(super) preferred: Option<Algorithm>,
 }
 
@@ -28,10 +32,12 @@ impl Topology {
             positions[rank] = position;
         }
         let range = |ranks: &[Rank]| positions[ranks[0]]..positions[ranks[0]] + ranks.len();
-        let hosts = order.chunk_by(|a, b| hosts[*a] == hosts[*b]).map(range).collect();
-        let prices = Prices::of(cost);
+        let hosts: Vec<_> = order.chunk_by(|a, b| hosts[*a] == hosts[*b]).map(range).collect();
+        let prices = Prices::of(cost, hosts.len());
+        let has_hub =
+            hosts.len() == 1 && cost != LinkCost::MEMORY && SIZES_WITH_HUB.contains(&order.len());
         let rounds = rounds(order.len(), prices.radix);
-        Self { order, positions, hosts, prices, rounds, preferred: None }
+        Self { order, positions, hosts, prices, rounds, has_hub, preferred: None }
     }
 
     /// Overrides the cost model for every call that `algorithm` can run.
@@ -43,8 +49,11 @@ impl Topology {
     pub(super) fn can_run(&self, collective: Collective, algorithm: Algorithm, len: usize) -> bool {
         match (collective, algorithm) {
             (Collective::Barrier, _) => algorithm == Algorithm::Eager,
-            (Collective::AllReduce, Algorithm::Eager) => len <= self.eager_len(),
-            (_, Algorithm::Eager) => len <= self.eager_len() && self.size() <= self.radix(),
+            (_, Algorithm::Eager) => {
+                let reaches_all = self.has_hub || self.size() <= self.radix();
+                len <= self.eager_len(collective)
+                    && (reaches_all || collective == Collective::AllReduce)
+            }
             (_, Algorithm::Direct) => true,
             (_, Algorithm::Ring) => !collective.is_pairwise(),
             (_, Algorithm::Hosts) => {
@@ -55,8 +64,19 @@ impl Topology {
 
     /// The longest block that can be eager. A handshake never waits for room on a link, so all that a rank
     /// sends in one is held to a segment.
-    pub(super) fn eager_len(&self) -> usize {
-        self.segment_len() / self.handshake_messages().max(1)
+    pub(super) fn eager_len(&self, collective: Collective) -> usize {
+        use Collective::{AllGather, AllToAll, ReduceScatter};
+        let blocks = match collective {
+            _ if !self.has_hub => self.handshake_messages().max(1),
+            AllGather | AllToAll | ReduceScatter => (self.size() - 1).pow(2),
+            _ => self.size() - 1,
+        };
+        self.segment_len() / blocks
+    }
+
+    /// Whether handshakes go through a [hub](super::hub).
+    pub(super) fn has_hub(&self) -> bool {
+        self.has_hub
     }
 
     pub(super) fn handshake_messages(&self) -> usize {

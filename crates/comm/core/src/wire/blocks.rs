@@ -24,6 +24,11 @@ impl<'list> Blocks<'list, '_> {
         let inputs = self.inputs.iter().map(|block| block.len());
         inputs.chain(self.outputs.iter().map(|block| block.len())).max().unwrap_or(0)
     }
+
+    pub(super) fn total_len(&self) -> usize {
+        let inputs = self.inputs.iter().map(|block| block.len());
+        inputs.chain(self.outputs.iter().map(|block| block.len())).sum()
+    }
 }
 
 /// How a body cuts the blocks into segments, and the scratch memory for those that it works on.
@@ -83,7 +88,7 @@ impl Segments {
     pub(super) fn read<'a>(&'a self, blocks: &'a Blocks, place: Place, at: Segment) -> &'a [u8] {
         let range = self.range(blocks, place, at);
         match place {
-            Place::Nothing => &[],
+            Place::Nothing | Place::Relayed(_) => &[],
             Place::Scratch(..) => &self.scratch[range],
             Place::Block(Block::Input(index)) => &blocks.inputs[index][range],
             Place::Block(block) => &blocks.outputs[output_index(block)][range],
@@ -113,7 +118,7 @@ impl Segments {
             _ => &[],
         };
         match (from, into) {
-            (_, Place::Nothing) => (input, &mut []),
+            (_, Place::Nothing | Place::Relayed(_)) => (input, &mut []),
             (_, Place::Scratch(..)) => (input, &mut self.scratch[into_range]),
             (Place::Scratch(..), Place::Block(block)) => {
                 (&self.scratch[from_range], &mut blocks.outputs[output_index(block)][into_range])

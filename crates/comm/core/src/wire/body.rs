@@ -5,11 +5,11 @@ use std::collections::VecDeque;
 use super::blocks::{Blocks, Segment, Segments};
 use super::context::Context;
 use super::frame::Header;
-use super::incoming::Incoming;
+use super::incoming::{Incoming, Way};
 use super::links::{LinkError, Links};
 use super::window::Windows;
-use crate::plan::{Mode, Phase, Source, Write};
-use crate::{Rank, Reduction};
+use crate::plan::{Phase, Source, Write};
+use crate::{LinkCost, Rank};
 
 pub(super) struct Body {
     segments: Segments,
@@ -21,6 +21,7 @@ pub(super) struct Body {
     windows: Windows,
     /// Payloads that were lent, and to which ranks of the job, until they are seen to be returned.
     loans: VecDeque<(Rank, u64)>,
+    outgrows_cache: bool,
 }
 
 /// The next step of a list. Each step is done on all lanes before the next, and the order of the
@@ -38,6 +39,9 @@ const TRANSFERS_PER_TURN: usize = 8;
 /// Looking whether a loan is back costs a cache miss, so it waits until this many are listed.
 const LOANS_KEPT: usize = 256;
 
+/// A call with this many bytes pushes its first outputs out of the cache before it has ended.
+const CACHE_LEN: usize = 16 << 20;
+
 impl Body {
     pub(super) fn new(segment_len: usize) -> Self {
         let (sends, writes, outgoing, incoming, windows, loans) = Default::default();
@@ -49,12 +53,14 @@ impl Body {
             incoming,
             windows,
             loans,
+            outgrows_cache: false,
         }
     }
 
     pub(super) fn restart(&mut self, phase: &Phase, blocks: &Blocks, size: usize) {
         self.segments.prepare(phase, blocks, size);
         self.windows.reset(size);
+        self.outgrows_cache = blocks.total_len() >= CACHE_LEN;
         let first = |steps: usize| match steps {
             0 => Cursor { pass: self.segments.passes, ..Cursor::default() },
             _ => Cursor::default(),
@@ -210,20 +216,18 @@ impl Body {
         links: &mut Links,
     ) -> Result<bool, LinkError> {
         let Some(write) = self.ready_write(phase) else { return Ok(false) };
-        let reduction = context.start.reduction.filter(|_| write.mode == Mode::Reduce);
         match write.from {
             Source::Peer(from) => {
-                if !self.receive(context, from, write, reduction, blocks, links)? {
+                if !self.receive(context, from, write, blocks, links)? {
                     return Ok(false);
                 }
             }
             Source::Local(from) => {
                 let at = self.writes.segment();
                 let (from, into) = self.segments.read_and_write(blocks, from, write.into, at);
-                match reduction {
-                    Some(reduction) => reduction.apply(into, from),
-                    None => into.copy_from_slice(from),
-                }
+                let streams = self.outgrows_cache && write.is_sole_use;
+                if streams { Way::Stream } else { Way::of(&write, &context.start) }
+                    .apply(into, from);
             }
         }
         self.writes.step_on(phase.writes.len(), self.segments.lanes);
@@ -236,7 +240,6 @@ impl Body {
         Context { members, start, poster }: &mut Context,
         from: Rank,
         write: Write,
-        reduction: Option<Reduction>,
         blocks: &mut Blocks,
         links: &mut Links,
     ) -> Result<bool, LinkError> {
@@ -252,7 +255,14 @@ impl Body {
                 none.insert(Incoming::new(peer, &header))
             }
         };
-        if !incoming.advance(into, reduction, links)? {
+        // From a socket the kernel copies straight to the place.
+        let streams =
+            self.outgrows_cache && write.is_sole_use && links.cost(peer) == LinkCost::MEMORY;
+        if !incoming.advance(
+            into,
+            if streams { Way::Stream } else { Way::of(&write, start) },
+            links,
+        )? {
             return Ok(false);
         }
         if incoming.wants_receipt {

@@ -46,7 +46,7 @@ impl Execution {
     }
 
     /// Gets ready for another run.
-    #[inline]
+    #[inline(always)]
     pub fn restart(&mut self, start: Start) {
         (self.context.start, self.stage) = (start, Stage::Handshake);
         self.context.poster.clear();

@@ -50,28 +50,32 @@ pub(super) struct Header {
     /// receipt for an envelope: its payload is not wanted.
     pub(super) dissent: bool,
     pub(super) wants_receipt: bool,
+    /// Another frame of the same message of a handshake follows.
+    pub(super) is_continued: bool,
 }
 
 impl Header {
     pub(super) fn new(stream: Stream, stamp: u64, len: usize) -> Self {
-        Self { stream, stamp, len, dissent: false, wants_receipt: false }
+        Self { stream, stamp, len, dissent: false, wants_receipt: false, is_continued: false }
     }
 
     #[inline]
     pub(super) fn encode(&self) -> [u8; HEADER_LEN] {
         debug_assert!(self.len <= MAX_FRAME_LEN);
         let Stream { group, tag, kind, receipts } = self.stream;
-        let flags =
-            u64::from(receipts) | u64::from(self.dissent) << 1 | u64::from(self.wants_receipt) << 2;
+        let flags = u64::from(receipts)
+            | u64::from(self.dissent) << 1
+            | u64::from(self.wants_receipt) << 2
+            | u64::from(self.is_continued) << 3;
         let last = self.len as u64 | (kind as u64) << 32 | flags << 40;
         bytemuck::cast([group, tag, self.stamp, last].map(u64::to_le))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn decode(bytes: &[u8; HEADER_LEN]) -> io::Result<Self> {
         let (words, _) = bytes.as_chunks::<8>();
         let [group, tag, stamp] = [0, 1, 2].map(|index| u64::from_le_bytes(words[index]));
-        let [len @ .., kind, flags @ 0..8, 0, 0] = words[3] else {
+        let [len @ .., kind, flags @ 0..16, 0, 0] = words[3] else {
             return Err(violation("a frame with unknown flags"));
         };
         let kind = match kind {
@@ -86,7 +90,8 @@ impl Header {
         if len > if stream.receipts { 0 } else { MAX_FRAME_LEN } {
             return Err(violation(format_args!("a frame of {len} bytes, which is over the limit")));
         }
-        Ok(Self { stream, stamp, len, dissent: flags & 2 != 0, wants_receipt: flags & 4 != 0 })
+        let [dissent, wants_receipt, is_continued] = [2, 4, 8].map(|flag| flags & flag != 0);
+        Ok(Self { stream, stamp, len, dissent, wants_receipt, is_continued })
     }
 }
 

@@ -5,21 +5,25 @@
 use super::blocks::Blocks;
 use super::context::{Context, Start};
 use super::frame::Header;
-use super::incoming::Incoming;
+use super::incoming::{Incoming, Way};
 use super::links::{LinkError, Links};
-use crate::plan::{Block, Mode, Phase, Place, Source};
+use crate::Rank;
+use crate::plan::{Block, Phase, Place, Source, Write};
 
 #[derive(Default)]
 pub(super) struct Handshake {
     sent: usize,
     written: usize,
     incoming: Option<Incoming>,
-    scratch: Vec<u8>,
+    /// Whether the last frame of the message that is being read has come.
+    has_ended: bool,
+    scratch: Vec<Vec<u8>>,
 }
 
 impl Handshake {
+    #[inline]
     pub(super) fn restart(&mut self) {
-        (self.sent, self.written, self.incoming) = (0, 0, None);
+        (self.sent, self.written, self.incoming, self.has_ended) = (0, 0, None, false);
     }
 
     /// Does what can be done now, and returns whether every step is done.
@@ -31,82 +35,116 @@ impl Handshake {
         blocks: &mut Blocks,
         links: &mut Links,
     ) -> Result<bool, LinkError> {
-        let Start { stream, fingerprint, reduction, ref mut dissent } = *start;
+        if self.scratch.len() < phase.scratch_slots {
+            self.scratch.resize(phase.scratch_slots, Vec::new());
+        }
         loop {
             while let Some(send) = phase.sends.get(self.sent).filter(|it| it.after <= self.written)
             {
-                let place = if *dissent { Place::Nothing } else { send.from };
-                let payload = read(phase, blocks, &self.scratch, place);
+                let Start { stream, fingerprint, dissent, .. } = *start;
+                let payload = self.read(blocks, if dissent { Place::Nothing } else { send.from });
+                let payload = if phase.takes(payload.len()) { payload } else { &[] };
                 let header = Header::new(stream, fingerprint, payload.len());
-                let header = Header { dissent: *dissent, ..header };
+                let header = Header { dissent, is_continued: send.is_continued, ..header };
                 poster.post(links, members[send.to], &header, payload)?;
                 self.sent += 1;
             }
             let Some(step) = phase.writes.get(self.written) else { return Ok(true) };
-            let reduction = reduction.filter(|_| step.mode == Mode::Reduce);
             match step.from {
                 Source::Peer(from) => {
-                    let incoming = match &mut self.incoming {
-                        Some(incoming) => incoming,
-                        none => {
-                            let peer = members[from];
-                            let Some(header) = links.open(peer, stream)? else { return Ok(false) };
-                            *dissent |= header.dissent || header.stamp != fingerprint;
-                            none.insert(Incoming::new(peer, &header))
-                        }
-                    };
-                    let into = write(phase, blocks, &mut self.scratch, step.into);
-                    let done = match *dissent {
-                        true => incoming.discard(links)?,
-                        false => incoming.advance(into, reduction, links)?,
-                    };
-                    if !done {
+                    if !self.receive(members[from], step, start, phase, blocks, links)? {
                         return Ok(false);
                     }
-                    self.incoming = None;
                 }
-                Source::Local(from) => {
-                    let (inputs, scratch) = (Blocks::reading(blocks.inputs), &self.scratch);
-                    let from = read(phase, &inputs, scratch, from);
-                    let mut no_scratch = Vec::new();
-                    let into = write(phase, blocks, &mut no_scratch, step.into);
-                    match reduction {
-                        Some(reduction) => reduction.apply(into, from),
-                        None => into.copy_from_slice(from),
+                Source::Local(from) if !start.dissent => {
+                    let (inputs, way) = (blocks.inputs, Way::of(step, start));
+                    match from {
+                        Place::Block(Block::Input(index)) if phase.takes(inputs[index].len()) => {
+                            let into = write(&mut self.scratch, blocks, step.into, 0);
+                            way.apply(into, inputs[index]);
+                        }
+                        Place::Scratch(slot, _) => {
+                            way.apply(write(&mut [], blocks, step.into, 0), &self.scratch[slot]);
+                        }
+                        _ => {}
                     }
                 }
+                Source::Local(_) => {}
             }
             self.written += 1;
         }
     }
+
+    /// Works on one write, and returns whether it is done. A peer that makes another call may have more
+    /// or fewer frames in its message, and the last write throws away all that are left.
+    #[inline]
+    fn receive(
+        &mut self,
+        peer: Rank,
+        step: &Write,
+        start: &mut Start,
+        phase: &Phase,
+        blocks: &mut Blocks,
+        links: &mut Links,
+    ) -> Result<bool, LinkError> {
+        while self.incoming.is_some() || !self.has_ended {
+            let incoming = match &mut self.incoming {
+                Some(incoming) => incoming,
+                none => {
+                    let Some(header) = links.open(peer, start.stream)? else { return Ok(false) };
+                    start.dissent |= header.dissent
+                        || header.stamp != start.fingerprint
+                        || header.is_continued != step.is_continued;
+                    self.has_ended = !header.is_continued;
+                    none.insert(Incoming::new(peer, &header))
+                }
+            };
+            let is_done = if start.dissent {
+                incoming.discard(links)?
+            } else {
+                let told = if phase.takes(incoming.len) { incoming.len } else { 0 };
+                let into = write(&mut self.scratch, blocks, step.into, told);
+                let into = if phase.takes(into.len()) { into } else { &mut [] };
+                incoming.advance(into, Way::of(step, start), links)?
+            };
+            if !is_done {
+                return Ok(false);
+            }
+            self.incoming = None;
+            if step.is_continued {
+                break;
+            }
+        }
+        self.has_ended &= step.is_continued;
+        Ok(true)
+    }
+
+    #[inline]
+    fn read<'a>(&'a self, blocks: &'a Blocks, place: Place) -> &'a [u8] {
+        match place {
+            Place::Block(Block::Input(index)) => blocks.inputs[index],
+            Place::Block(Block::Output(index)) => blocks.outputs[index],
+            Place::Scratch(slot, _) | Place::Relayed(slot) => &self.scratch[slot],
+            Place::Nothing | Place::Block(Block::Part(_)) => &[],
+        }
+    }
 }
 
-#[inline]
-fn read<'a>(phase: &Phase, blocks: &'a Blocks, scratch: &'a [u8], place: Place) -> &'a [u8] {
-    let bytes = match place {
-        Place::Block(Block::Input(index)) => blocks.inputs[index],
-        Place::Block(Block::Output(index)) => &*blocks.outputs[index],
-        Place::Scratch(..) => scratch,
-        Place::Nothing | Place::Block(Block::Part(_)) => &[],
-    };
-    if phase.takes(bytes.len()) { bytes } else { &[] }
-}
-
-/// A handshake has one scratch slot, which holds a value of output 0.
+/// A slot of `scratch` takes the length of its block, or if that is only relayed the length that is `told`.
 #[inline]
 fn write<'a>(
-    phase: &Phase,
+    scratch: &'a mut [Vec<u8>],
     blocks: &'a mut Blocks,
-    scratch: &'a mut Vec<u8>,
     place: Place,
+    told: usize,
 ) -> &'a mut [u8] {
-    let bytes = match place {
-        Place::Block(Block::Output(index)) => &mut *blocks.outputs[index],
-        Place::Scratch(..) => {
-            scratch.resize(blocks.outputs[0].len(), 0);
-            scratch
-        }
-        Place::Nothing | Place::Block(_) => &mut [][..],
+    let (slot, len) = match place {
+        Place::Block(Block::Output(index)) => return blocks.outputs[index],
+        Place::Nothing | Place::Block(_) => return &mut [],
+        Place::Scratch(slot, Block::Input(index)) => (slot, blocks.inputs[index].len()),
+        Place::Scratch(slot, _) => (slot, blocks.outputs[0].len()),
+        Place::Relayed(slot) => (slot, told),
     };
-    if phase.takes(bytes.len()) { bytes } else { &mut [] }
+    scratch[slot].resize(len, 0);
+    &mut scratch[slot]
 }

@@ -30,7 +30,7 @@ pub(super) struct Inbox {
 impl Inbox {
     /// Starts on the next frame of `stream`, whose last frame must have been read to its end. Frames
     /// of `closed` groups that lie in the way are thrown away.
-    #[inline]
+    #[inline(always)]
     pub(super) fn open(
         &mut self,
         link: &mut dyn Link,

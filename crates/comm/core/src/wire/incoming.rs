@@ -1,13 +1,44 @@
 //! The payload of one frame, on its way from a link to where it belongs.
 
+use super::context::Start;
 use super::frame::{Header, Stream, violation};
 use super::links::{LinkError, Links};
-use crate::{Rank, Reduction};
+use crate::plan::{Mode, Write};
+use crate::{Rank, Reduction, streaming};
+
+/// How bytes get to their place.
+#[derive(Clone, Copy)]
+pub(super) enum Way<'a> {
+    Copy,
+    /// A copy that passes by the cache.
+    Stream,
+    Reduce(&'a Reduction),
+}
+
+impl<'a> Way<'a> {
+    #[inline]
+    pub(super) fn of(write: &Write, start: &'a Start) -> Self {
+        start
+            .reduction
+            .as_ref()
+            .filter(|_| write.mode == Mode::Reduce)
+            .map_or(Self::Copy, Self::Reduce)
+    }
+
+    #[inline]
+    pub(super) fn apply(self, into: &mut [u8], from: &[u8]) {
+        match self {
+            Self::Copy => into.copy_from_slice(from),
+            Self::Stream => streaming::copy(into, from),
+            Self::Reduce(reduction) => reduction.apply(into, from),
+        }
+    }
+}
 
 pub(super) struct Incoming {
     peer: Rank,
     stream: Stream,
-    len: usize,
+    pub(super) len: usize,
     pub(super) wants_receipt: bool,
     received: usize,
     /// The first bytes of an element whose last have not arrived.
@@ -26,7 +57,7 @@ impl Incoming {
     pub(super) fn advance(
         &mut self,
         into: &mut [u8],
-        reduction: Option<Reduction>,
+        way: Way,
         links: &mut Links,
     ) -> Result<bool, LinkError> {
         let Self { peer, stream, len, .. } = *self;
@@ -35,11 +66,16 @@ impl Incoming {
             return Err(LinkError { peer, error: violation(what) });
         }
         while self.received < len {
-            let count = match reduction {
-                None => links.read_into(peer, stream, &mut into[self.received..]),
-                Some(reduction) => links.read_with(peer, stream, len - self.received, |bytes| {
-                    self.reduce(reduction, into, bytes);
+            let count = match way {
+                Way::Copy => links.read_into(peer, stream, &mut into[self.received..]),
+                Way::Stream => links.read_with(peer, stream, len - self.received, |bytes| {
+                    way.apply(&mut into[self.received..][..bytes.len()], bytes);
                 }),
+                Way::Reduce(reduction) => {
+                    links.read_with(peer, stream, len - self.received, |bytes| {
+                        self.reduce(reduction, into, bytes);
+                    })
+                }
             };
             let Some(count) = count? else { return Ok(false) };
             self.received += count;
@@ -64,7 +100,7 @@ impl Incoming {
 
     /// Reduces the frame's next `bytes` into its target, wherever the link happened to cut them.
     #[inline]
-    fn reduce(&mut self, reduction: Reduction, target: &mut [u8], mut bytes: &[u8]) {
+    fn reduce(&mut self, reduction: &Reduction, target: &mut [u8], mut bytes: &[u8]) {
         if bytes.len() == target.len() {
             return reduction.apply(target, bytes);
         }

@@ -83,6 +83,7 @@ impl Links {
     }
 
     /// Forgets what the last operations waited for.
+    #[inline]
     pub fn begin_turn(&mut self) {
         self.wanted.clear();
     }
@@ -171,7 +172,7 @@ impl Links {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn open(&mut self, peer: Rank, stream: Stream) -> Attempt<Header> {
         let Peer { link, inbox, .. } = &mut self.peers[peer];
         let result = inbox.open(&mut **link, stream, &self.closed);
@@ -299,7 +300,7 @@ pub(super) struct Poster {
 }
 
 impl Poster {
-    #[inline]
+    #[inline(always)]
     pub(super) fn post(
         &mut self,
         links: &mut Links,
@@ -309,7 +310,9 @@ impl Poster {
     ) -> Result<(), LinkError> {
         links.peers[peer].spent += parking::cost(header);
         let post = |peer: &mut Peer| peer.outbox.post(&mut *peer.link, header, payload);
-        if let Some(mark) = links.attempt(peer, WRITE, post)?.flatten() {
+        if let Some(mark) = links.attempt(peer, WRITE, post)?.flatten()
+            && !header.is_continued
+        {
             self.unflushed.push((peer, mark));
         }
         Ok(())

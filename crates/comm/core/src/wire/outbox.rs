@@ -33,8 +33,10 @@ impl Outbox {
         header: &Header,
         payload: &[u8],
     ) -> io::Result<Option<Mark>> {
+        // The frames of one message leave together.
+        let is_due = !header.is_continued;
         let (header, mut sent) = (header.encode(), 0);
-        if !self.in_frame && self.backlog.is_empty() {
+        if is_due && !self.in_frame && self.backlog.is_empty() {
             match self.write(link, &header, payload, &mut sent) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 result => return result.map(|()| None),

@@ -10,13 +10,14 @@ use crate::call::{Faults, Offer, Operation, Signature};
 use crate::on_card::{Collective, Destination, Operand};
 use crate::payload::{HostTensor, Input, Layout, own_placement, zeroed};
 use crate::pending::Output;
+use crate::site::Site;
 use crate::{Payload, Pending, ProcessGroup};
 
 impl ProcessGroup {
     /// Returns once every rank has called it, and has [synchronized](Self::synchronize) its card.
     #[track_caller]
     pub fn barrier(&self) -> CommResult<()> {
-        self.call("barrier", barrier)
+        self.call_recorded(Site::here("barrier"), self.member.card_path.is_none(), barrier)
     }
 
     /// [`barrier`](Self::barrier) without blocking.
@@ -118,6 +119,7 @@ pub(super) enum Scattered<T: Payload> {
 /// A piece as its receiver is told of it.
 type Announced = Result<Layout<'static>, TensorError>;
 
+#[inline(always)]
 pub(super) fn barrier(operation: &mut Operation) -> CommResult<()> {
     operation.member().synchronize()?;
     operation.round(&Signature::default(), |backend, call| backend.barrier(call))

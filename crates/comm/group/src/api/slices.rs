@@ -6,7 +6,7 @@ use burn_std::Element;
 use burnring_core::{CommResult, Rank, ReduceOp};
 
 use crate::ProcessGroup;
-use crate::call::{Operation, PerRank, Reducer, Signature, even_shares, split, split_mut};
+use crate::call::{Counts, Operation, Reducer, Signature, even_shares, split, split_mut};
 use crate::payload::{Layout, bytes_of, with_bytes_of};
 
 impl ProcessGroup {
@@ -18,7 +18,7 @@ impl ProcessGroup {
         values: &mut [E],
         op: ReduceOp,
     ) -> CommResult<()> {
-        self.call("all_reduce", |operation| reduce(operation, values, op, None))
+        self.call_at_once("all_reduce", |operation| reduce(operation, values, op, None))
     }
 
     /// [`reduce`](Self::reduce) in place. The values of ranks other than `root` stay as they are.
@@ -29,7 +29,7 @@ impl ProcessGroup {
         op: ReduceOp,
         root: Rank,
     ) -> CommResult<()> {
-        self.call("reduce", |operation| {
+        self.call_at_once("reduce", |operation| {
             operation.require_root(root)?;
             reduce(operation, values, op, Some(root))
         })
@@ -38,7 +38,7 @@ impl ProcessGroup {
     /// [`broadcast`](Self::broadcast) in place.
     #[track_caller]
     pub fn broadcast_in_place<E: Element>(&self, values: &mut [E], root: Rank) -> CommResult<()> {
-        self.call("broadcast_in_place", |operation| {
+        self.call_at_once("broadcast_in_place", |operation| {
             operation.require_root(root)?;
             let len = [values.len()];
             operation
@@ -57,7 +57,7 @@ impl ProcessGroup {
         output: &mut [E],
         op: ReduceOp,
     ) -> CommResult<()> {
-        self.call("reduce_scatter", |operation| {
+        self.call_at_once("reduce_scatter", |operation| {
             let reducer = operation.vet(Reducer::new(E::dtype(), op))?;
             let shares = even_shares(input.len(), operation.size());
             require_len(operation, "output", output.len(), shares.clone().nth(operation.rank()))?;
@@ -73,7 +73,9 @@ impl ProcessGroup {
     /// Lays every rank's `input` end to end in `output`. The inputs have one length.
     #[track_caller]
     pub fn all_gather_into<E: Element>(&self, input: &[E], output: &mut [E]) -> CommResult<()> {
-        self.call("all_gather_into", |operation| gather(operation, input, output, None, None))
+        self.call_at_once("all_gather_into", |operation| {
+            gather(operation, input, output, None, None)
+        })
     }
 
     /// Like [`all_gather_into`](Self::all_gather_into), with `counts[r]` elements from rank `r`.
@@ -84,7 +86,7 @@ impl ProcessGroup {
         output: &mut [E],
         counts: &[usize],
     ) -> CommResult<()> {
-        self.call("all_gather_uneven", |operation| {
+        self.call_at_once("all_gather_uneven", |operation| {
             gather(operation, input, output, Some(counts), None)
         })
     }
@@ -97,7 +99,9 @@ impl ProcessGroup {
         output: &mut [E],
         root: Rank,
     ) -> CommResult<()> {
-        self.call("gather_into", |operation| gather(operation, input, output, None, Some(root)))
+        self.call_at_once("gather_into", |operation| {
+            gather(operation, input, output, None, Some(root))
+        })
     }
 
     /// Like [`gather_into`](Self::gather_into), with `counts[r]` elements from rank `r`. All ranks
@@ -110,7 +114,7 @@ impl ProcessGroup {
         counts: &[usize],
         root: Rank,
     ) -> CommResult<()> {
-        self.call("gather_uneven", |operation| {
+        self.call_at_once("gather_uneven", |operation| {
             gather(operation, input, output, Some(counts), Some(root))
         })
     }
@@ -124,7 +128,7 @@ impl ProcessGroup {
         output: &mut [E],
         root: Rank,
     ) -> CommResult<()> {
-        self.call("scatter_into", |operation| scatter(operation, input, output, None, root))
+        self.call_at_once("scatter_into", |operation| scatter(operation, input, output, None, root))
     }
 
     /// Like [`scatter_into`](Self::scatter_into), with `counts[r]` elements for rank `r`. All ranks
@@ -137,7 +141,7 @@ impl ProcessGroup {
         counts: &[usize],
         root: Rank,
     ) -> CommResult<()> {
-        self.call("scatter_uneven", |operation| {
+        self.call_at_once("scatter_uneven", |operation| {
             scatter(operation, input, output, Some(counts), root)
         })
     }
@@ -146,7 +150,7 @@ impl ProcessGroup {
     /// in `output`.
     #[track_caller]
     pub fn all_to_all_into<E: Element>(&self, input: &[E], output: &mut [E]) -> CommResult<()> {
-        self.call("all_to_all_into", |operation| {
+        self.call_at_once("all_to_all_into", |operation| {
             let (len, size) = ([input.len()], operation.size());
             operation.require(input.len().is_multiple_of(size), || {
                 format!(
@@ -155,14 +159,12 @@ impl ProcessGroup {
                 )
             })?;
             require_len(operation, "output", output.len(), Some(input.len()))?;
-            let counts = PerRank::from_elem(input.len() / size, size);
+            let counts = Counts::Equal { each: input.len() / size, ranks: size };
             exchange(
                 operation,
                 Signature::of(Layout::of_slice::<E>(&len)),
-                input,
-                &counts,
-                output,
-                &counts,
+                (input, counts),
+                (output, counts),
             )
         })
     }
@@ -177,15 +179,15 @@ impl ProcessGroup {
         output: &mut [E],
         output_counts: &[usize],
     ) -> CommResult<()> {
-        self.call("all_to_all_uneven", |operation| {
+        self.call_at_once("all_to_all_uneven", |operation| {
             require_counts(operation, "input", input.len(), input_counts)?;
             require_counts(operation, "output", output.len(), output_counts)?;
-            let (len, ones) = ([input.len()], vec![1; operation.size()]);
+            let (len, ones) = ([input.len()], Counts::Equal { each: 1, ranks: operation.size() });
             let signature = || Signature::of(Layout::of_slice::<E>(&len)).any_rows();
 
             let sent: Vec<u64> = input_counts.iter().map(|count| *count as u64).collect();
             let mut coming = vec![0; sent.len()];
-            exchange(operation, signature(), &sent, &ones, &mut coming, &ones)?;
+            exchange(operation, signature(), (&sent, ones), (&mut coming, ones))?;
             for (rank, (coming, expected)) in coming.iter().zip(output_counts).enumerate() {
                 operation.require(*coming == *expected as u64, || {
                     format!(
@@ -196,15 +198,14 @@ impl ProcessGroup {
             exchange(
                 operation,
                 signature().detail("bytes".into()),
-                input,
-                input_counts,
-                output,
-                output_counts,
+                (input, Counts::Listed(input_counts)),
+                (output, Counts::Listed(output_counts)),
             )
         })
     }
 }
 
+#[inline(always)]
 fn reduce<E: Element>(
     operation: &Operation,
     values: &mut [E],
@@ -218,6 +219,7 @@ fn reduce<E: Element>(
         })
 }
 
+#[inline(always)]
 fn gather<E: Element>(
     operation: &Operation,
     input: &[E],
@@ -230,7 +232,7 @@ fn gather<E: Element>(
         pieces::<E>(operation, ("input", &len), ("output", output.len()), counts, root)?;
     operation.round(&signature, |backend, call| {
         with_bytes_of(output, |output| {
-            let mut blocks = split_mut(output, byte_lens::<E>(counts.clone()));
+            let mut blocks = split_mut(output, byte_lens::<E>(counts.iter()));
             match root {
                 Some(root) => backend.gather(call, bytes_of(input), &mut blocks, root),
                 None => backend.all_gather(call, bytes_of(input), &mut blocks),
@@ -239,6 +241,7 @@ fn gather<E: Element>(
     })
 }
 
+#[inline(always)]
 fn scatter<E: Element>(
     operation: &Operation,
     input: &[E],
@@ -249,7 +252,7 @@ fn scatter<E: Element>(
     let len = [output.len()];
     let (signature, counts) =
         pieces::<E>(operation, ("output", &len), ("input", input.len()), counts, Some(root))?;
-    let inputs = split(bytes_of(input), byte_lens::<E>(counts));
+    let inputs = split(bytes_of(input), byte_lens::<E>(counts.iter()));
     operation.round(&signature, |backend, call| {
         with_bytes_of(output, |output| backend.scatter(call, &inputs, output, root))
     })
@@ -257,13 +260,14 @@ fn scatter<E: Element>(
 
 /// Checks this rank's piece, and the slice of all pieces where this rank uses it. Returns the
 /// signature, and the counts to cut that slice by.
+#[inline(always)]
 fn pieces<'a, E: Element>(
     operation: &Operation,
     (piece, piece_len): (&str, &'a [usize; 1]),
     (whole, whole_len): (&str, usize),
-    counts: Option<&[usize]>,
+    counts: Option<&'a [usize]>,
     root: Option<Rank>,
-) -> CommResult<(Signature<'a>, PerRank<usize>)> {
+) -> CommResult<(Signature<'a>, Counts<'a>)> {
     root.map_or(Ok(()), |root| operation.require_root(root))?;
     let mut signature = Signature::of(Layout::of_slice::<E>(piece_len)).root(root);
     if let Some(counts) = counts {
@@ -272,26 +276,25 @@ fn pieces<'a, E: Element>(
         signature = signature.any_rows().detail(format!("counts {counts:?}"));
     }
     if root.is_some_and(|root| root != operation.rank()) {
-        return Ok((signature, PerRank::new()));
+        return Ok((signature, Counts::Listed(&[])));
     }
-    let equal = || PerRank::from_elem(piece_len[0], operation.size());
-    let counts = counts.map_or_else(equal, PerRank::from_slice);
-    require_counts(operation, whole, whole_len, &counts)?;
+    let equal = Counts::Equal { each: piece_len[0], ranks: operation.size() };
+    let counts = counts.map_or(equal, Counts::Listed);
+    require_len(operation, whole, whole_len, counts.total())?;
     Ok((signature, counts))
 }
 
+#[inline(always)]
 fn exchange<E: Element>(
     operation: &Operation,
     signature: Signature,
-    input: &[E],
-    input_counts: &[usize],
-    output: &mut [E],
-    output_counts: &[usize],
+    (input, input_counts): (&[E], Counts),
+    (output, output_counts): (&mut [E], Counts),
 ) -> CommResult<()> {
-    let inputs = split(bytes_of(input), byte_lens::<E>(input_counts.iter().copied()));
+    let inputs = split(bytes_of(input), byte_lens::<E>(input_counts.iter()));
     operation.round(&signature, |backend, call| {
         with_bytes_of(output, |output| {
-            let mut outputs = split_mut(output, byte_lens::<E>(output_counts.iter().copied()));
+            let mut outputs = split_mut(output, byte_lens::<E>(output_counts.iter()));
             backend.all_to_all(call, &inputs, &mut outputs)
         })
     })
@@ -301,6 +304,7 @@ fn byte_lens<E>(counts: impl IntoIterator<Item = usize>) -> impl Iterator<Item =
     counts.into_iter().map(|count| count * size_of::<E>())
 }
 
+#[inline]
 fn require_counts(
     operation: &Operation,
     name: &str,
@@ -308,14 +312,10 @@ fn require_counts(
     counts: &[usize],
 ) -> CommResult<()> {
     require_len(operation, "the list of counts", counts.len(), Some(operation.size()))?;
-    require_len(
-        operation,
-        name,
-        len,
-        counts.iter().try_fold(0, |sum: usize, count| sum.checked_add(*count)),
-    )
+    require_len(operation, name, len, Counts::Listed(counts).total())
 }
 
+#[inline]
 fn require_len(
     operation: &Operation,
     name: &str,

@@ -52,6 +52,7 @@ pub(crate) struct Turn<'a>(&'a Arc<CallQueue>);
 
 impl CallQueue {
     /// Takes the next ticket. If earlier calls are unfinished, `wait` is given the wait to run.
+    #[inline]
     pub(crate) fn enter(self: &Arc<Self>, wait: impl FnOnce(&dyn Fn())) -> Turn<'_> {
         let mut state = self.state.lock();
         let ticket = state.issue();

@@ -24,7 +24,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub(crate) use blocks::{PerRank, even_shares, split, split_mut};
+pub(crate) use blocks::{Counts, even_shares, split, split_mut};
 pub(crate) use mismatch::Faults;
 use mismatch::Report;
 pub(crate) use reducer::Reducer;
@@ -74,7 +74,7 @@ pub(crate) struct Operation<'a> {
     refusal: Cell<Option<String>>,
     explained: Cell<bool>,
     /// Taken by the first round, whose signature the recorder keeps.
-    ticket: Cell<Option<Ticket>>,
+    ticket: Cell<Option<&'a Ticket>>,
     /// For the recorder, since a caller that passed a `Handle` gets no `Err`.
     fault: Cell<Option<CommError>>,
 }
@@ -99,6 +99,7 @@ impl Member {
     }
 
     /// Runs one call. A refusal must be settled before the group's next.
+    #[inline(always)]
     pub(crate) fn run<T>(
         &self,
         flight: Flight<impl Deref<Target = Track>>,
@@ -114,8 +115,9 @@ impl Member {
             true => error,
             false => error.context(format_args!("{} #{number} at {}", site.name, site.place())),
         });
-        flight.end(result.as_ref().err().or(operation.fault.take().as_ref()));
-        (result, operation.refusal.take().map(|reason| Refusal { site, reason }))
+        let (fault, refusal) = (operation.fault.into_inner(), operation.refusal.into_inner());
+        flight.end(result.as_ref().err().or(fault.as_ref()));
+        (result, refusal.map(|reason| Refusal { site, reason }))
     }
 
     /// Meets the call that the other ranks made in place of a refused one, so that they fail too and
@@ -135,6 +137,7 @@ impl Member {
         path.synchronize()
     }
 
+    #[inline(always)]
     fn operation(&self, site: Site, number: u64) -> Operation<'_> {
         self.scope.node.monitor.waits.begin(site.into());
         let timeout = Some(self.scope.node.settings.timeout);
@@ -152,10 +155,12 @@ impl Member {
 }
 
 impl Operation<'_> {
+    #[inline]
     pub(crate) fn rank(&self) -> Rank {
         self.member.scope.rank
     }
 
+    #[inline]
     pub(crate) fn size(&self) -> WorldSize {
         self.member.scope.members.len()
     }
@@ -188,10 +193,12 @@ impl Operation<'_> {
 
     /// Passes on `result`, from a step that only this rank takes before a round. An error is returned
     /// to the caller at once, and told to the other ranks in that round.
+    #[inline]
     pub(crate) fn vet<T>(&self, result: CommResult<T>) -> CommResult<T> {
         result.inspect_err(|error| self.refusal.set(Some(brief(error))))
     }
 
+    #[inline]
     pub(crate) fn require(
         &self,
         holds: bool,
@@ -204,6 +211,7 @@ impl Operation<'_> {
         }
     }
 
+    #[inline]
     pub(crate) fn require_root(&self, root: Rank) -> CommResult<()> {
         self.require(root < self.size(), || {
             format!("root {root} is not in this group of {}", self.size())
@@ -211,6 +219,7 @@ impl Operation<'_> {
     }
 
     /// Runs `body` if all ranks agree on `signature` and have sound inputs.
+    #[inline(always)]
     pub(crate) fn round(
         &self,
         signature: &Signature,
@@ -223,13 +232,22 @@ impl Operation<'_> {
     }
 
     /// Like [`round`](Self::round), but returns the errored inputs of a call that is otherwise agreed.
+    #[inline(always)]
     pub(crate) fn attempt(
         &self,
         signature: &Signature,
         mut body: impl FnMut(&dyn Backend, &Call) -> CommResult<()>,
     ) -> CommResult<Option<Faults>> {
+        self.agree(signature, self.begin(signature), &mut body)
+    }
+
+    fn agree(
+        &self,
+        signature: &Signature,
+        call: Call,
+        body: &mut dyn FnMut(&dyn Backend, &Call) -> CommResult<()>,
+    ) -> CommResult<Option<Faults>> {
         let Member { scope, native, backend, .. } = self.member;
-        let call = self.begin(signature);
         let backend = backend.read().unwrap_or_else(PoisonError::into_inner);
         loop {
             if signature.offer.is_unsound() {
@@ -287,7 +305,7 @@ impl Operation<'_> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn begin(&self, signature: &Signature) -> Call {
         if let Some(ticket) = self.ticket.take() {
             self.member.track.begin(ticket, self.number, signature.recorded());
@@ -308,6 +326,7 @@ impl Operation<'_> {
         native.barrier(&self.call(0))
     }
 
+    #[cold]
     fn reports<'t>(&self, signature: &Signature<'t>) -> CommResult<Vec<Report<'t>>> {
         self.exchange(&Report::new(self.site, signature))
     }
@@ -319,6 +338,7 @@ impl Operation<'_> {
             .inspect_err(|_| self.explained.set(true))
     }
 
+    #[inline]
     pub(crate) fn call(&self, fingerprint: u64) -> Call {
         let mut call = Call::default();
         (call.fingerprint, call.timeout) = (fingerprint, self.timeout);

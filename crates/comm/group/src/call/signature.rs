@@ -81,6 +81,7 @@ impl<'a> Signature<'a> {
         Self { is_on_card: true, detail: api.into(), ..self }
     }
 
+    #[inline(always)]
     pub(super) fn recorded(&self) -> Arguments<'_> {
         let tensor = match &self.offer {
             Offer::Tensor(layout) => Some(layout.recorded()),
@@ -91,7 +92,7 @@ impl<'a> Signature<'a> {
 
     /// A hash of what [`fixed_layout`](Self::fixed_layout) and the other arguments hold. Each step is
     /// one to one, so calls that differ in one number never collide.
-    #[inline]
+    #[inline(always)]
     pub(super) fn fingerprint(&self, name: &str) -> u64 {
         let mix = |hash: u64, word: u64| {
             let product = (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
@@ -111,6 +112,7 @@ impl<'a> Signature<'a> {
     }
 
     /// The part of the offered tensor's layout that must be the same everywhere.
+    #[inline(always)]
     pub(super) fn fixed_layout(&self) -> Option<(DType, usize, &[usize], usize)> {
         let Offer::Tensor(Layout { dtype, shape, byte_len }) = &self.offer else { return None };
         let free = usize::from(self.rows_may_differ).min(shape.len());

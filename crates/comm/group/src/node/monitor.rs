@@ -104,6 +104,7 @@ impl Monitor {
     }
 
     /// False until any rank has departed or any group has failed.
+    #[inline]
     pub(crate) fn troubled(&self) -> bool {
         self.troubled.load(Ordering::SeqCst)
     }

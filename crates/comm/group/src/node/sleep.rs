@@ -38,6 +38,7 @@ impl Sleepers {
         }
     }
 
+    #[inline]
     pub(crate) fn wake_all(&self) {
         if self.any.load(Ordering::SeqCst) {
             let mut alarms = self.alarms.lock();

@@ -11,6 +11,7 @@ pub(crate) fn bytes_of<E: Element>(values: &[E]) -> &[u8] {
 
 /// Lets `write` put any bytes into `values`. An element that it leaves invalid, such as a `bool` of
 /// 7 from a faulty peer, becomes zero.
+#[inline]
 pub(crate) fn with_bytes_of<E: Element, R>(
     values: &mut [E],
     write: impl FnOnce(&mut [u8]) -> R,
@@ -29,6 +30,7 @@ struct Repair<'a> {
 }
 
 impl Drop for Repair<'_> {
+    #[inline]
     fn drop(&mut self) {
         (self.repair)(self.bytes);
     }

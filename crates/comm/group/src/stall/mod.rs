@@ -151,6 +151,7 @@ impl Drop for Listing {
 
 impl Scope {
     /// Calls `advance` on this thread until it has a result, or cannot get one.
+    #[inline(always)]
     pub(crate) fn drive<T>(
         &self,
         mut watch: Watch,
