@@ -18,7 +18,11 @@ impl Topology {
         let able = |algorithm: &Algorithm| self.can_run(collective, *algorithm, len);
         let time = |algorithm: &Algorithm| self.estimate(collective, *algorithm, len);
         let all = Algorithm::ALL.into_iter();
+        // With a hub the cores are the limit, and two ranks in memory have no link to spare. The
+        // algorithm with the fewest messages is then the fastest.
+        let is_plain = self.has_hub() || self.size() == 2 && self.is_in_memory();
         (self.preferred.filter(able))
+            .or_else(|| all.clone().find(able).filter(|_| is_plain))
             .or_else(|| all.filter(able).min_by(|a, b| time(a).total_cmp(&time(b))))
             .unwrap_or(Algorithm::Direct)
     }
@@ -46,10 +50,8 @@ impl Topology {
         let far_steps = if hosts == 1.0 { peers } else { hosts - 1.0 };
 
         let moving = match (collective, algorithm) {
-            // It adds no message, and those cost more than any bytes that it can take.
-            (_, Eager) if self.has_hub() => return 0.0,
             // A parent adds straight from shared memory, while its children do the copying.
-            (Reduce(_), Direct) if link.byte == MEMORY.byte => {
+            (Reduce(_), Direct) if self.is_in_memory() => {
                 link.time(levels, levels * fan_out, segment)
             }
             (AllReduce, Eager) => link.time(0.0, 0.0, handshake * len * all_pairs / peers.max(1.0)),

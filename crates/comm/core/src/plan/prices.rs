@@ -9,7 +9,7 @@ pub(super) struct Prices {
     message: f64,
     /// Waiting for a message that was only just sent.
     hop: f64,
-    pub(super) byte: f64,
+    byte: f64,
     /// The most ranks that exchange with each other in one round of the handshake.
     pub(super) radix: usize,
     /// Long enough that a message costs little beside it, and short enough to stay in the cache.

@@ -18,7 +18,7 @@ pub struct Topology {
     hosts: Vec<Range<usize>>,
     prices: Prices,
     rounds: Vec<usize>,
-    has_hub: bool,
+    cost: LinkCost,
     pub(super) preferred: Option<Algorithm>,
 }
 
@@ -34,10 +34,8 @@ impl Topology {
         let range = |ranks: &[Rank]| positions[ranks[0]]..positions[ranks[0]] + ranks.len();
         let hosts: Vec<_> = order.chunk_by(|a, b| hosts[*a] == hosts[*b]).map(range).collect();
         let prices = Prices::of(cost, hosts.len());
-        let has_hub =
-            hosts.len() == 1 && cost != LinkCost::MEMORY && SIZES_WITH_HUB.contains(&order.len());
         let rounds = rounds(order.len(), prices.radix);
-        Self { order, positions, hosts, prices, rounds, has_hub, preferred: None }
+        Self { order, positions, hosts, prices, rounds, cost, preferred: None }
     }
 
     /// Overrides the cost model for every call that `algorithm` can run.
@@ -50,7 +48,7 @@ impl Topology {
         match (collective, algorithm) {
             (Collective::Barrier, _) => algorithm == Algorithm::Eager,
             (_, Algorithm::Eager) => {
-                let reaches_all = self.has_hub || self.size() <= self.radix();
+                let reaches_all = self.has_hub() || self.size() <= self.radix();
                 len <= self.eager_len(collective)
                     && (reaches_all || collective == Collective::AllReduce)
             }
@@ -67,7 +65,7 @@ impl Topology {
     pub(super) fn eager_len(&self, collective: Collective) -> usize {
         use Collective::{AllGather, AllToAll, ReduceScatter};
         let blocks = match collective {
-            _ if !self.has_hub => self.handshake_messages().max(1),
+            _ if !self.has_hub() => self.handshake_messages().max(1),
             AllGather | AllToAll | ReduceScatter => (self.size() - 1).pow(2),
             _ => self.size() - 1,
         };
@@ -76,7 +74,11 @@ impl Topology {
 
     /// Whether handshakes go through a [hub](super::hub).
     pub(super) fn has_hub(&self) -> bool {
-        self.has_hub
+        self.hosts.len() == 1 && !self.is_in_memory() && SIZES_WITH_HUB.contains(&self.size())
+    }
+
+    pub(super) fn is_in_memory(&self) -> bool {
+        self.cost == LinkCost::MEMORY
     }
 
     pub(super) fn handshake_messages(&self) -> usize {
