@@ -17,8 +17,9 @@ const BYTES_BEFORE_TRIALS: usize = 2 * MAX_RING_LEN;
 const BYTES_BETWEEN_TRIALS: usize = 8 << 20;
 /// How often a trial times each way. The fastest counts, since interrupts only ever add time.
 const SAMPLES: usize = 4;
-/// The writer does not see that streamed bytes may be dearer to read, so they must win clearly.
-const MARGIN: f32 = 1.5;
+/// Streaming must win clearly. The writer does not see that its bytes are dearer to read, and after it a
+/// cached copy is slower than it would be from then on.
+const MARGIN: f32 = 2.0;
 
 pub(super) struct Copier {
     way: Way,
@@ -115,7 +116,7 @@ mod tests {
     fn a_link_streams_only_while_that_clearly_wins() {
         let mut copier = Copier::new();
         for (cached, streamed, expected) in [
-            ([1.2, 1.2, 1.2, 1.2], &[1.0, 1.0, 1.0, 1.0][..], Way::Cached),
+            ([1.6, 1.6, 1.6, 1.6], &[1.0, 1.0, 1.0, 1.0][..], Way::Cached),
             ([3.0, 3.1, 2.9, 3.0], &[1.0, 90.0, 1.1, 1.0], Way::Streamed),
             ([3.0, 3.1, 2.9, 3.0], &[2.5, 2.5, 2.5, 2.5], Way::Cached),
             ([3.0, 3.1, 2.9, 3.0], &[1.0, 1.0, 1.0, 1.0], Way::Streamed),
