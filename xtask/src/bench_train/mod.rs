@@ -18,7 +18,7 @@ use round::Round;
 #[derive(clap::Args)]
 pub(crate) struct Options {
     /// What to time; the links need root
-    #[arg(long, value_delimiter = ',', default_value = "shm,link,link-bf16")]
+    #[arg(long, value_delimiter = ',', default_value = "shm,fsdp,link,link-bf16")]
     cases: Vec<Case>,
 
     /// Pairs of steps to time in each case
@@ -29,6 +29,10 @@ pub(crate) struct Options {
     /// the transfer]
     #[arg(long, value_name = "N", value_parser = up_to(256))]
     batch: Option<u64>,
+
+    /// A Python that has PyTorch, for its cases
+    #[arg(long, value_name = "PROGRAM", default_value = "python3")]
+    python: PathBuf,
 
     /// End with one line of JSON
     #[arg(long)]
@@ -44,10 +48,22 @@ pub(crate) struct Options {
 enum Case {
     /// Shared memory
     Shm,
+    /// The same under FSDP, with no recomputation
+    Fsdp,
+    /// PyTorch's DDP on Gloo, against plain PyTorch
+    PytorchDdp,
+    /// PyTorch's FSDP on Gloo, against plain PyTorch
+    PytorchFsdp,
     /// 1 Gbit/s between two network namespaces
     Link,
     /// The same, with gradients sent as bf16
     LinkBf16,
+}
+
+impl Case {
+    fn has_link(self) -> bool {
+        matches!(self, Self::Link | Self::LinkBf16)
+    }
 }
 
 /// Medians over the rounds.
@@ -60,6 +76,7 @@ struct Figures {
     transfer_ms: f64,
     /// The step without synchronisation over the step with it.
     efficiency: f64,
+    efficiency_quartiles: [f64; 2],
     /// The share of the transfer's time that the step does not grow by. On shared memory that time is
     /// less than the steps' noise.
     hidden: Option<f64>,
@@ -89,12 +106,19 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
 
 fn measure(case: Case, options: &Options, burnring: &Path, timer: &Path) -> Result<Vec<Round>> {
     let output = tempfile::NamedTempFile::new()?;
-    let mut command: Vec<OsString> = vec![timer.into(), "--output".into(), output.path().into()];
+    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../benches/contenders/step_timer.py");
+    let mut command: Vec<OsString> = match case {
+        Case::PytorchDdp => vec![options.python.clone().into(), script.into()],
+        Case::PytorchFsdp => vec![options.python.clone().into(), script.into(), "--fsdp".into()],
+        Case::Fsdp => vec![timer.into(), "--parallel=fsdp,recompute=false".into()],
+        Case::LinkBf16 => vec![timer.into(), "--bf16".into()],
+        Case::Shm | Case::Link => vec![timer.into()],
+    };
+    command.extend(["--output".into(), output.path().into()]);
     command.push(format!("--rounds={}", options.rounds).into());
-    let batch = options.batch.unwrap_or(if case == Case::Shm { 4 } else { 8 });
+    let batch = options.batch.unwrap_or(if case.has_link() { 8 } else { 4 });
     command.push(format!("--batch={batch}").into());
-    command.extend((case == Case::LinkBf16).then(|| "--bf16".into()));
-    if case == Case::Shm {
+    if !case.has_link() {
         let flags = "run -n 2 --no-prefix --no-summary --".split(' ');
         cargo::run(Command::new(burnring).args(flags).args(command))?;
     } else {
@@ -108,11 +132,14 @@ fn measure(case: Case, options: &Options, burnring: &Path, timer: &Path) -> Resu
 
 impl Figures {
     fn of(case: Case, rounds: &[Round]) -> Self {
-        let median = |figure: fn(&Round) -> f64| {
+        let quartiles = |figure: fn(&Round) -> f64| {
             let mut values: Vec<f64> = rounds.iter().map(figure).collect();
             values.sort_by(f64::total_cmp);
-            values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
+            let (last, median) = (values.len() - 1, values.len() / 2);
+            [values[last / 4], values[last / 2].midpoint(values[median]), values[last - last / 4]]
         };
+        let median = |figure| quartiles(figure)[1];
+        let [low, efficiency, high] = quartiles(|round| round.alone / round.synced);
         let (transfer, added) = (median(|it| it.transfer), median(|it| it.synced - it.alone));
         Self {
             case,
@@ -120,8 +147,9 @@ impl Figures {
             synced_ms: 1e3 * median(|round| round.synced),
             backward_ms: 1e3 * median(|round| round.backward),
             transfer_ms: 1e3 * transfer,
-            efficiency: median(|round| round.alone / round.synced),
-            hidden: (case != Case::Shm).then_some(1.0 - added / transfer),
+            efficiency,
+            efficiency_quartiles: [low, high],
+            hidden: case.has_link().then_some(1.0 - added / transfer),
         }
     }
 
@@ -130,7 +158,8 @@ impl Figures {
         let times = [self.alone_ms, self.synced_ms, self.backward_ms, self.transfer_ms];
         let times = times.map(|ms| format!("{ms:.1} ms")).join(" | ");
         let hidden = self.hidden.map(|share| format!("{:.0}% ", 100.0 * share)).unwrap_or_default();
-        format!("| {} | {times} | {:.3} | {hidden}|", case.get_name(), self.efficiency)
+        let (name, [low, high]) = (case.get_name(), self.efficiency_quartiles);
+        format!("| {name} | {times} | {:.3} ({low:.2}-{high:.2}) | {hidden}|", self.efficiency)
     }
 }
 
@@ -147,7 +176,8 @@ mod tests {
         let round = |alone, synced| Round { alone, synced, backward: 0.2, transfer: 0.1 };
         let rounds = [round(0.4, 0.42), round(0.9, 0.3), round(0.3, 0.33)];
 
-        let expected = "| link | 400.0 ms | 330.0 ms | 200.0 ms | 100.0 ms | 0.952 | 80% |";
+        let expected =
+            "| link | 400.0 ms | 330.0 ms | 200.0 ms | 100.0 ms | 0.952 (0.91-3.00) | 80% |";
         assert_eq!(Figures::of(Case::Link, &rounds).row(), expected);
     }
 }

@@ -9,12 +9,13 @@ use std::time::Instant;
 
 use burn::nn::loss::CrossEntropyLossConfig;
 use burn::nn::transformer::{
-    TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput,
+    TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput, TransformerEncoderLayer,
 };
 use burn::nn::{Embedding, EmbeddingConfig, Linear, LinearConfig};
 use burn::optim::{AdamWConfig, GradientsParams};
 use burn::prelude::*;
 use burn::tensor::Distribution;
+use burnring::plan::{Block, Blocks, Plan, PlanConfig};
 use burnring::train::{Loss, Trainer, TrainerOptions};
 use burnring::{CommResult, Handle, ProcessGroup, ReduceOp, SharedBuffer, bf16};
 use clap::Parser;
@@ -37,6 +38,8 @@ struct Orders {
     batch: usize,
     #[arg(long)]
     bf16: bool,
+    #[arg(long, default_value = "ddp")]
+    parallel: PlanConfig,
     /// Where rank 0 writes the rounds.
     #[arg(long)]
     output: PathBuf,
@@ -51,9 +54,10 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let (mut plain, mut optimizer) = (Some(Model::new(&device)), AdamWConfig::new().init());
     let options = TrainerOptions::default().bf16_gradients(orders.bf16);
-    let mut trainer =
-        Trainer::with_options(&group, Model::new(&device), optimizer.clone(), RATE, options)?;
-    let mut transfer = transfer(&group, trainer.model().num_params(), orders.bf16)?;
+    let (plan, model) = (orders.parallel.init(&group, &device)?, Model::new(&device));
+    let mut transfer = transfer(&group, model.num_params(), orders.bf16)?;
+    let model = Planned::new(&plan, model)?;
+    let mut trainer = Trainer::with_plan(&plan, model, optimizer.clone(), RATE, options)?;
 
     let mut rounds = Vec::new();
     for number in 0..WARM_UP_ROUNDS + orders.rounds {
@@ -61,8 +65,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         // Whichever goes second finds the allocator as the other left it, so they take turns.
         for is_synced in [number % 2 == 0, number % 2 == 1] {
             if is_synced {
-                let forward =
-                    |model: &Model, tokens| Loss::mean(model.loss(tokens), orders.batch * CONTEXT);
+                let forward = |model: &Planned, tokens| {
+                    Loss::mean(model.loss(tokens), orders.batch * CONTEXT)
+                };
                 let step = || trainer.step_on([Handle::Existing(tokens.clone())], forward);
                 round.synced = time(&group, step)?;
                 continue;
@@ -82,7 +87,8 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let digests = group.all_gather_object(&trainer.weight_digest()?)?;
     let losses = trainer.losses();
-    if digests.iter().any(|digest| *digest != digests[0]) || losses.last() >= losses.first() {
+    let have_drifted = plan.is_replicated() && digests.iter().any(|digest| *digest != digests[0]);
+    if have_drifted || losses.last() >= losses.first() {
         return Err(format!("training went wrong: digests {digests:x?}, losses {losses:?}").into());
     }
     if group.rank() == 0 {
@@ -134,8 +140,39 @@ impl Model {
     fn loss(&self, tokens: Tensor<2, Int>) -> Tensor<1> {
         let embedded = self.embedding.forward(tokens.clone().slice(s![.., ..CONTEXT]));
         let hidden = self.transformer.forward(TransformerEncoderInput::new(embedded));
-        let logits = self.output.forward(hidden).flatten(0, 1);
-        let cross_entropy = CrossEntropyLossConfig::new().init(&logits.device());
-        cross_entropy.forward(logits, tokens.slice(s![.., 1..]).flatten(0, 1))
+        cross_entropy(self.output.forward(hidden), tokens)
     }
+}
+
+/// The same in the blocks of a plan.
+#[derive(Module, Debug)]
+struct Planned {
+    embedding: Block<Embedding>,
+    layers: Blocks<TransformerEncoderLayer>,
+    output: Block<Linear>,
+}
+
+impl Planned {
+    fn new(plan: &Plan, Model { embedding, transformer, output }: Model) -> CommResult<Self> {
+        let layers = transformer.valid().train().layers;
+        Ok(Self {
+            embedding: plan.first(embedding)?,
+            layers: plan.blocks(layers.len(), |index| Ok(layers[index].clone()))?,
+            output: plan.last(output)?,
+        })
+    }
+
+    fn loss(&self, tokens: Tensor<2, Int>) -> Tensor<1> {
+        let logits = self.layers.forward(
+            || self.embedding.forward(tokens.clone().slice(s![.., ..CONTEXT]), Embedding::forward),
+            |layer, hidden| layer.forward(hidden, None, None),
+            |hidden| self.output.forward(hidden, Linear::forward),
+        );
+        cross_entropy(logits, tokens)
+    }
+}
+
+fn cross_entropy(logits: Tensor<3>, tokens: Tensor<2, Int>) -> Tensor<1> {
+    let loss = CrossEntropyLossConfig::new().init(&logits.device());
+    loss.forward(logits.flatten(0, 1), tokens.slice(s![.., 1..]).flatten(0, 1))
 }
