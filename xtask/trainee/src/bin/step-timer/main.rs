@@ -54,6 +54,8 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let (mut plain, mut optimizer) = (Some(Model::new(&device)), AdamWConfig::new().init());
     let options = TrainerOptions::default().bf16_gradients(orders.bf16);
+    // FSDP cuts each rank's shard from its own model, so all must draw the same weights.
+    device.seed(0);
     let (plan, model) = (orders.parallel.init(&group, &device)?, Model::new(&device));
     let mut transfer = transfer(&group, model.num_params(), orders.bf16)?;
     let model = Planned::new(&plan, model)?;
