@@ -1,10 +1,9 @@
 #!/usr/bin/env bash
-# Installs what the optional tests need: Debian's packages, and torchrun, NCCL, Python's linters with
-# TensorBoard and mdBook, and a Rust for macOS and Windows in the folders given.
+# Installs what the optional tests need: Debian's packages, and below the folder given torchrun, NCCL, the
+# newest MPIs, Python's linters with TensorBoard and mdBook, and a Rust for macOS and Windows.
 # It needs root and micromamba, and does nothing when all is there.
 set -euo pipefail
-usage='usage: install-packages.sh FOLDER_FOR_TORCH FOLDER_FOR_NCCL FOLDER_FOR_LINTERS FOLDER_FOR_RUST'
-torch=${1:?$usage} nccl=${2:?$usage} linters=${3:?$usage} rust=${4:?$usage}
+folder=${1:?usage: install-packages.sh FOLDER}
 
 packages=(
   iproute2 nftables util-linux
@@ -35,12 +34,14 @@ from_conda_forge() {
   echo "$*" >"$prefix/.complete"
 }
 
-from_conda_forge "$torch" pytorch-cpu=2.14
+from_conda_forge "$folder/torch" pytorch-cpu=2.14
+from_conda_forge "$folder/openmpi5" openmpi=5
+from_conda_forge "$folder/mpich5" mpich=5
 # NCCL's header and library, the newer C++ runtime that it was built with, and CUDA's assembler
 # in whichever version goes with that build of NCCL.
-from_conda_forge "$nccl" nccl=2.32 libgcc libstdcxx cuda-nvcc-tools --no-deps
+from_conda_forge "$folder/nccl" nccl=2.32 libgcc libstdcxx cuda-nvcc-tools --no-deps
 # mypy reads PyTorch's sources, so it needs as new a Python. TensorBoard's gRPC conflicts with PyTorch.
-from_conda_forge "$linters" ruff=0.16 mypy=1.20 python=3.13 tensorboard=2.20 mdbook=0.5.2
+from_conda_forge "$folder/linters" ruff=0.16 mypy=1.20 python=3.13 tensorboard=2.20 mdbook=0.5.2
 # A standard library fits only its own compiler. This one links with the system's C compiler.
-from_conda_forge "$rust" rust=1.96.0 --no-deps \
+from_conda_forge "$folder/cross" rust=1.96.0 --no-deps \
   rust-std-{x86_64-unknown-linux-gnu,aarch64-apple-darwin,x86_64-pc-windows-msvc}=1.96.0

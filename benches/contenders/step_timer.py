@@ -51,7 +51,7 @@ def stepper(model: nn.Module, tokens: Tensor) -> Callable[[], float]:
     return step
 
 
-def timed[T](work: Callable[[], T]) -> tuple[float, T]:
+def timed(work: Callable[[], object]) -> tuple[float, object]:
     """The seconds until all ranks have done `work`, and its result."""
     dist.barrier()
     start = time.perf_counter()

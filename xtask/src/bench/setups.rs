@@ -119,6 +119,8 @@ fn mpich(mut base: Setup, Conditions { link, is_crowded, .. }: Conditions) -> Ve
         let yielding = [("", "1"), ("_NO_PROGRESS_COUNT", "1")];
         base = base.with("MPIR_CVAR_CH4_PROGRESS_THROTTLE", &yielding);
     }
+    // That makes `pipelined_tree` a chain.
+    base = base.with("MPIR_CVAR_BCAST_TREE_", &[("KVAL", "1"), ("PIPELINE_CHUNK_SIZE", "32768")]);
     // With these, the algorithm that is asked for is the one that runs.
     let generic = [("DEVICE_COLLECTIVES", "none")];
     if link != Link::Shm {
@@ -200,7 +202,14 @@ impl Setup {
 }
 
 fn tuned_algorithms(case: &Case) -> &'static str {
+    let is_slow = case.link == Link::Gigabit;
     match case.collective {
+        Collective::Broadcast if is_slow => {
+            "basic_linear binomial pipeline/16384 pipeline/131072 scatter_allgather"
+        }
+        Collective::Reduce if is_slow => {
+            "linear binomial pipeline/16384 pipeline/131072 rabenseifner"
+        }
         Collective::AllReduce => {
             "basic_linear recursive_doubling ring segmented_ring/131072 segmented_ring/1048576 \
              rabenseifner"
@@ -220,7 +229,7 @@ fn tuned_algorithms(case: &Case) -> &'static str {
 fn mpich_algorithms(case: &Case) -> &'static str {
     match case.collective {
         Collective::AllReduce => "recursive_doubling reduce_scatter_allgather ring",
-        Collective::Broadcast => "binomial scatter_ring_allgather",
+        Collective::Broadcast => "binomial scatter_ring_allgather pipelined_tree",
         Collective::Reduce => "binomial reduce_scatter_gather",
         Collective::AllGather => "brucks recursive_doubling ring",
         Collective::ReduceScatter => "pairwise recursive_halving",

@@ -9,7 +9,7 @@ pub(super) fn preamble(machine: &Machine) -> String {
     let Machine { cpu, cores, kernel, burnring_variables, .. } = machine;
     let mut lines = vec![format!("{} cores of {cpu}, {kernel}", cores.len())];
     lines.extend(burnring_variables.iter().map(|(name, value)| format!("{name}={value}")));
-    lines.push("Times are microseconds for one call on f32 values.".into());
+    lines.push("Times are microseconds for one call on f32 values. No contender encrypts.".into());
     lines.push(
         "A lead is the fastest peer's time over ours in a round: the median, and its quartiles."
             .into(),

@@ -106,7 +106,7 @@ impl ProcessGroup {
 impl Member {
     /// One whose plans suit any links.
     fn provisional(scope: Arc<Scope>) -> Self {
-        let native = Native::new(scope.clone(), LinkCost::SOCKET);
+        let native = Native::provisional(scope.clone());
         Self::new(scope, native.clone(), Box::new(native), None)
     }
 

@@ -29,23 +29,29 @@ struct Runner {
 impl Native {
     /// `cost` is that of the dearest link between any two members.
     pub(crate) fn new(scope: Arc<Scope>, cost: LinkCost) -> Self {
-        Self::with(scope, cost, false)
+        let hosts = scope.members.iter().map(|rank| scope.node.job.host_of(*rank)).collect();
+        Self::on(scope, hosts, cost)
     }
 
     /// For a group with cards, which repeats a call on the host if only some ranks made it there.
     pub(crate) fn repeating(scope: Arc<Scope>, cost: LinkCost) -> Self {
-        Self::with(scope, cost, true)
+        Self { may_repeat: true, ..Self::new(scope, cost) }
     }
 
-    fn with(scope: Arc<Scope>, cost: LinkCost, may_repeat: bool) -> Self {
-        let hosts: Vec<_> =
-            scope.members.iter().map(|rank| scope.node.job.host_of(*rank)).collect();
+    /// For members that know nothing of each other's links, and may have listed each other in different
+    /// orders. With each as a host of its own, a handshake goes by their ranks in the job.
+    pub(crate) fn provisional(scope: Arc<Scope>) -> Self {
+        let hosts = scope.members.to_vec();
+        Self::on(scope, hosts, LinkCost::SOCKET)
+    }
+
+    fn on(scope: Arc<Scope>, hosts: Vec<usize>, cost: LinkCost) -> Self {
         let topology = Topology::new(&hosts, cost).preferring(scope.node.settings.algorithm);
         let stream = Stream::collective(scope.id, 0);
         let start = Start { stream, fingerprint: 0, dissent: false, reduction: None };
         let execution = Execution::new(scope.members.clone(), topology.segment_len(), start);
         let runner = Runner { plans: Plans::new(topology, scope.rank), execution };
-        Self { scope, runner: Arc::new(Mutex::new(runner)), may_repeat }
+        Self { scope, runner: Arc::new(Mutex::new(runner)), may_repeat: false }
     }
 
     /// Lets the library that is opened on `view` use this backend, and see its group fail.

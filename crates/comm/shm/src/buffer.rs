@@ -13,7 +13,7 @@ use crate::alignment::ALIGNMENT;
 
 /// A slice of elements that the ranks of this host can read where it lies.
 ///
-/// Pass it, or any part of it, to a collective on slices. That saves one of the two copies through
+/// Pass it, or any part of it, to a collective on slices. In a long call that saves one of the two copies through
 /// shared memory, from the second call on, where their cores share a cache. Other ranks never write to
 /// it, and they read it only during a call. They need not use such a buffer themselves.
 ///

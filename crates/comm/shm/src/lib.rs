@@ -10,8 +10,8 @@
 //! through a ring of 1 MiB. Rings are shorter from 4 ranks on a host, so that a rank maps at most
 //! 22 MiB up to 512 ranks.
 //!
-//! A frame of 8 KiB or more that lies in a [`SharedBuffer`] is *lent*: the peer maps the buffer for
-//! reading, and the queue carries only the frame's place. A block that the call goes on to
+//! In a call that is too long to be eager, a frame of 8 KiB or more that lies in a [`SharedBuffer`] is
+//! *lent*: the peer maps the buffer for reading, and the queue carries only the frame's place. A block that the call goes on to
 //! overwrite is copied instead, which is also faster. A call ends once its loans are back, and
 //! recalls them if it fails. A late reader sees the recall after reading, and waits for the notice
 //! of the failure.

@@ -1,4 +1,5 @@
 use std::collections::{HashMap, VecDeque};
+use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -115,7 +116,12 @@ impl Endpoint {
             let this = Arc::clone(self);
             async move {
                 let connection = this.reach(rank, &address, Purpose::Data, timeout).await?;
-                let link = this.link(rank, &address, connection).await.map_err(|error| {
+                let link = tokio::select! {
+                    biased;
+                    link = this.link(rank, &address, connection) => link,
+                    error = this.peers[rank].loss() => return Err(error),
+                };
+                let link = link.map_err(|error| {
                     let me = this.rank();
                     let message =
                         format!("rank {me} cannot use its connection to rank {rank}: {error}");
@@ -248,18 +254,12 @@ impl Endpoint {
             return peer.until(|| peer.unclaimed.lock().get_mut(&purpose)?.pop_front()).await;
         }
         let patience = Patience { timeout, peer_is_up: true };
-        let lost = async {
-            let lost = peer.until(|| None).await;
-            // A peer may take the call and leave at once. Its answer is then already on the way.
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            lost
-        };
         tokio::select! {
             biased;
             stream = dial(&self.credentials, rank, address, purpose, patience) => {
                 stream.map_err(|error| peer.lost.lock().clone().unwrap_or(error))
             }
-            lost = lost => lost,
+            error = peer.loss() => Err(error),
         }
     }
 }
@@ -277,8 +277,15 @@ async fn gather<T: Send + 'static>(
 }
 
 impl Peer {
+    /// Waits until the peer is lost. It may have answered and left at once, so its answer gets time to arrive.
+    async fn loss(&self) -> CommError {
+        let Err(error) = self.until(|| None::<Infallible>).await;
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        error
+    }
+
     /// Waits until `claim` yields a connection or the peer is lost.
-    async fn until(&self, claim: impl Fn() -> Option<Secured>) -> CommResult<Secured> {
+    async fn until<T>(&self, claim: impl Fn() -> Option<T>) -> CommResult<T> {
         loop {
             let changed = self.changed.notified();
             if let Some(stream) = claim() {

@@ -32,7 +32,7 @@ pub use device_memory::check_device_memory;
 #[cfg(feature = "burn")]
 pub use tensors::{check_device, check_tensors};
 
-/// Beyond 8 ranks the handshake takes two rounds on every kind of link.
+/// Beyond 8 ranks the handshake takes two rounds in shared memory. On sockets, 3 or more meet at a hub.
 const SIZES: [usize; 5] = [1, 2, 3, 5, 11];
 
 /// Runs the whole suite on the transport `name`, with threads as ranks.

@@ -35,16 +35,19 @@ fn a_list_that_makes_no_subgroup_is_refused() {
 
 #[test]
 fn members_that_list_the_ranks_in_different_orders_are_told() {
-    on_threads(3, |group| {
-        let error =
-            group.subgroup(if group.rank() == 0 { &[1, 0, 2] } else { &[0, 1, 2] }).unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::Mismatch, "{error}");
-        assert!(
-            error.to_string().contains("[1, 0, 2]") && error.to_string().contains("[0, 1, 2]"),
-            "{error}"
-        );
-        group.barrier().unwrap();
-    });
+    // Six ranks take two rounds, whose partners must not depend on the order.
+    for size in [3, 6] {
+        on_threads(size, |group| {
+            let lists = [Vec::from_iter(0..size), Vec::from_iter((0..size).rev())];
+            let error = group.subgroup(&lists[usize::from(group.rank() == size - 1)]).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Mismatch, "{error}");
+            assert!(
+                lists.iter().all(|it| error.to_string().contains(&format!("{it:?}"))),
+                "{error}"
+            );
+            group.barrier().unwrap();
+        });
+    }
 }
 
 #[test]

@@ -56,7 +56,7 @@ impl Diloco {
     }
 
     /// Sets the learning `rate` and the Nesterov `momentum` of the outer optimizer, which is SGD. The defaults are
-    /// 1 and 0.9. With no momentum the replicas plainly average their weights.
+    /// 1 and 0.9. With 1 and 0 the replicas plainly average their weights.
     ///
     /// The momentum warms up: after `t` periods it is at most `t / (t + 8)`. Early in training one period's progress
     /// says little about the next, and the full momentum would overshoot.

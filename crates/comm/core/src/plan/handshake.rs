@@ -2,7 +2,7 @@
 //!
 //! In each round the ranks form small sets, and each sends to all others of its set. Ranks that do
 //! not fill a set hand their part to a partner first, and get the result from it last. With `n`
-//! ranks and sets of `k` it takes about log_k(n) message times.
+//! ranks and sets of `k` it takes about log_k(n) message times. On loopback a [`hub`] takes its place.
 
 use super::{
     Block, Collective, Mode, Phase, PhaseBuilder, Place, Send, Source, Topology, Write, hub,

@@ -19,9 +19,12 @@
 //! | `ring`, or a chain | Long ones on several hosts, long broadcasts and reduces | The handshake and 2(n-1) | 2(n-1)/n |
 //! | `hosts` | All-reduce where hosts have several ranks | The handshake and 2h | 2(h-1)/h |
 //!
-//! Collectives other than all-reduce go eagerly only up to 8 ranks, or 4 on TCP. Two segments are
-//! under way at a time, or up to 32 between distant hosts. A chain through several hosts has
-//! shorter segments, so that all its links soon work at once.
+//! Collectives other than all-reduce go eagerly only up to 8 ranks, or 4 on TCP. On loopback TCP, 3
+//! to 16 ranks meet at a `hub`, which carries any collective in two message times. There, and on two
+//! ranks in shared memory, a call is eager if it fits in a segment, and otherwise direct.
+//!
+//! Two segments are under way at a time, or up to 32 between distant hosts. A chain through several
+//! hosts has shorter segments, so that all its links soon work at once.
 //!
 //! The tests in `symbolic` show that each input is counted once, that all ranks reduce in one
 //! order, and that nothing deadlocks even with no buffering.

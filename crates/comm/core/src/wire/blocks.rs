@@ -24,11 +24,6 @@ impl<'list> Blocks<'list, '_> {
         let inputs = self.inputs.iter().map(|block| block.len());
         inputs.chain(self.outputs.iter().map(|block| block.len())).max().unwrap_or(0)
     }
-
-    pub(super) fn total_len(&self) -> usize {
-        let inputs = self.inputs.iter().map(|block| block.len());
-        inputs.chain(self.outputs.iter().map(|block| block.len())).sum()
-    }
 }
 
 /// How a body cuts the blocks into segments, and the scratch memory for those that it works on.

@@ -39,7 +39,7 @@ const TRANSFERS_PER_TURN: usize = 8;
 /// Looking whether a loan is back costs a cache miss, so it waits until this many are listed.
 const LOANS_KEPT: usize = 256;
 
-/// A call with this many bytes pushes its first outputs out of the cache before it has ended.
+/// A call that writes this many bytes pushes the first of them out of the cache before it has ended.
 const CACHE_LEN: usize = 16 << 20;
 
 impl Body {
@@ -60,7 +60,8 @@ impl Body {
     pub(super) fn restart(&mut self, phase: &Phase, blocks: &Blocks, size: usize) {
         self.segments.prepare(phase, blocks, size);
         self.windows.reset(size);
-        self.outgrows_cache = blocks.total_len() >= CACHE_LEN;
+        self.outgrows_cache =
+            blocks.outputs.iter().map(|block| block.len()).sum::<usize>() >= CACHE_LEN;
         let first = |steps: usize| match steps {
             0 => Cursor { pass: self.segments.passes, ..Cursor::default() },
             _ => Cursor::default(),
