@@ -43,6 +43,10 @@ pub(crate) fn run(Options { flags }: Options) -> Result<ExitCode> {
         let Plan { backend, .. } = &plan;
         ensure!((linked.is_installed)(), "--backend {backend} needs: {}", linked.how_to_install);
     }
+    let minutes = if plan.may_use_gpu() { "half an hour" } else { "6 minutes" };
+    eprintln!(
+        "Building Burn, the launcher and the example. The first time, that takes about {minutes} on 2 cores."
+    );
     let [burnring, example] = cargo::build_with(plan.build(), ["burnring", "burnring-gpt"])?;
     if asks_for_help(&plan.flags) {
         println!("{USAGE}");
@@ -115,17 +119,24 @@ impl Plan {
         Ok(Self { ranks, hosts, backend, devices, has_fusion, features, launcher_flags, flags })
     }
 
+    fn uses(&self, kind: &str) -> bool {
+        self.devices.iter().any(|device| device == kind)
+    }
+
+    fn may_use_gpu(&self) -> bool {
+        ["wgpu", "cuda", "auto"].into_iter().any(|kind| self.uses(kind))
+    }
+
     /// The arguments of `cargo build`. Burn's GPU backends take many times as long to build as the
     /// rest, so only a run that may use one has them, in the build that all such commands share.
     fn build(&self) -> Vec<String> {
-        let uses = |kind: &str| self.devices.iter().any(|device| device == kind);
-        let for_cpus = ["--release", "--package=burnring-gpt", "--package=burnring-cli"];
-        let mut arguments = match ["wgpu", "cuda", "auto"].into_iter().any(uses) {
+        let for_cpus = ["--profile=demo", "--package=burnring-gpt", "--package=burnring-cli"];
+        let mut arguments = match self.may_use_gpu() {
             true => cargo::for_gpus(self.has_fusion),
             false => for_cpus.map(str::to_owned).into(),
         };
         let backend = Some(&*self.backend).filter(|name| !BUILT_IN.contains(name));
-        let own = backend.into_iter().chain(uses("cuda").then_some("cuda"));
+        let own = backend.into_iter().chain(self.uses("cuda").then_some("cuda"));
         arguments.extend(own.map(|feature| format!("--features=burnring/{feature}")));
         arguments.extend(self.features.iter().map(|list| format!("--features={list}")));
         arguments
@@ -140,7 +151,7 @@ mod tests {
     #[test]
     fn a_run_gets_the_features_that_it_needs_and_no_more() {
         let plan = |line| Plan::of(words(line), Some(String::new())).unwrap();
-        let small = "--release --package=burnring-gpt --package=burnring-cli";
+        let small = "--profile=demo --package=burnring-gpt --package=burnring-cli";
         for line in ["--device cpu,cpu", "--backend auto", "--backend native"] {
             assert_eq!(plan(line).build().join(" "), small);
         }

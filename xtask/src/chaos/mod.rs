@@ -1,4 +1,16 @@
 //! `cargo xtask chaos`: real training processes under random faults.
+//!
+//! A tiny model trains on two replicas and a spare, or at least 5 processes. The faults are kills (of rank 0 too,
+//! during a recovery or during a join), joins, stops, and with root partitions between three network namespaces. Stops
+//! and partitions are shorter or longer than the heartbeat timeout. The run fails on:
+//!
+//! - a wait of 30 s for the survivors to train or the losers to exit, or an exit that no fault explains;
+//! - two groups that train at once, or processes whose weights or losses differ after a step;
+//! - a step or sample that is lost or repeated, or a loss that strays from that of an undisturbed process;
+//! - a return to a checkpoint after a fault that has left a whole replica.
+//!
+//! The model's weights count the samples and processes that went into each update, so these checks do not rest on what
+//! a process claims. A seed decides the faults and their victims, but not the step that each one meets.
 
 mod audit;
 mod faults;
@@ -47,7 +59,7 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn run(options: &Options) -> Result<ExitCode> {
-    // With the demo's packages, Burn has the demo's features and is not built again.
+    // With the other benchmarks' packages, Burn has their features and is not built again.
     let packages = ["burnring-gpt", "burnring-cli", "xtask-trainee"];
     let [trainee] = cargo::build(&packages, ["xtask-trainee"])?;
     let logs = tempfile::Builder::new().prefix("burnring-chaos-").tempdir()?;

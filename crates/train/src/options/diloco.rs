@@ -18,6 +18,14 @@ const WARM_UP_PERIODS: f32 = 8.0;
 ///
 /// A [`Step`](crate::Step) then tells of this rank's replica alone. The replicas have one model at the end of the
 /// data, in a checkpoint and inside [`together`](crate::Trainer::together), for which they average their weights.
+/// So does any other call that all ranks make between steps, such as `set_learning_rate`. Averaging sends 8 bits or
+/// more and leaves the outer optimizer alone. [`losses`](crate::Trainer::losses) then has the means of all replicas,
+/// but for the steps just before ranks came or went.
+///
+/// A skipped step counts as an update that changes nothing. Running statistics travel in 32 bits, and are plainly
+/// averaged. A checkpoint has the first replica's inner optimizer and moving average, which all replicas resume with.
+/// When replicas come or go the others keep their own state, a newcomer copies the first one's, and a replica that was
+/// some steps behind skips those steps.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[doc(alias = "local_sgd", alias = "sync_every")]
 pub struct Diloco {
@@ -36,7 +44,7 @@ impl Diloco {
     }
 
     /// Divides the model into `count` fragments, whose turns are spread evenly over the period. The default is 8,
-    /// or the period if that is less.
+    /// or the period if that is less. A tensor is never cut.
     #[must_use]
     pub fn fragments(self, count: u64) -> Self {
         Self { fragments: Some(count), ..self }
@@ -49,7 +57,8 @@ impl Diloco {
         Self { overlap: Some(steps), ..self }
     }
 
-    /// Sends 4, 8 or 32 `bits` for each weight. The default is 8. What rounding leaves out is sent the next time.
+    /// Sends 4, 8 or 32 `bits` for each weight. The default is 8, and each 128 share a scale. What
+    /// rounding leaves out is sent the next time.
     #[must_use]
     pub fn bits(self, bits: u8) -> Self {
         Self { bits, ..self }

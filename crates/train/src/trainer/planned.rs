@@ -36,6 +36,23 @@ impl<M: Module> Trainer<M> {
     /// ```
     ///
     /// A rank for which the plan has no place is a *spare*. It waits in this call or in a step until there is one.
+    /// Start more ranks than the plan needs to have spares from the beginning.
+    ///
+    /// # In an elastic job
+    ///
+    /// - `data=N` means at most N. The job must start with a whole replica, and the model must fit each size that it may
+    ///   shrink to.
+    /// - Whole replicas keep their places and copy nothing. The other ranks fetch what they lack through host memory,
+    ///   and meanwhile hold a second set of weights and optimizer state. If `build` loads pretrained weights, leave that
+    ///   out when `plan.is_rebuilt()`.
+    /// - State is copied as Burn's records, so a custom scheduler must implement `to_record` and `load_record`. Burn
+    ///   converts an optimizer's record to its device's float type, so wider state, such as Adam's for `f64` weights, is
+    ///   refused at the start until the device is configured for it. Both hold for any elastic trainer.
+    /// - Only a step goes back to a checkpoint, and then returns the steps since that one again. `together` and `save`
+    ///   fail with `TooFewRanks` in its place, as they do on a rank that becomes a spare in them. The program may go on
+    ///   to its next step, and `save_if_due` does so by itself.
+    /// - Every process loads the initial weights, since any may be the first that survives. One that comes during the
+    ///   last step or later is not let in, and its `from_env` fails.
     ///
     /// # Errors
     ///
