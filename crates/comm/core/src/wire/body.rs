@@ -79,6 +79,10 @@ impl Body {
         links: &mut Links,
     ) -> Result<bool, LinkError> {
         for _ in 0..TRANSFERS_PER_TURN {
+            // Sends that run ahead only push what is still to be read out of the cache.
+            if self.sends.pass > self.writes.pass && self.write(context, phase, blocks, links)? {
+                continue;
+            }
             let sent = self.send(context, phase, blocks, links)?;
             if !self.write(context, phase, blocks, links)? && !sent {
                 break;

@@ -10,6 +10,9 @@ use super::links::{LinkError, Links};
 use crate::Rank;
 use crate::plan::{Block, Phase, Place, Source, Write};
 
+/// A longer payload is seldom shown in one piece with its header.
+const SHORT_LEN: usize = 4 << 10;
+
 #[derive(Default)]
 pub(super) struct Handshake {
     sent: usize,
@@ -75,10 +78,36 @@ impl Handshake {
         }
     }
 
-    /// Works on one write, and returns whether it is done. A peer that makes another call may have more
-    /// or fewer frames in its message, and the last write throws away all that are left.
-    #[inline]
+    /// Works on one write, and returns whether it is done.
+    #[inline(always)]
     fn receive(
+        &mut self,
+        peer: Rank,
+        step: &Write,
+        start: &mut Start,
+        phase: &Phase,
+        blocks: &mut Blocks,
+        links: &mut Links,
+    ) -> Result<bool, LinkError> {
+        if self.incoming.is_none() && !start.dissent {
+            let (into, way) =
+                (write(&mut self.scratch, blocks, step.into, 0), Way::of(step, start));
+            let header = Header::new(start.stream, start.fingerprint, into.len());
+            let header = Header { is_continued: step.is_continued, ..header };
+            if into.len() <= SHORT_LEN && phase.takes(into.len()) {
+                match links.take_whole(peer, &header, |payload| way.apply(into, payload))? {
+                    Some(false) => {}
+                    is_taken => return Ok(is_taken.is_some()),
+                }
+            }
+        }
+        self.receive_in_parts(peer, step, start, phase, blocks, links)
+    }
+
+    /// A peer that makes another call may have more or fewer frames in its message, and the last write throws
+    /// away all that are left.
+    #[inline(never)]
+    fn receive_in_parts(
         &mut self,
         peer: Rank,
         step: &Write,

@@ -37,7 +37,7 @@ impl Inbox {
         stream: Stream,
         closed: &VecDeque<u64>,
     ) -> io::Result<Header> {
-        if self.parking.is_empty() && self.current.is_none() && self.header_len == 0 {
+        if self.is_at_a_frame() {
             // Nearly always the frame is the next on the link, with its header in one piece.
             if let Some(bytes) = link.peek(HEADER_LEN)?.first_chunk()
                 && let header = Header::decode(bytes)?
@@ -51,6 +51,36 @@ impl Inbox {
             }
         }
         self.search(link, stream, closed)
+    }
+
+    /// Shows `sink` the payload of the next frame on the link, if that has this very `header` and lies
+    /// there in one piece. Returns whether it did. It is for frames that are never lent.
+    #[inline(always)]
+    pub(super) fn take_whole(
+        &mut self,
+        link: &mut dyn Link,
+        header: &Header,
+        sink: impl FnOnce(&[u8]),
+    ) -> io::Result<bool> {
+        if !self.is_at_a_frame() {
+            return Ok(false);
+        }
+        let payload = match link.peek(HEADER_LEN)?.split_first_chunk() {
+            Some((first, rest)) if *first == header.encode() => rest.get(..header.len),
+            _ => None,
+        };
+        let Some(payload) = payload else { return Ok(false) };
+        sink(payload);
+        link.consume(HEADER_LEN + header.len);
+        self.total += (HEADER_LEN + header.len) as u64;
+        self.moved = true;
+        Ok(true)
+    }
+
+    /// Whether the link is between two frames, and none has been parked.
+    #[inline(always)]
+    fn is_at_a_frame(&self) -> bool {
+        self.parking.is_empty() && self.current.is_none() && self.header_len == 0
     }
 
     fn search(

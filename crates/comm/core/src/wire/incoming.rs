@@ -28,6 +28,7 @@ impl<'a> Way<'a> {
     #[inline]
     pub(super) fn apply(self, into: &mut [u8], from: &[u8]) {
         match self {
+            _ if into.is_empty() => {}
             Self::Copy => into.copy_from_slice(from),
             Self::Stream => streaming::copy(into, from),
             Self::Reduce(reduction) => reduction.apply(into, from),

@@ -179,6 +179,22 @@ impl Links {
         self.settle(peer, READ, result)
     }
 
+    /// The short way to a frame of a handshake, which is nearly always the one expected. With `false`, it is to
+    /// be [opened](Self::open).
+    #[inline(always)]
+    pub(super) fn take_whole(
+        &mut self,
+        peer: Rank,
+        header: &Header,
+        sink: impl FnOnce(&[u8]),
+    ) -> Attempt<bool> {
+        let Peer { link, inbox, .. } = &mut self.peers[peer];
+        match inbox.take_whole(&mut **link, header, sink) {
+            Ok(false) => Ok(Some(false)),
+            result => self.settle(peer, READ, result),
+        }
+    }
+
     /// Waits on the link for no frame at all: parks what has arrived, and notices if it has ended.
     pub(super) fn listen(&mut self, peer: Rank) -> Result<(), LinkError> {
         self.open(peer, Stream::CREDIT).map(drop)
@@ -282,6 +298,7 @@ impl Links {
         }
     }
 
+    #[inline]
     fn want(&mut self, rank: Rank, interest: Interest) {
         match self.wanted.iter_mut().find(|(peer, _)| *peer == rank) {
             Some((_, known)) => {

@@ -101,7 +101,12 @@ impl Link for SharedLink {
                 tail = part;
                 break;
             };
-            place.copy_from_slice(part);
+            // A frame's header has a length for which the compiler needs no call.
+            match (place.first_chunk_mut::<32>(), part.as_array()) {
+                (Some(place), Some(part)) => *place = *part,
+                _ if part.is_empty() => {}
+                _ => place.copy_from_slice(part),
+            }
             head_len += part.len();
         }
         let tail_len = self.room(tail.len().min(PIECE_LEN))?;
