@@ -3,6 +3,31 @@
 //! A *contender* is a library or a bare loop. A *setup* is one choice of the settings that it takes
 //! at its start, and a *team* is the ranks that run with one setup. A *stage* is a link and a number
 //! of ranks: its teams start once, and sleep while another times a *case*.
+//!
+//! # Timing
+//!
+//! `benches/contenders/harness.c` times every contender, on the same pages of memory but for a
+//! `SharedBuffer`. Each rank is pinned to an equal share of the cores, or to one core in turn.
+//!
+//! 1. A *batch* is 16 calls up to 4 KiB, 4 up to 1 MiB (64 KiB over 1 Gbit/s), and one beyond. A rooted
+//!    collective always has one, so that no root runs ahead. Before a batch each rank writes new inputs
+//!    and all meet. It lasts from the first rank's start to the last rank's end, and is then checked.
+//! 2. In a *round* each contender takes a turn: 1 ms of batches to warm up, then the median batch of 3 ms.
+//!    Above the largest size of the trials a turn is one call.
+//! 3. A ratio is taken within each round, and its median is reported.
+//!
+//! For the cost of waiting, one rank enters an all-reduce 0.5 s late, and the figure is the CPU time of
+//! the busiest rank over that wait. The 1 Gbit/s link adds no delay and lets 128 KiB through at once, so
+//! it does not show a real network's times for short messages.
+//!
+//! # The peers' settings
+//!
+//! Before each case every setup gets a short trial with each algorithm, and the best four a second. The
+//! best two race if they are close. Trials stop at 16 MiB (4 MiB on more than 4 ranks or over 1 Gbit/s),
+//! and larger sizes take the settings that won there. `setups` lists them, with the reason for each.
+//! On loopback the peers get Reno and a short send queue from their namespace, since burnring chooses
+//! both for itself. Gloo's reduce-scatter works on a copy, as it overwrites its input. It can give wrong
+//! results for long messages, so above 64 KiB one reduce to each rank takes its place.
 
 mod case;
 mod contender;

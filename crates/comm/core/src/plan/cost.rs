@@ -1,7 +1,9 @@
 //! The cost model, which estimates how long each algorithm takes.
 //!
 //! Its prices are round figures for a class of link. They are declared and never measured, so that
-//! every run picks the same algorithm and gives the same bits.
+//! every run picks the same algorithm and gives the same bits. A group with one socket is priced as
+//! sockets, but for the steps that an algorithm keeps within a host. In a gather, a scatter or an
+//! all-to-all the two ends of each block decide by its length whether it is eager.
 
 use super::collective::{Algorithm, Collective};
 use super::prices::MEMORY;
