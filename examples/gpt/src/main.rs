@@ -214,7 +214,8 @@ fn main() -> ExitCode {
         Err(error) => error,
     };
     let kind = error.downcast_ref().map(CommError::kind);
-    if group.is_newcomer()
+    // In an elastic job other ranks may be elsewhere, as spares are, and no exit ends the job.
+    if group.min_ranks().is_some()
         || !matches!(kind, None | Some(ErrorKind::Mismatch | ErrorKind::ErroredInput))
     {
         return fail(error);

@@ -68,6 +68,9 @@ impl Memory {
     }
 }
 
+/// A value, the ranks that its sender had heard from, and whether its message goes on.
+type Frame = (Option<Symbol>, Vec<u64>, bool);
+
 /// Runs one phase of all ranks. With `buffered`, as in the handshake, a send is copied and never
 /// waits. Without, it is done only when its receiver takes it: the smallest buffers there can be.
 ///
@@ -77,7 +80,7 @@ fn run(phases: &[&Phase], memories: &mut [Memory], buffered: bool) -> Vec<Vec<u6
     let (mut sent, mut written) = (vec![0; size], vec![0; size]);
     let mut heard = vec![vec![0_u64; size.div_ceil(64)]; size];
     (0..size).for_each(|rank| heard[rank][rank / 64] = 1 << (rank % 64));
-    let mut in_flight: HashMap<_, VecDeque<(Option<Symbol>, Vec<u64>, bool)>> = HashMap::new();
+    let mut in_flight: HashMap<_, VecDeque<Frame>> = HashMap::new();
     let mut runnable: Vec<Rank> = (0..size).collect();
 
     while let Some(rank) = runnable.pop() {

@@ -24,8 +24,8 @@ const LEFT_OVER: &str = "this rank is a spare, since a lost rank has cost its re
                          finds it a place";
 const INCOMPLETE: &str = "no replica has what the lost ranks held. The next step goes back to the newest checkpoint, \
                           and so does a new run";
-const GONE: &str =
-    "every rank that had the state of training has ended or is lost, and this one was a spare";
+const GONE: &str = "the ranks that trained have ended, and this one was a spare, so it has no model. That is no fault \
+                    if they have succeeded";
 
 impl<M: Module> Membership<M> {
     /// Whether all ranks must [meet](Self::meet) before a `turn`. Spares are met in each step that `is_due`.
