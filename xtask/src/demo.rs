@@ -43,9 +43,9 @@ pub(crate) fn run(Options { flags }: Options) -> Result<ExitCode> {
         let Plan { backend, .. } = &plan;
         ensure!((linked.is_installed)(), "--backend {backend} needs: {}", linked.how_to_install);
     }
-    let minutes = if plan.may_use_gpu() { "half an hour" } else { "6 minutes" };
+    let minutes = if plan.may_use_gpu() { "tens of minutes" } else { "about 6 minutes" };
     eprintln!(
-        "Building Burn, the launcher and the example. The first time, that takes about {minutes} on 2 cores."
+        "Building Burn, the launcher and the example. The first time, that takes {minutes} on 2 cores."
     );
     let [burnring, example] = cargo::build_with(plan.build(), ["burnring", "burnring-gpt"])?;
     if asks_for_help(&plan.flags) {
