@@ -10,6 +10,8 @@ mod bootstrap;
 mod call;
 mod card;
 pub mod cbor;
+#[doc(hidden)]
+pub mod copy;
 mod counters;
 mod device;
 mod error;
@@ -20,8 +22,6 @@ mod rank_list;
 mod reduce_op;
 mod reduction;
 mod store;
-#[doc(hidden)]
-pub mod streaming;
 mod transport;
 mod warning;
 pub mod wire;

@@ -56,7 +56,7 @@ pub trait Link: Send {
     fn recv(&mut self, into: &mut [u8]) -> io::Result<usize> {
         let bytes = self.peek(into.len())?;
         let count = bytes.len().min(into.len());
-        into[..count].copy_from_slice(&bytes[..count]);
+        crate::copy::cached(&mut into[..count], &bytes[..count]);
         self.consume(count);
         Ok(count)
     }

@@ -80,11 +80,13 @@ impl Body {
     ) -> Result<bool, LinkError> {
         for _ in 0..TRANSFERS_PER_TURN {
             // Sends that run ahead only push what is still to be read out of the cache.
-            if self.sends.pass > self.writes.pass && self.write(context, phase, blocks, links)? {
+            let is_ahead = self.sends.pass > self.writes.pass;
+            if is_ahead && self.write(context, phase, blocks, links)? {
                 continue;
             }
             let sent = self.send(context, phase, blocks, links)?;
-            if !self.write(context, phase, blocks, links)? && !sent {
+            let written = !is_ahead && self.write(context, phase, blocks, links)?;
+            if !sent && !written {
                 break;
             }
         }
@@ -230,9 +232,7 @@ impl Body {
             Source::Local(from) => {
                 let at = self.writes.segment();
                 let (from, into) = self.segments.read_and_write(blocks, from, write.into, at);
-                let streams = self.outgrows_cache && write.is_sole_use;
-                if streams { Way::Stream } else { Way::of(&write, &context.start) }
-                    .apply(into, from);
+                Way::of(&write, &context.start, self.outgrows_cache).apply(into, from);
             }
         }
         self.writes.step_on(phase.writes.len(), self.segments.lanes);
@@ -261,13 +261,8 @@ impl Body {
             }
         };
         // From a socket the kernel copies straight to the place.
-        let streams =
-            self.outgrows_cache && write.is_sole_use && links.cost(peer) == LinkCost::MEMORY;
-        if !incoming.advance(
-            into,
-            if streams { Way::Stream } else { Way::of(&write, start) },
-            links,
-        )? {
+        let may_stream = self.outgrows_cache && links.cost(peer) == LinkCost::MEMORY;
+        if !incoming.advance(into, Way::of(&write, start, may_stream), links)? {
             return Ok(false);
         }
         if incoming.wants_receipt {

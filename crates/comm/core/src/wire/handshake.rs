@@ -60,7 +60,7 @@ impl Handshake {
                     }
                 }
                 Source::Local(from) if !start.dissent => {
-                    let (inputs, way) = (blocks.inputs, Way::of(step, start));
+                    let (inputs, way) = (blocks.inputs, Way::of(step, start, false));
                     match from {
                         Place::Block(Block::Input(index)) if phase.takes(inputs[index].len()) => {
                             let into = write(&mut self.scratch, blocks, step.into, 0);
@@ -89,9 +89,10 @@ impl Handshake {
         blocks: &mut Blocks,
         links: &mut Links,
     ) -> Result<bool, LinkError> {
-        if self.incoming.is_none() && !start.dissent {
+        // The length of a relayed block is known only from its header.
+        if self.incoming.is_none() && !start.dissent && !matches!(step.into, Place::Relayed(_)) {
             let (into, way) =
-                (write(&mut self.scratch, blocks, step.into, 0), Way::of(step, start));
+                (write(&mut self.scratch, blocks, step.into, 0), Way::of(step, start, false));
             let header = Header::new(start.stream, start.fingerprint, into.len());
             let header = Header { is_continued: step.is_continued, ..header };
             if into.len() <= SHORT_LEN && phase.takes(into.len()) {
@@ -134,7 +135,7 @@ impl Handshake {
                 let told = if phase.takes(incoming.len) { incoming.len } else { 0 };
                 let into = write(&mut self.scratch, blocks, step.into, told);
                 let into = if phase.takes(into.len()) { into } else { &mut [] };
-                incoming.advance(into, Way::of(step, start), links)?
+                incoming.advance(into, Way::of(step, start, false), links)?
             };
             if !is_done {
                 return Ok(false);

@@ -38,7 +38,8 @@ impl Inbox {
         closed: &VecDeque<u64>,
     ) -> io::Result<Header> {
         if self.is_at_a_frame() {
-            // Nearly always the frame is the next on the link, with its header in one piece.
+            // Nearly always the frame is the next on the link, with its header in one piece. In shared
+            // memory a longer payload lies apart from it, so `take_whole` has not served.
             if let Some(bytes) = link.peek(HEADER_LEN)?.first_chunk()
                 && let header = Header::decode(bytes)?
                 && header.stream == stream

@@ -4,7 +4,7 @@ use super::context::Start;
 use super::frame::{Header, Stream, violation};
 use super::links::{LinkError, Links};
 use crate::plan::{Mode, Write};
-use crate::{Rank, Reduction, streaming};
+use crate::{Rank, Reduction, copy};
 
 /// How bytes get to their place.
 #[derive(Clone, Copy)]
@@ -17,20 +17,20 @@ pub(super) enum Way<'a> {
 
 impl<'a> Way<'a> {
     #[inline]
-    pub(super) fn of(write: &Write, start: &'a Start) -> Self {
-        start
-            .reduction
-            .as_ref()
-            .filter(|_| write.mode == Mode::Reduce)
-            .map_or(Self::Copy, Self::Reduce)
+    pub(super) fn of(write: &Write, start: &'a Start, may_stream: bool) -> Self {
+        match &start.reduction {
+            Some(reduction) if write.mode == Mode::Reduce => Self::Reduce(reduction),
+            _ if may_stream && write.is_sole_use => Self::Stream,
+            _ => Self::Copy,
+        }
     }
 
     #[inline]
     pub(super) fn apply(self, into: &mut [u8], from: &[u8]) {
         match self {
             _ if into.is_empty() => {}
-            Self::Copy => into.copy_from_slice(from),
-            Self::Stream => streaming::copy(into, from),
+            Self::Copy => copy::cached(into, from),
+            Self::Stream => copy::streamed(into, from),
             Self::Reduce(reduction) => reduction.apply(into, from),
         }
     }

@@ -7,7 +7,7 @@
 
 use std::time::Instant;
 
-use burnring_core::streaming;
+use burnring_core::copy;
 
 use super::ring_len::MAX_RING_LEN;
 
@@ -49,8 +49,8 @@ impl Copier {
 
     #[inline]
     pub(super) fn copy(&mut self, into: &mut [u8], from: &[u8]) {
-        if from.len() < MIN_STREAMED_LEN || !streaming::IS_SUPPORTED {
-            into.copy_from_slice(from);
+        if from.len() < MIN_STREAMED_LEN || !copy::CAN_STREAM {
+            copy::cached(into, from);
         } else if self.bytes_until_trial > 0 {
             self.count(from.len());
             self.way.copy(into, from);
@@ -65,8 +65,7 @@ impl Copier {
     /// lender has to fetch the lines back when it next writes them. And a trial is fair only once the
     /// reader has been through the whole ring.
     pub(super) fn favours_loans(&self) -> bool {
-        !streaming::IS_SUPPORTED
-            || (self.way == Way::Cached && self.bytes_until_trial > MAX_RING_LEN)
+        !copy::CAN_STREAM || (self.way == Way::Cached && self.bytes_until_trial > MAX_RING_LEN)
     }
 
     /// Counts bytes toward the next trial.
@@ -102,8 +101,8 @@ impl Copier {
 impl Way {
     fn copy(self, into: &mut [u8], from: &[u8]) {
         match self {
-            Self::Cached => into.copy_from_slice(from),
-            Self::Streamed => streaming::copy(into, from),
+            Self::Cached => copy::cached(into, from),
+            Self::Streamed => copy::streamed(into, from),
         }
     }
 }
