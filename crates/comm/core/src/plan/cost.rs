@@ -19,14 +19,32 @@ impl Topology {
         let len = if collective.is_pairwise() { 0 } else { len };
         let able = |algorithm: &Algorithm| self.can_run(collective, *algorithm, len);
         let time = |algorithm: &Algorithm| self.estimate(collective, *algorithm, len);
-        let all = Algorithm::ALL.into_iter();
-        // With a hub the cores are the limit, and two ranks in memory have no link to spare. The
-        // algorithm with the fewest messages is then the fastest.
-        let is_plain = self.has_hub() || self.size() == 2 && self.is_in_memory();
+        let cheapest =
+            || Algorithm::ALL.into_iter().filter(able).min_by(|a, b| time(a).total_cmp(&time(b)));
         (self.preferred.filter(able))
-            .or_else(|| all.clone().find(able).filter(|_| is_plain))
-            .or_else(|| all.filter(able).min_by(|a, b| time(a).total_cmp(&time(b))))
+            .or_else(|| self.best_for_one_host(collective, len))
+            .or_else(cheapest)
             .unwrap_or(Algorithm::Direct)
+    }
+
+    /// On one host the limit is the cores and their caches, of which the prices know nothing. These are
+    /// the cases in which `cargo xtask bench` shows that to matter.
+    fn best_for_one_host(&self, collective: Collective, len: usize) -> Option<Algorithm> {
+        let share = len / self.size();
+        let has_several_peers = self.hosts().len() == 1 && self.size() > 2;
+        // The fewest messages are then the least work.
+        let counts_messages = self.has_hub() || self.size() == 2 && self.is_in_memory();
+        Some(match collective {
+            _ if counts_messages && self.can_run(collective, Algorithm::Eager, len) => {
+                Algorithm::Eager
+            }
+            // A rank then writes to one link only, whose buffer stays in its cache.
+            Collective::AllReduce if has_several_peers && share >= 32 << 10 => Algorithm::Ring,
+            // On loopback the sender does most of the work, which a chain shares out.
+            Collective::Broadcast(_) if self.has_hub() && share >= 128 << 10 => Algorithm::Ring,
+            _ if counts_messages => Algorithm::Direct,
+            _ => return None,
+        })
     }
 
     /// The nanoseconds that `algorithm` adds to a barrier, when the longest block has `len` bytes.
@@ -100,7 +118,9 @@ mod tests {
     fn short_calls_save_hops_and_long_ones_save_the_network_card() {
         for (hosts, ranks_each, collective, len, expected) in [
             (1, 2, AllReduce, 1 << 10, Eager),
-            (1, 8, AllReduce, 1 << 20, Direct),
+            (1, 8, AllReduce, 64 << 10, Direct),
+            (1, 8, AllReduce, 1 << 20, Ring),
+            (1, 2, AllReduce, 1 << 20, Direct),
             (1, 4, Reduce(0), 1 << 20, Direct),
             (1, 8, Reduce(0), 16 << 20, Ring),
             (4, 1, Broadcast(0), 64 << 10, Ring),
@@ -119,6 +139,15 @@ mod tests {
             let chosen = Topology::new(&places, link).choose(collective, len);
             assert_eq!(chosen, expected, "{collective:?} of {len} on {hosts} x {ranks_each}");
         }
+    }
+
+    #[test]
+    fn on_loopback_short_calls_save_messages_and_long_ones_share_the_work() {
+        let topology = Topology::new(&[0; 4], LinkCost::SOCKET);
+        let choices = |call| [64 << 10, 256 << 10, 1 << 20].map(|len| topology.choose(call, len));
+        assert_eq!(choices(AllReduce), [Eager, Ring, Ring]);
+        assert_eq!(choices(Broadcast(1)), [Eager, Direct, Ring]);
+        assert_eq!(choices(Reduce(1)), [Eager, Direct, Direct]);
     }
 
     #[test]
