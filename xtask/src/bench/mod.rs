@@ -38,7 +38,7 @@ mod options;
 mod plot;
 mod programs;
 mod race;
-mod results;
+pub(crate) mod results;
 mod setups;
 mod table;
 mod targets;

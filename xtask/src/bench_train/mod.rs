@@ -12,6 +12,7 @@ use clap::builder::RangedU64ValueParser;
 use serde::Serialize;
 use xtask::Hosts;
 
+use crate::bench::results::quantile;
 use crate::{cargo, hosts};
 use round::Round;
 
@@ -133,10 +134,8 @@ fn measure(case: Case, options: &Options, burnring: &Path, timer: &Path) -> Resu
 impl Figures {
     fn of(case: Case, rounds: &[Round]) -> Self {
         let quartiles = |figure: fn(&Round) -> f64| {
-            let mut values: Vec<f64> = rounds.iter().map(figure).collect();
-            values.sort_by(f64::total_cmp);
-            let (last, median) = (values.len() - 1, values.len() / 2);
-            [values[last / 4], values[last / 2].midpoint(values[median]), values[last - last / 4]]
+            let values: Vec<f64> = rounds.iter().map(figure).collect();
+            [0.25, 0.5, 0.75].map(|share| quantile(&values, share))
         };
         let median = |figure| quartiles(figure)[1];
         let [low, efficiency, high] = quartiles(|round| round.alone / round.synced);
@@ -177,7 +176,7 @@ mod tests {
         let rounds = [round(0.4, 0.42), round(0.9, 0.3), round(0.3, 0.33)];
 
         let expected =
-            "| link | 400.0 ms | 330.0 ms | 200.0 ms | 100.0 ms | 0.952 (0.91-3.00) | 80% |";
+            "| link | 400.0 ms | 330.0 ms | 200.0 ms | 100.0 ms | 0.952 (0.93-1.98) | 80% |";
         assert_eq!(Figures::of(Case::Link, &rounds).row(), expected);
     }
 }

@@ -186,7 +186,8 @@ impl<T: Deref<Target = Track>> Flight<T> {
     /// Records a collective that has not begun, unless that is done.
     #[inline]
     pub fn submit(&self) {
-        self.ticket.iter().for_each(|ticket| self.track.submit(ticket, None));
+        let unrecorded = self.ticket.iter().filter(|ticket| ticket.place.get().is_none());
+        unrecorded.for_each(|ticket| self.track.submit(ticket, None));
     }
 
     /// What [`Track::begin`] takes.
@@ -197,7 +198,9 @@ impl<T: Deref<Target = Track>> Flight<T> {
 
     /// Notes what a receive got.
     pub fn received(&self, tensor: Tensor) {
-        self.ticket.iter().for_each(|ticket| self.track.submit(ticket, Some(tensor)));
+        if let Some(place) = self.ticket.as_ref().and_then(|ticket| ticket.place.get()) {
+            self.track.recorder.log.lock().entries[place].tensor = Some(tensor.into());
+        }
     }
 
     /// Notes the outcome. If that calls for a dump it waits for it, since the process may exit next.
