@@ -8,6 +8,7 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result, ensure};
 
 use crate::cargo;
+use crate::features::Selection;
 
 const FOLDER: &str = "burnring-test-gpu";
 
@@ -65,17 +66,17 @@ pub(crate) struct Options {
 }
 
 impl Options {
-    /// The arguments of `cargo build`. With none of the options, the program shares the tests' Burn.
-    fn build(&self) -> Vec<String> {
+    /// The arguments of `cargo build`. With none of the options, it is the program that the tests build.
+    fn build(&self) -> Result<Vec<String>> {
         let mut arguments = if self.release || self.archive.is_some() {
             cargo::for_gpus(!self.no_fusion)
         } else {
             let fusion = self.fusion.then_some("--features=burn/fusion");
-            ["--workspace"].into_iter().chain(fusion).map(str::to_owned).collect()
+            Selection::find()?.arguments.into_iter().chain(fusion.map(str::to_owned)).collect()
         };
         arguments.extend(self.cuda.then(|| "--features=burnring/cuda".to_owned()));
         arguments.extend(self.features.iter().map(|list| format!("--features={list}")));
-        arguments
+        Ok(arguments)
     }
 }
 
@@ -85,7 +86,7 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
         let can_be_made = archive.parent().is_some_and(Path::is_dir) && !archive.is_dir();
         ensure!(can_be_made, "cannot write {archive:?}: name a file in a folder that exists");
     }
-    let [program] = cargo::build_with(options.build(), ["gpu-check"])?;
+    let [program] = cargo::build_with(options.build()?, ["gpu-check"])?;
     if let Some(archive) = archive {
         pack(&program, &archive)?;
         let mebibytes = fs::metadata(&archive)?.len() as f64 / f64::from(1 << 20);
