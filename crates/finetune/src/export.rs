@@ -34,7 +34,7 @@ pub(crate) fn write(job: &Job, record: &Value) -> Result<()> {
 }
 
 fn write_model(job: &Job, export: Export, lora: Option<Lora>) -> Result<()> {
-    let (out, dtype) = (&job.settings.out, job.settings.dtype.unwrap_or(job.config.dtype));
+    let (out, dtype) = (&job.settings.out, job.settings.dtype);
     let export = export.float_type(dtype);
     export.write_with(out, model_source, |name, base| match lora.zip(adapter_factors(name)) {
         Some((lora, factors)) => merged(base, factors.map(|name| export.read(&name)), lora.scale()),
@@ -75,7 +75,7 @@ fn write_adapter(job: &Job, export: Export, lora: Lora) -> Result<()> {
     let settings = &job.settings;
     // `peft` reads only a single file.
     let export = export.file_stem("adapter_model").max_file_bytes(usize::MAX);
-    export.float_type(settings.dtype.unwrap_or(DType::F32)).write(&settings.out, adapter_source)?;
+    export.float_type(settings.dtype).write(&settings.out, adapter_source)?;
     let base = fs::canonicalize(&settings.model)
         .map_or(settings.model.clone(), |it| it.display().to_string());
     let config = json!({

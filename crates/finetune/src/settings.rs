@@ -103,7 +103,7 @@ pub struct Flags {
     #[arg(long, value_name = "TYPE")]
     precision: Option<String>,
 
-    /// The type of the weights that are written: f32, bf16 or f16 [default: the model's, and for adapters f32]
+    /// The type of the weights that are written: f32, bf16 or f16. The last two can round away most of a short run's updates [default: f32]
     #[arg(long, value_name = "TYPE")]
     dtype: Option<String>,
 
@@ -153,7 +153,7 @@ pub(crate) struct Settings {
     pub sync_every: Option<u64>,
     pub device: Option<Vec<Kind>>,
     pub precision: Option<Precision>,
-    pub dtype: Option<DType>,
+    pub dtype: DType,
     pub save_every: u64,
     pub no_shared_disk: bool,
     pub sample: usize,
@@ -293,7 +293,7 @@ impl Flags {
                 })
                 .transpose()?,
             precision: self.precision.map(|it| it.parse().context("--precision")).transpose()?,
-            dtype: self.dtype.map(float_type).transpose()?,
+            dtype: self.dtype.map(float_type).transpose()?.unwrap_or(DType::F32),
             save_every: self.save_every.unwrap_or(100),
             no_shared_disk,
             sample: self.sample.unwrap_or(48),

@@ -3,7 +3,6 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use burn::tensor::DType;
 use serde_json::{Value, json};
 
 use super::rope::Rope;
@@ -23,7 +22,6 @@ pub(crate) struct Config {
     /// How many tokens each sees, itself included, unless that is all.
     pub window: Option<usize>,
     pub is_tied: bool,
-    pub dtype: DType,
     /// The token whose embedding gets no gradient where it is an input, as under PyTorch's `padding_idx`.
     pub(super) padding: Option<i64>,
     pub(super) epsilon: f64,
@@ -102,11 +100,6 @@ impl Config {
                 _ => None,
             },
             is_tied: is_on("tie_word_embeddings")?,
-            dtype: match json["dtype"].as_str().or(json["torch_dtype"].as_str()) {
-                Some("bfloat16") => DType::BF16,
-                Some("float16") => DType::F16,
-                _ => DType::F32,
-            },
             padding: padding.map(|id| id.rem_euclid(words as i64)),
             epsilon: setting(json, "rms_norm_eps")?.unwrap_or(1e-6),
             initial_deviation: setting(json, "initializer_range")?.unwrap_or(0.02),

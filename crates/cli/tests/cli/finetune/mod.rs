@@ -89,16 +89,21 @@ fn adapters_learn_as_in_one_process() {
 }
 
 #[test]
-fn weights_are_written_in_the_type_of_the_source_and_a_false_tie_is_refused() {
+fn weights_are_written_unrounded_unless_a_type_is_asked_for_and_a_false_tie_is_refused() {
     let (folder, data) = (Folder::new(), "--data @chats.jsonl --steps 1");
     let mut config = folder.json("model/config.json");
     config["tie_word_embeddings"] = false.into();
     folder.put("model/config.json", config);
     folder.train("base", &format!("--model @model {data} --from-scratch --dtype bf16"));
     folder.train("tuned", &format!("--model @base {data}"));
-    let weights = fs::read(folder.path("tuned/model.safetensors")).unwrap();
-    let header = String::from_utf8_lossy(&weights);
-    assert!(header.contains("\"BF16\"") && !header.contains("\"F32\""));
+    for (name, types, in_config) in
+        [("base", [true, false], "bfloat16"), ("tuned", [false, true], "float32")]
+    {
+        let weights = fs::read(folder.path(&format!("{name}/model.safetensors"))).unwrap();
+        let header = String::from_utf8_lossy(&weights);
+        assert_eq!(["\"BF16\"", "\"F32\""].map(|it| header.contains(it)), types);
+        assert!(folder.json(&format!("{name}/config.json")).to_string().contains(in_config));
+    }
 
     let mut config = folder.json("base/config.json");
     config["tie_word_embeddings"] = true.into();
