@@ -38,11 +38,13 @@ mod options;
 mod plot;
 mod programs;
 mod race;
-pub(crate) mod results;
+mod results;
 mod setups;
 mod table;
 mod targets;
 mod team;
+
+pub use results::quantile;
 
 use std::fmt::Write as _;
 use std::path::Path;

@@ -117,7 +117,8 @@ pub(super) fn median(values: &[f64]) -> f64 {
     quantile(values, 0.5)
 }
 
-pub(crate) fn quantile(values: &[f64], share: f64) -> f64 {
+/// The value below which this `share` of `values` lies, interpolated between the two nearest.
+pub fn quantile(values: &[f64], share: f64) -> f64 {
     let mut sorted = values.to_vec();
     sorted.sort_by(f64::total_cmp);
     let place = share * (sorted.len() - 1) as f64;

@@ -11,8 +11,8 @@ use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
 use serde::Serialize;
 use xtask::Hosts;
+use xtask::bench::quantile;
 
-use crate::bench::results::quantile;
 use crate::{cargo, hosts};
 use round::Round;
 
