@@ -2,7 +2,7 @@
 
 use burnring_core::ReduceOp;
 use burnring_group::ProcessGroup;
-use burnring_testkit::on_threads;
+use burnring_testkit::{Ranks, on_threads};
 
 use crate::{TRANSPORTS, over};
 
@@ -76,7 +76,10 @@ fn shared_and_ordinary_buffers_mix_in_every_collective() {
 
 #[test]
 fn a_new_buffer_takes_the_place_of_a_dropped_one() {
-    over("shm", 3).on_processes(|group| {
+    // In a ring, a rank would borrow from only one of the two others.
+    let ranks =
+        Ranks::new(3).configure(|_, settings| settings.transport("shm").algorithm("direct"));
+    ranks.on_processes(|group| {
         for round in 0..20 {
             let mut buffer = group.alloc(30_000 + 9_000 * (round % 3)).unwrap();
             for _ in 0..2 {
