@@ -86,7 +86,10 @@ impl<'a> Evaluation<'a> {
             let text = tokenizer
                 .text(&tokens)?
                 .replace(|it: char| it.is_control() && !"\n\t".contains(it), "\u{fffd}");
-            (settings.sample > 0).then(|| writeln!(std::io::stdout(), "\n{text}\n")).transpose()?;
+            if settings.sample > 0 {
+                eprintln!("sample: how the tuned model continues the start of an example");
+                writeln!(std::io::stdout(), "\n{text}\n")?;
+            }
             Ok(())
         };
         on_every_rank(group, if group.rank() == 0 { show() } else { Ok(()) })

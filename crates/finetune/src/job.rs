@@ -10,6 +10,7 @@ use burnring::ProcessGroup;
 use burnring::device::{self, Kind};
 use burnring::plan::PlanConfig;
 use burnring::train::Precision;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::data::{Data, Summary, Tokenizer};
@@ -18,7 +19,7 @@ use crate::llama::Config;
 use crate::ranks::{on_every_rank, patiently};
 use crate::resumption::{Identity, check_out, checkpoints_in};
 use crate::settings::{Flags, Settings};
-use crate::sizing::{Needs, Work, memory_of};
+use crate::sizing::{Needs, Work, card_of, memory_of};
 
 const DEFAULT_SEQ_LEN: usize = 1024;
 
@@ -34,6 +35,15 @@ pub(crate) struct Job {
     pub plan: PlanConfig,
     pub steps: u64,
     pub identity: Identity,
+}
+
+/// What each rank tells the others, so that all decide alike.
+#[derive(Serialize, Deserialize)]
+struct RankFacts {
+    has_bf16: bool,
+    is_on_card: bool,
+    memory: Option<u64>,
+    data_digest: String,
 }
 
 impl Job {
@@ -72,18 +82,19 @@ impl Job {
 
         let has_bf16 =
             device::describe(&device).kind != Some(Kind::Cpu) && device.supports_dtype(DType::BF16);
-        let all = group.all_gather_object(&(
+        let all = group.all_gather_object(&RankFacts {
             has_bf16,
-            memory_of(group, &device)?,
-            data.summary.digest.clone(),
-        ))?;
-        let odd = all.iter().position(|(.., digest)| *digest != all[0].2);
+            is_on_card: card_of(&device).is_some(),
+            memory: memory_of(group, &device)?,
+            data_digest: data.summary.digest.clone(),
+        })?;
+        let odd = all.iter().position(|it| it.data_digest != all[0].data_digest);
         ensure!(
             odd.is_none(),
             "rank {} has other data or another tokenizer than rank 0",
             odd.unwrap_or(0)
         );
-        let precision = settings.precision.unwrap_or(if all.iter().all(|it| it.0) {
+        let precision = settings.precision.unwrap_or(if all.iter().all(|it| it.has_bf16) {
             Precision::Bf16
         } else {
             Precision::F32
@@ -94,8 +105,9 @@ impl Job {
             seq_len,
             precision,
             ranks: group.world_size(),
+            is_on_cards: all.iter().all(|it| it.is_on_card),
         };
-        let (plan, needs) = work.plan(all.iter().filter_map(|it| it.1).min())?;
+        let (plan, needs) = work.plan(all.iter().filter_map(|it| it.memory).min())?;
         let steps = settings.steps.unwrap_or(
             settings.epochs.saturating_mul(data.training.len().div_ceil(settings.batch) as u64),
         );
@@ -171,7 +183,7 @@ fn describe(
         );
     }
     eprintln!(
-        "steps      {steps}, each on {} of {} sequences of up to {seq_len} tokens",
+        "steps      {steps}, each on {} sequences of up to {seq_len} tokens. The data makes {} sequences",
         settings.batch,
         data.training.len()
     );

@@ -32,8 +32,9 @@
 //!
 //! # The result
 //!
-//! - Weights have the source's names, layouts and type. Above 5 GB they are several files with an
-//!   index. The config, the tokenizer and the chat template are the source's.
+//! - Weights have the source's names and layouts, and the type of `--dtype`. Above 5 GB they are
+//!   several files with an index. But for that type, the config is the source's, as are the
+//!   tokenizer and the chat template.
 //! - An adapter is `adapter_model.safetensors` and `adapter_config.json`. A later run with
 //!   `--merge` writes the whole model, and moves those two to the folder `adapter`.
 //! - The checkpoint holds the optimizer's state, and under LoRA also the frozen weights.

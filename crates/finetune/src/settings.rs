@@ -293,7 +293,7 @@ impl Flags {
                 })
                 .transpose()?,
             precision: self.precision.map(|it| it.parse().context("--precision")).transpose()?,
-            dtype: self.dtype.map(float_type).transpose()?.unwrap_or(DType::F32),
+            dtype: self.dtype.map_or(Ok(DType::F32), float_type)?,
             save_every: self.save_every.unwrap_or(100),
             no_shared_disk,
             sample: self.sample.unwrap_or(48),

@@ -5,6 +5,7 @@ use std::fmt;
 use anyhow::{Result, bail, ensure};
 use burn::tensor::Device;
 use burnring::ProcessGroup;
+use burnring::device::Adapter;
 use burnring::plan::PlanConfig;
 use burnring::train::Precision;
 
@@ -24,6 +25,8 @@ pub(crate) struct Work<'a> {
     pub seq_len: usize,
     pub precision: Precision,
     pub ranks: usize,
+    /// Whether every rank's device has memory apart from its host's.
+    pub is_on_cards: bool,
 }
 
 /// In bytes, for one rank.
@@ -31,6 +34,9 @@ pub(crate) struct Needs {
     /// Weights, gradients and the optimizer's state.
     state: f64,
     activations: f64,
+    /// The copies that it makes in host memory to save or resume.
+    checkpoint: f64,
+    is_on_cards: bool,
     /// What it sends in a step.
     traffic: f64,
 }
@@ -129,6 +135,9 @@ impl Work<'_> {
             (true, false) => value * (all + table),
         };
         let state = (masters_and_copies + 12.0 * trained / zero) / fsdp + gathered + 8.0 * table;
+        // Burn's record of an optimizer takes two copies of its state. One is freed before the weights are copied.
+        let moments = 8.0 * trained / (zero * fsdp);
+        let checkpoint = moments + moments.max(4.0 * all / fsdp);
 
         let tokens = (own_sequences / micro_batches).ceil() * self.seq_len as f64 / ring;
         let of_layer = tokens
@@ -152,23 +161,28 @@ impl Work<'_> {
             * (4.0 * boundary * others(tensor) + 2.0 * boundary * (ring - 1.0) / tensor);
         let traffic =
             of_sums + micro_batches * (of_shards + of_layers + 2.0 * boundary * others(stages));
-        Ok((plan.or_micro_batches(micro_batches as usize), Needs { state, activations, traffic }))
+        let needs =
+            Needs { state, activations, checkpoint, is_on_cards: self.is_on_cards, traffic };
+        Ok((plan.or_micro_batches(micro_batches as usize), needs))
     }
 }
 
 impl Needs {
     fn memory(&self) -> f64 {
-        self.state + self.activations + FIXED_BYTES
+        let between_steps = if self.is_on_cards { 0.0 } else { self.checkpoint };
+        self.state + self.activations.max(between_steps) + FIXED_BYTES
     }
 }
 
 impl fmt::Display for Needs {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [all, state, activations, traffic] =
-            [self.memory(), self.state, self.activations, self.traffic].map(Bytes);
+        let [all, state, activations, checkpoint, traffic] =
+            [self.memory(), self.state, self.activations, self.checkpoint, self.traffic].map(Bytes);
+        let place = if self.is_on_cards { " on the host" } else { "" };
         write!(
             f,
-            "about {all} of memory ({state} of weights and their state, {activations} of activations), and {traffic} sent in a step"
+            "about {all} of memory ({state} of weights and their state, {activations} of activations in a step, \
+             {checkpoint}{place} during a checkpoint), and {traffic} sent in a step"
         )
     }
 }
@@ -187,7 +201,7 @@ impl fmt::Display for Bytes {
 /// This rank's share of the memory of its device, where that is known. It is not what is free now, so that the same
 /// command picks the same plan.
 pub(crate) fn memory_of(group: &ProcessGroup, device: &Device) -> Result<Option<u64>> {
-    let card = burnring::device::describe(device).adapter.filter(|it| it.is_discrete);
+    let card = card_of(device);
     let name = card.as_ref().map(|it| {
         it.uuid.clone().or(it.pci_address.clone()).unwrap_or_else(|| format!("{device:?}"))
     });
@@ -195,6 +209,11 @@ pub(crate) fn memory_of(group: &ProcessGroup, device: &Device) -> Result<Option<
     let names = group.all_gather_object(&name)?.into_iter().enumerate();
     let sharers = names.filter(|(rank, other)| is_here(*rank) && *other == name).count();
     Ok(card.map_or_else(memory_of_host, |it| it.memory_bytes).map(|bytes| bytes / sharers as u64))
+}
+
+/// The GPU of `device`, if that has memory of its own.
+pub(crate) fn card_of(device: &Device) -> Option<Adapter> {
+    burnring::device::describe(device).adapter.filter(|it| it.is_discrete)
 }
 
 fn memory_of_host() -> Option<u64> {
@@ -214,8 +233,12 @@ mod tests {
     use super::*;
     use crate::Flags;
 
-    /// For Llama 3 with 8 billion parameters.
     fn choice(flags: &str, ranks: usize, gigabytes: u64) -> Result<String> {
+        choice_on(true, flags, ranks, gigabytes)
+    }
+
+    /// For Llama 3 with 8 billion parameters.
+    fn choice_on(is_on_cards: bool, flags: &str, ranks: usize, gigabytes: u64) -> Result<String> {
         let folder = tempfile::tempdir()?;
         let config = json!({
             "model_type": "llama", "vocab_size": 128_256, "hidden_size": 4096, "intermediate_size": 14_336,
@@ -227,22 +250,29 @@ mod tests {
             .try_get_matches_from(words.split_whitespace())?;
         let (config, settings) =
             (&Config::read(folder.path())?, &Flags::from_arg_matches(&matches)?.settle()?);
-        let work = Work { config, settings, seq_len: 2048, precision: Precision::Bf16, ranks };
+        let precision = Precision::Bf16;
+        let work = Work { config, settings, seq_len: 2048, precision, ranks, is_on_cards };
         assert_eq!(work.parameters() / 10_000_000, 802);
         Ok(work.plan(Some(gigabytes * 1_000_000_000))?.0.to_string())
     }
 
     #[test]
     fn the_fastest_plan_that_fits_is_chosen() {
-        assert_eq!(choice("", 8, 400).unwrap(), "data,micro_batches=1");
+        assert_eq!(choice("", 8, 400).unwrap(), "ddp,micro_batches=1");
         assert_eq!(choice("", 8, 110).unwrap(), "zero,micro_batches=1");
         assert_eq!(choice("", 4, 80).unwrap(), "fsdp,recompute=true,micro_batches=2");
-        assert_eq!(choice("--lora", 1, 80).unwrap(), "data,recompute=true,micro_batches=8");
+        assert_eq!(choice("--lora", 1, 80).unwrap(), "ddp,recompute=true,micro_batches=8");
         assert_eq!(
             choice("--sync-every 50", 8, 80).unwrap(),
             "fsdp=4,recompute=true,micro_batches=1"
         );
         assert!(choice("", 2, 24).unwrap_err().to_string().contains("one has 24.0 GB"));
+    }
+
+    #[test]
+    fn a_plan_for_host_memory_leaves_room_for_a_checkpoint() {
+        assert_eq!(choice_on(true, "", 8, 250).unwrap(), "ddp,micro_batches=1");
+        assert_eq!(choice_on(false, "", 8, 250).unwrap(), "zero,micro_batches=1");
     }
 
     #[test]

@@ -33,6 +33,9 @@ pub struct PlanConfig {
     pub(super) chunks: Option<usize>,
 }
 
+/// The usual name of the entry `data`.
+const DDP: &str = "ddp";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Axis {
     Pipeline,
@@ -70,6 +73,11 @@ impl Axis {
     pub(super) const ALL: [Self; 6] =
         [Self::Pipeline, Self::Data, Self::Zero, Self::Fsdp, Self::Ring, Self::Tensor];
 
+    fn named(name: &str) -> Option<Self> {
+        let alias = (name == DDP).then_some(Self::Data);
+        alias.or_else(|| Self::ALL.into_iter().find(|axis| axis.name() == name))
+    }
+
     pub(super) fn name(self) -> &'static str {
         ["pipeline", "data", "zero", "fsdp", "ring", "tensor"][self as usize]
     }
@@ -86,8 +94,8 @@ impl PlanConfig {
     ///
     /// If the plan does not fit that many ranks.
     pub fn ranks_along(&self, entry: &str, ranks: usize) -> CommResult<usize> {
-        let mut sizes = Axis::ALL.into_iter().zip(self.sizes(ranks)?);
-        let size = sizes.find_map(|(axis, size)| (axis.name() == entry).then_some(size));
+        let sizes = self.sizes(ranks)?;
+        let size = Axis::named(entry).map(|axis| sizes[axis as usize]);
         size.ok_or_else(|| invalid(format_args!("a plan has no entry `{entry}`")))
     }
 
@@ -171,9 +179,7 @@ impl PlanConfig {
                     .is_some()
             }
             _ => {
-                let is_meant =
-                    |axis: &Axis| axis.name() == name || (*axis, name) == (Axis::Data, "ddp");
-                let axis = Axis::ALL.into_iter().find(is_meant).ok_or_else(|| {
+                let axis = Axis::named(name).ok_or_else(|| {
                     format!(
                         "`{name}` is none of data, ddp, zero, fsdp, tensor, pipeline, ring, recompute, \
                          micro_batches and chunks"
@@ -222,10 +228,11 @@ impl fmt::Display for PlanConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let axis = |(axis, size): &(Axis, Option<usize>)| match size {
             Some(size) => format!("{}={size}", axis.name()),
+            None if *axis == Axis::Data => DDP.to_owned(),
             None => axis.name().to_owned(),
         };
         let mut entries = Vec::from_iter(self.axes.iter().map(axis));
-        entries.extend(entries.is_empty().then(|| Axis::Data.name().to_owned()));
+        entries.extend(entries.is_empty().then(|| DDP.to_owned()));
         entries.extend(self.recompute.map(|is_on| format!("recompute={is_on}")));
         entries.extend(self.micro_batches.map(|count| format!("micro_batches={count}")));
         entries.extend(self.chunks.map(|count| format!("chunks={count}")));
