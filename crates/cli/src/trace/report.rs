@@ -185,10 +185,10 @@ fn mismatch_line(Mismatch { title, variants, cause, .. }: &Mismatch) -> String {
 
 fn straggler_line(lateness: &Lateness) -> String {
     let Lateness { rank, last, collectives, mostly_at, .. } = lateness;
-    let (total, median) = (duration(lateness.seconds), duration(lateness.median_seconds));
+    let total = duration(lateness.seconds);
     format!(
         "rank {rank} is a straggler: last to {last} of {collectives} collectives, and late by {total} \
-         in all ({:.0}% of the time, median {median}), mostly to {mostly_at}",
+         in all ({:.0}% of the time), mostly to {mostly_at}",
         lateness.share * 100.0
     )
 }

@@ -23,6 +23,7 @@ pub(super) struct Lateness {
     pub(super) last: usize,
     /// The sum of how long after the first rank it began each.
     pub(super) seconds: f64,
+    /// The median of the same.
     pub(super) median_seconds: f64,
     /// `seconds` as a share of the time that those collectives cover.
     pub(super) share: f64,

@@ -62,7 +62,7 @@ the job's group failed: rank 3 died
 ranks 0-2 waited 307.3ms for rank 3 in all_reduce #6 (f32 [1024], sum) at src/main.rs:22, with 1 more queued
 rank 3 died
 call #5 differed: ranks 0-1 called broadcast (i64 [2], root 0) at src/main.rs:14; rank 2 called broadcast (i64 [3], root 0) at src/main.rs:14
-rank 1 is a straggler: last to 4 of 4 collectives, and late by 200.3ms in all (98% of the time, median 50.3ms), mostly to all_reduce at src/main.rs:12
+rank 1 is a straggler: last to 4 of 4 collectives, and late by 200.3ms in all (98% of the time), mostly to all_reduce at src/main.rs:12
 "
     );
 }

@@ -238,11 +238,12 @@ fn unwritable(directory: &Path, error: &std::io::Error) -> CommError {
     CommError::new(ErrorKind::Storage, message)
 }
 
-/// About four significant digits.
+/// Three to five significant digits.
 fn brief(value: f64) -> String {
     match value.abs() {
         size @ ..1e9 if size >= 100.0 || size.fract() == 0.0 => format!("{value:.0}"),
         0.1..100.0 => format!("{value:.3}"),
+        0.001..0.1 => format!("{value:.5}"),
         _ => format!("{value:.3e}"),
     }
 }

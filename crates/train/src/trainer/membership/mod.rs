@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use burn::module::Module;
-use burnring_core::{CommError, CommResult, ErrorKind, ReduceOp, warn};
+use burnring_core::{CommError, CommResult, ErrorKind, ReduceOp, inform, warn};
 use burnring_group::{Mesh, ProcessGroup};
 
 use crate::agreement::{Fact, agree};
@@ -144,8 +144,12 @@ impl<M: Module> Membership<M> {
 
     pub(super) fn admit_newcomers(&mut self) -> CommResult<()> {
         self.has_grown = true;
+        let before = self.group.world_size();
         self.group = self.group.grow()?;
-        tracing::info!(target: "burnring", ranks = self.group.world_size(), "let newcomers into training");
+        let ranks = self.group.world_size();
+        if self.group.rank() == 0 && ranks > before {
+            inform(format_args!("the group has grown to {ranks} ranks: {} joined", ranks - before));
+        }
         Ok(())
     }
 
