@@ -194,7 +194,7 @@ fn describe(
     }
     let who = match ranks {
         1 => format!("1 rank in {precision},"),
-        _ => format!("{ranks} ranks in {precision}, the first"),
+        _ => format!("{ranks} ranks in {precision}, with rank 0"),
     };
     eprintln!("plan       {plan}{chosen}: {who} on {}", device::describe(device));
     eprintln!("each rank  {needs}");

@@ -135,9 +135,8 @@ impl Work<'_> {
             (true, false) => value * (all + table),
         };
         let state = (masters_and_copies + 12.0 * trained / zero) / fsdp + gathered + 8.0 * table;
-        // Burn's record of an optimizer takes two copies of its state. One is freed before the weights are copied.
-        let moments = 8.0 * trained / (zero * fsdp);
-        let checkpoint = moments + moments.max(4.0 * all / fsdp);
+        // One copy of the weights, and the two that Burn makes of an optimizer's state to record it.
+        let checkpoint = (4.0 * all + 16.0 * trained / zero) / fsdp;
 
         let tokens = (own_sequences / micro_batches).ceil() * self.seq_len as f64 / ring;
         let of_layer = tokens
@@ -169,8 +168,9 @@ impl Work<'_> {
 
 impl Needs {
     fn memory(&self) -> f64 {
-        let between_steps = if self.is_on_cards { 0.0 } else { self.checkpoint };
-        self.state + self.activations.max(between_steps) + FIXED_BYTES
+        // What a step has freed is mostly in pieces that are too small for a checkpoint.
+        let checkpoint = if self.is_on_cards { 0.0 } else { self.checkpoint };
+        self.state + self.activations + checkpoint + FIXED_BYTES
     }
 }
 
@@ -181,8 +181,8 @@ impl fmt::Display for Needs {
         let place = if self.is_on_cards { " on the host" } else { "" };
         write!(
             f,
-            "about {all} of memory ({state} of weights and their state, {activations} of activations in a step, \
-             {checkpoint}{place} during a checkpoint), and {traffic} sent in a step"
+            "about {all} of memory ({state} of weights and their state, {activations} of activations, \
+             {checkpoint}{place} for a checkpoint), and {traffic} sent in a step"
         )
     }
 }
