@@ -148,7 +148,10 @@ impl<M: Module> Membership<M> {
         self.group = self.group.grow()?;
         let ranks = self.group.world_size();
         if self.group.rank() == 0 && ranks > before {
-            inform(format_args!("the group has grown to {ranks} ranks: {} joined", ranks - before));
+            inform(format_args!(
+                "the group has grown to {ranks} ranks, {} of them new",
+                ranks - before
+            ));
         }
         Ok(())
     }

@@ -41,7 +41,7 @@ fn a_newcomer_gets_the_whole_state_and_outlives_the_first_ranks() {
 
     let [newcomer] = job.assert_undisturbed([2]);
     assert_eq!(newcomer.steps[0].ranks, 3);
-    let announces = |name| job.read(name).matches("grown to 3 ranks: 1 joined").count();
+    let announces = |name| job.read(name).matches("grown to 3 ranks, 1 of them new").count();
     assert_eq!(["0.output", "1.output", "2.output"].map(announces), [1, 0, 0]);
 }
 
