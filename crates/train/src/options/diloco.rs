@@ -20,7 +20,7 @@ const WARM_UP_PERIODS: f32 = 8.0;
 /// data, in a checkpoint and inside [`together`](crate::Trainer::together), for which they average their weights.
 /// So does any other call that all ranks make between steps, such as `set_learning_rate`. Averaging sends 8 bits or
 /// more and leaves the outer optimizer alone. [`losses`](crate::Trainer::losses) then has the means of all replicas,
-/// but for the steps just before ranks came or went.
+/// except that it has those of one replica from the last averaging up to a step at which ranks came or went.
 ///
 /// A skipped step counts as an update that changes nothing. Running statistics travel in 32 bits, and are plainly
 /// averaged. A checkpoint has the first replica's inner optimizer and moving average, which all replicas resume with.

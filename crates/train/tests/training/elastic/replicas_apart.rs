@@ -10,9 +10,10 @@ use signal_hook::consts::SIGTERM;
 
 use super::job::{Job, die, publish, raise, shared, within_deadline};
 use crate::fixture::{Numbers, device};
-use crate::planned::model::{Model, Texts, optimizer, text};
+use crate::planned::model::{Model, Text, Texts, optimizer, text, untrained_loss};
 
 const STEPS: u64 = 16;
+const SEQUENCES: usize = 12;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 struct Record {
@@ -20,6 +21,8 @@ struct Record {
     ranks: usize,
     losses: Vec<f64>,
     logits: Vec<f64>,
+    /// That of the last weights, on all the data.
+    loss: f64,
 }
 
 fn job(
@@ -41,15 +44,20 @@ fn train(group: &ProcessGroup, plan: &str, mut after_step: impl FnMut(u64)) -> C
     let mut trainer =
         Trainer::build(group, &plan.parse()?, &device(), build, optimizer(), 0.02, options)?;
     let mut batches =
-        DistributedSampler::new(Numbers(12), Texts, &device(), 6).training(5).steps(STEPS);
+        DistributedSampler::new(Numbers(SEQUENCES), Texts, &device(), 6).training(5).steps(STEPS);
     while let Some(step) = trainer.step_planned(&mut batches, Model::forward, Model::loss)? {
         after_step(step.number);
     }
     trainer.together(|trainer| {
         let logits = trainer.evaluate(|model| Ok(model.all_logits(&text(&[1]))))?;
+        let loss = trainer.evaluate(|model| Ok(model.mean_loss(all_data())))?;
         let (ranks, losses) = (trainer.group().world_size(), trainer.losses().to_vec());
-        CommResult::Ok(Record { last_step: batches.position(), ranks, losses, logits })
+        CommResult::Ok(Record { last_step: batches.position(), ranks, losses, logits, loss })
     })
+}
+
+fn all_data() -> Text {
+    text(&Vec::from_iter(0..SEQUENCES))
 }
 
 /// The record that all of `names` end with.
@@ -63,10 +71,13 @@ fn common_record(job: &mut Job, names: &[usize]) -> Record {
     first
 }
 
+/// The steps' losses cannot show it: before a regrouping they are those of whichever replica was furthest.
 #[track_caller]
-fn assert_learned(Record { last_step, losses, .. }: &Record) {
+fn assert_learned(Record { last_step, losses, loss, .. }: &Record) {
     assert_eq!((*last_step, losses.len() as u64), (STEPS, STEPS));
-    assert!(losses[14] + losses[15] < 0.9 * (losses[0] + losses[1]), "{losses:?}");
+    assert!(losses.iter().all(|loss| loss.is_finite()), "{losses:?}");
+    let untrained = untrained_loss(all_data());
+    assert!(*loss < 0.9 * untrained, "from {untrained} to {loss}");
 }
 
 #[test]

@@ -83,6 +83,10 @@ impl Model {
             .with_metric("target", targets.flatten(0, 1).float())
     }
 
+    pub(crate) fn mean_loss(&self, text: Text) -> f64 {
+        cross_entropy(self.plan.all_tokens(self.forward(&text), 1), text[1].clone()).into_scalar()
+    }
+
     pub(crate) fn all_logits(&self, text: &Text) -> Vec<f64> {
         self.plan.all_tokens(self.forward(text), 1).into_data().iter().collect()
     }
@@ -139,16 +143,6 @@ pub(crate) fn history(steps: &[Step]) -> Vec<f64> {
 
 /// The [`history`] and then the [logits](Run::logits) of plain Burn in one process.
 pub(crate) fn alone(steps: usize) -> Vec<f64> {
-    let logits = |(words, layers): &Whole, inputs: Tensor<2, Int>| {
-        let mask = generate_autoregressive_mask(inputs.dims()[0], TOKENS, &device());
-        let run = |hidden, layer: &TransformerEncoderLayer| {
-            layer.forward(hidden, None, Some(mask.clone()))
-        };
-        layers
-            .iter()
-            .fold(words.forward(inputs), run)
-            .matmul(words.weight.val().transpose().unsqueeze())
-    };
     let (mut model, mut optimizer, mut history) = (whole(), optimizer(), Vec::new());
     for step in 0..steps {
         let [inputs, targets] = text(&Vec::from_iter(SEQUENCES * step..SEQUENCES * (step + 1)));
@@ -159,6 +153,20 @@ pub(crate) fn alone(steps: usize) -> Vec<f64> {
     }
     history.extend(logits(&model, text(&[1])[0].clone()).into_data().iter::<f64>());
     history
+}
+
+pub(crate) fn untrained_loss([inputs, targets]: Text) -> f64 {
+    cross_entropy(logits(&whole(), inputs), targets).into_scalar()
+}
+
+fn logits((words, layers): &Whole, inputs: Tensor<2, Int>) -> Tensor<3> {
+    let mask = generate_autoregressive_mask(inputs.dims()[0], TOKENS, &device());
+    let run =
+        |hidden, layer: &TransformerEncoderLayer| layer.forward(hidden, None, Some(mask.clone()));
+    layers
+        .iter()
+        .fold(words.forward(inputs), run)
+        .matmul(words.weight.val().transpose().unsqueeze())
 }
 
 pub(crate) struct Texts;
