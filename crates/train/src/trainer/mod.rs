@@ -164,13 +164,14 @@ impl<M: Module> Trainer<M> {
     /// # use burn::{nn::Linear, optim::AdamConfig};
     /// # use burnring_group::ProcessGroup;
     /// # use burnring_train::{Trainer, TrainerOptions};
-    /// # fn split_model(_: &ProcessGroup) -> Linear { unimplemented!() }
+    /// # fn train(split_model: fn(&ProcessGroup) -> Linear) -> burnring_core::CommResult<()> {
     /// let group = ProcessGroup::from_env()?;
     /// let mesh = group.mesh(&[("data", 2), ("tensor", 2)])?;
     /// let (model, optimizer) = (split_model(mesh.group("tensor")?), AdamConfig::new().init());
     /// let options = TrainerOptions::default();
     /// let trainer = Trainer::on_mesh(&mesh, model, optimizer, 1e-3, options)?;
-    /// # Ok::<(), burnring_core::CommError>(())
+    /// # Ok(())
+    /// # }
     /// ```
     ///
     /// # Errors
